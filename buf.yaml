@@ -1,0 +1,9 @@
+version: v2
+modules:
+  - path: protos
+lint:
+  use: [STANDARD]
+  # AIP-131 to AIP-136 have methods return the resource itself, which these two rules forbid.
+  except: [RPC_REQUEST_RESPONSE_UNIQUE, RPC_RESPONSE_STANDARD_NAME]
+breaking:
+  use: [FILE]

@@ -1,0 +1,1 @@
+"""The node daemon: makes its machine match its assignments."""

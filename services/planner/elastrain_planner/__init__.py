@@ -1,0 +1,1 @@
+"""The planner: decides which cloud VMs to lease, and for which tasks."""

@@ -1,0 +1,53 @@
+"""How commands print: results on stdout, progress on stderr, and users' text as text."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def say(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. In a terminal that is too narrow, the last column wraps."""
+    import shutil
+    import textwrap
+
+    from rich.cells import cell_len
+
+    cells = [list(header), *([plain(str(cell)).replace("\n", " ") for cell in row] for row in rows)]
+    widths = [max(cell_len(row[column]) for row in cells) + 2 for column in range(len(header) - 1)]
+    room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 0
+    for *first, last in cells:
+        start = "".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(first, widths, strict=True)
+        )
+        lines = textwrap.wrap(last, room) if room >= 20 else [last]
+        print((start + ("\n" + " " * sum(widths)).join(lines)).rstrip())
