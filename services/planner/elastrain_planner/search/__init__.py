@@ -1,0 +1,1 @@
+"""GAACOA and its baselines, for any problem."""

@@ -1,0 +1,176 @@
+"""A genetic algorithm, an ant colony, and GAACOA, their hybrid.
+
+All three make `BROOD` solutions in an iteration, with the same operators, so that iterations compare.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastrain_planner.search.race import Candidate, Race
+
+BROOD = 16
+POPULATION = 32
+MUTATION_RATE = 0.3
+EVAPORATION = 0.2
+STALL_ITERATIONS = 100
+# GAACOA's own
+GENETIC_ITERATIONS = 4
+ELITE = 24
+
+Genes = NDArray[np.int64]
+Rng = np.random.Generator
+
+
+class Problem(Protocol):
+    """A solution is a set of choices, such as a city's neighbour or a task's VM type. Each has a trail."""
+
+    trail_shape: tuple[int, int]
+    weakest_trail: float  # the strongest is 1
+
+    def build(self, trails: NDArray[np.float64], rng: Rng) -> Genes:
+        """An ant's walk: it favours choices that look good and have strong trails."""
+
+    def retrace(self, genes: Genes, trails: NDArray[np.float64], rng: Rng) -> Genes:
+        """An ant that keeps most of a solution, and makes the rest of the choices anew."""
+
+    def cross(self, mother: Genes, father: Genes, rng: Rng) -> Genes: ...
+
+    def mutate(self, genes: Genes, rng: Rng) -> Genes: ...
+
+    def finish(self, genes: Genes, rng: Rng) -> Candidate:
+        """Applies the local search, if there is one, and prices the result. It may change `genes`."""
+
+    def choices(self, genes: Genes) -> NDArray[np.int64]:
+        """The flat indexes of the solution's trails."""
+
+
+Search = Callable[[Problem, Race, Rng, Sequence[Candidate]], None]
+
+
+def genetic(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] = ()) -> None:
+    """The fittest of parents and children survive. A population that has stalled is replaced."""
+    colony = _Colony(problem, race, rng, starts)
+    population = list(starts)
+    while race.next_iteration():
+        population = colony.next_generation(population)
+        if colony.stalled(population[0]):
+            population = []
+
+
+def ant_colony(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] = ()) -> None:
+    """A MAX-MIN ant system: only the best ant lays a trail, and trails that have stalled are reset."""
+    colony = _Colony(problem, race, rng, starts)
+    best = list(starts)
+    while race.next_iteration():
+        ants = _fittest(colony.ants(BROOD), 1)
+        best = _fittest([*ants, *best], 1)
+        colony.reinforce(best if race.iteration % 3 == 0 else ants)
+        if colony.stalled(best[0]):
+            colony.trails[:] = 1
+            best = []
+
+
+def gaacoa(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] = ()) -> None:
+    """A genetic phase seeds the trails, and the colony goes on from there. A stall restarts both."""
+    colony = _Colony(problem, race, rng, starts)
+    population = list(starts)
+    while race.next_iteration():
+        population = colony.next_generation(population)
+        for _ in range(GENETIC_ITERATIONS - 1):
+            if race.next_iteration():
+                population = colony.next_generation(population)
+        colony.reinforce(population[:ELITE], evaporation=0.8)
+        _breed_ants(colony, race, rng, population[:ELITE])
+        colony.trails[:] = 1
+        population = []
+
+
+def _breed_ants(colony: "_Colony", race: Race, rng: Rng, elite: list[Candidate]) -> None:
+    """Makes fresh ants, ants that retrace the elite, and children, each in step with its recent success."""
+    success = np.ones(3)
+    while not colony.stalled(elite[0]) and race.next_iteration():
+        fresh, retracing, bred = 1 + rng.multinomial(BROOD - 3, success / success.sum())
+        ants = colony.ants(fresh)
+        best_ant = _fittest(ants, 1)
+        parents = [*elite, *best_ant]
+        broods = [ants, colony.followers(parents, retracing), colony.children(parents, bred)]
+        elite = _fittest(itertools.chain(elite, *broods), ELITE)
+        # The best fresh ant lays a third of the trail, or else the colony would only copy its elite.
+        colony.reinforce([*elite[:4], *best_ant, *best_ant])
+        top = elite[: ELITE // 3]
+        success = 0.8 * success + [0.01 + sum(made in top for made in brood) / len(brood) for brood in broods]
+
+
+def _fittest(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
+    """Of equal costs only the first is kept: they are mostly copies, which would soon fill a population."""
+    by_cost: dict[str, Candidate] = {}
+    for candidate in candidates:
+        by_cost.setdefault(f"{candidate.cost:.10g}", candidate)
+    return sorted(by_cost.values(), key=lambda candidate: candidate.cost)[:count]
+
+
+class _Colony:
+    """The trails, and the ways of making solutions. Each way makes at least one, even out of time."""
+
+    def __init__(self, problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate]) -> None:
+        self._problem = problem
+        self._race = race
+        self._rng = rng
+        self._record = np.inf
+        self._record_iteration = 0
+        self.trails = np.ones(problem.trail_shape)
+        for start in starts:
+            race.enter(start)
+
+    def ants(self, count: int) -> list[Candidate]:
+        return self._make(count, lambda: self._problem.build(self.trails, self._rng))
+
+    def followers(self, leaders: Sequence[Candidate], count: int) -> list[Candidate]:
+        return self._make(
+            count, lambda: self._problem.retrace(self._pick(leaders).genes, self.trails, self._rng)
+        )
+
+    def children(self, parents: Sequence[Candidate], count: int) -> list[Candidate]:
+        def child() -> Genes:
+            mother, father = self._pick(parents), parents[int(self._rng.random() * len(parents))]
+            genes = self._problem.cross(mother.genes, father.genes, self._rng)
+            if mother is father or self._rng.random() < MUTATION_RATE:
+                return self._problem.mutate(genes, self._rng)
+            return genes
+
+        return self._make(count, child)
+
+    def next_generation(self, population: Sequence[Candidate]) -> list[Candidate]:
+        founding = len(population) < BROOD // 2
+        newcomers = self.ants(BROOD) if founding else self.children(population, BROOD)
+        return _fittest([*newcomers, *population], POPULATION)
+
+    def reinforce(self, solutions: Sequence[Candidate], evaporation: float = EVAPORATION) -> None:
+        self.trails *= 1 - evaporation
+        for solution in solutions:
+            self.trails.reshape(-1)[self._problem.choices(solution.genes)] += evaporation / len(solutions)
+        np.clip(self.trails, self._problem.weakest_trail, 1, out=self.trails)
+
+    def stalled(self, best: Candidate) -> bool:
+        """True once when the best has long stood still. The count then starts afresh."""
+        if best.cost < self._record:
+            self._record, self._record_iteration = best.cost, self._race.iteration
+        if self._race.iteration - self._record_iteration < STALL_ITERATIONS:
+            return False
+        self._record = np.inf
+        return True
+
+    def _pick(self, candidates: Sequence[Candidate]) -> Candidate:
+        """The fitter of two drawn at random."""
+        first, second = (candidates[int(self._rng.random() * len(candidates))] for _ in range(2))
+        return first if first.cost <= second.cost else second
+
+    def _make(self, count: int, make_genes: Callable[[], Genes]) -> list[Candidate]:
+        made: list[Candidate] = []
+        while len(made) < count and not (made and self._race.must_stop()):
+            made.append(self._race.enter(self._problem.finish(make_genes(), self._rng)))
+        return made

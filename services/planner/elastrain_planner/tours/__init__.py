@@ -1,0 +1,1 @@
+"""The travelling salesman problem, on which the search is measured against known optima."""
