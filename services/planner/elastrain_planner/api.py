@@ -39,6 +39,7 @@ def _order(request: planner_pb2.PlanLeasesRequest) -> model.Order:
         billing=model.Billing.HOURLY if hourly else model.Billing.PER_SECOND,
         boot_time=_seconds(request.boot_time) if request.HasField("boot_time") else model.Order.boot_time,
         quotas=tuple(_quota(quota, f"quotas[{index}]") for index, quota in enumerate(request.quotas)),
+        regions=tuple(request.regions),
         spot_risk=_spot_risk(request.spot_risk) if request.HasField("spot_risk") else None,
     )
 

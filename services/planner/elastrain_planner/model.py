@@ -95,6 +95,12 @@ class Order:
     boot_time: int = 180
     quotas: tuple[Quota, ...] = ()
     spot_risk: SpotRisk | None = None
+    regions: tuple[str, ...] = ()  # empty for all
+
+    def allowed_vm_types(self) -> list[VmType]:
+        regions = {region.casefold() for region in self.regions}
+        in_regions = (vm for vm in self.vm_types if not regions or vm.region.casefold() in regions)
+        return [vm for vm in in_regions if self.spot_risk or not vm.spot]
 
 
 @dataclass(frozen=True)

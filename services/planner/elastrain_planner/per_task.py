@@ -20,7 +20,7 @@ def per_task_schedule(tables: Tables, deadline: int) -> Schedule:
 
 
 def choose_vm_types(tables: Tables, costs: Floats, deadline: int) -> Ints:
-    """The type of least cost for each task, then faster ones until every chain of tasks meets the deadline."""
+    """The cheapest type for each task, then faster ones until every chain of tasks meets the deadline."""
     tasks = np.arange(len(costs))
     span = max(deadline, tables.critical_path()) - tables.order.boot_time
     before, behind = tables.chains(tables.shortest_runtimes())

@@ -1,4 +1,4 @@
-"""An order as arrays: only the VM types worth leasing, and tasks numbered so that each follows its `after`."""
+"""An order as arrays: the VM types worth leasing, and tasks numbered so that each follows its `after`."""
 
 import graphlib
 import math
@@ -161,8 +161,8 @@ def _useful_vm_types(order: Order) -> list[VmType]:
     wanted = {name.casefold() for task in order.tasks for name in task.runtimes}
     quotas_of_kept: dict[tuple[str, int, bool], list[set[int]]] = {}
     useful = []
-    for vm in sorted(order.vm_types, key=lambda vm: vm.usd_per_hour):
-        if vm.gpu_type.casefold() not in wanted or (vm.spot and not order.spot_risk):
+    for vm in sorted(order.allowed_vm_types(), key=lambda vm: vm.usd_per_hour):
+        if vm.gpu_type.casefold() not in wanted:
             continue
         use = _quota_use(vm, order)
         if any(amount > quota.limit for amount, quota in zip(use, order.quotas, strict=True)):
@@ -192,7 +192,7 @@ def _expected_runtime(seconds: int, spot: bool, order: Order) -> int:
 
 
 def _with_interruptions(seconds: int, risk: SpotRisk, boot_time: int) -> float:
-    """Interruptions come at random. Each stretch between checkpoints is tried, after a boot, until it ends."""
+    """Interruptions come at random. Each costs a boot, and the work since the last checkpoint."""
     mean = risk.interruption_interval
     stretches, rest = divmod(seconds, risk.checkpoint_interval)
     failures = math.expm1(rest / mean)

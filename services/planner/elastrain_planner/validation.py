@@ -20,6 +20,10 @@ def validate(order: Order, options: Options) -> None:
         _check_vm_type(vm)
     for quota in order.quotas:
         _check_quota(quota, order.vm_types)
+    regions = {vm.region for vm in order.vm_types}
+    for region in order.regions:
+        if region.casefold() not in {name.casefold() for name in regions}:
+            raise InvalidInputError(f'No price is for the region "{region}". {suggestion(region, regions)}')
     _check_tasks(order.tasks)
     _check_every_task_has_a_vm(order)
 
@@ -104,8 +108,9 @@ def _check_tasks(tasks: Collection[Task]) -> None:
     for task in tasks:
         if not task.name.strip():
             raise _task_error(task, "has no name. Give each task one.")
-        if by_name.setdefault(task.name, task) is not task:
+        if task.name in by_name:
             raise _task_error(task, "is named twice. Give each task its own name.")
+        by_name[task.name] = task
         if task.gpus < 1:
             raise _task_error(task, f"asks for {task.gpus} GPUs. It needs 1 or more.")
         if not task.runtimes:
@@ -128,7 +133,7 @@ def _check_tasks(tasks: Collection[Task]) -> None:
 
 
 def _check_every_task_has_a_vm(order: Order) -> None:
-    offered = [vm for vm in order.vm_types if order.spot_risk or not vm.spot]
+    offered = order.allowed_vm_types()
     largest: dict[str, int] = {}
     for vm in offered:
         largest[vm.gpu_type.casefold()] = max(vm.gpus, largest.get(vm.gpu_type.casefold(), 0))
@@ -137,8 +142,11 @@ def _check_every_task_has_a_vm(order: Order) -> None:
         names = " or ".join(task.runtimes)
         if not sizes:
             usable = {name.casefold() for name in task.runtimes}
-            if any(vm.gpu_type.casefold() in usable for vm in order.vm_types):
-                raise _task_error(task, f"runs on {names}, which has only a spot price. Allow spot VMs.")
+            for vm in order.vm_types:
+                if vm.gpu_type.casefold() in usable:
+                    offer = f"{vm.gpu_type} {'as spot ' if vm.spot else ''}in {vm.region or 'any region'}"
+                    message = f"runs on {names}, which has no price that is allowed. Allow {offer}."
+                    raise _task_error(task, message)
             hint = suggestion(next(iter(task.runtimes)), {vm.gpu_type for vm in offered})
             raise _task_error(task, f"runs on {names}, and there is no price for such a GPU. {hint}")
         if task.gpus > max(sizes):

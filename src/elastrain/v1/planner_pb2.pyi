@@ -99,6 +99,7 @@ class PlanLeasesRequest(_message.Message):
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
     ITERATIONS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
     budget_usd: _builtins.float
     """The most that the plan may cost."""
     billing: Global___Billing.ValueType
@@ -138,6 +139,10 @@ class PlanLeasesRequest(_message.Message):
     def time_limit(self) -> _duration_pb2.Duration:
         """How long to search. Default: 10 seconds. At most 10 minutes."""
 
+    @_builtins.property
+    def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If any are named, only VM types in these regions are leased."""
+
     def __init__(
         self,
         *,
@@ -154,10 +159,11 @@ class PlanLeasesRequest(_message.Message):
         time_limit: _duration_pb2.Duration | None = ...,
         iterations: _builtins.int = ...,
         seed: _builtins.int = ...,
+        regions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "spot_risk", b"spot_risk", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "algorithm", b"algorithm", "billing", b"billing", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "include_front", b"include_front", "iterations", b"iterations", "quotas", b"quotas", "seed", b"seed", "spot_risk", b"spot_risk", "tasks", b"tasks", "time_limit", b"time_limit", "vm_types", b"vm_types"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "algorithm", b"algorithm", "billing", b"billing", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "include_front", b"include_front", "iterations", b"iterations", "quotas", b"quotas", "regions", b"regions", "seed", b"seed", "spot_risk", b"spot_risk", "tasks", b"tasks", "time_limit", b"time_limit", "vm_types", b"vm_types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget_usd: _TypeAlias = _typing.Literal["budget_usd"]  # noqa: Y015
     _WhichOneofArgType__budget_usd: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd"]  # noqa: Y015

@@ -1,0 +1,1 @@
+"""Leasing VMs as a search problem."""
