@@ -1,0 +1,1 @@
+"""Task files and price lists, as people save them."""

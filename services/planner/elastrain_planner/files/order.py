@@ -1,0 +1,33 @@
+"""An order from a task file and price lists, with a warning for each GPU type that has no price."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from elastrain_planner.files.prices import read_prices
+from elastrain_planner.files.tasks import read_tasks
+from elastrain_planner.model import Order
+from elastrain_planner.validation import suggestion
+
+
+def read_order(task_file: Path, price_sources: Sequence[str]) -> tuple[Order, list[str]]:
+    order = read_tasks(task_file)
+    lists = [read_prices(source) for source in price_sources]
+    order = replace(order, vm_types=tuple(vm for prices in lists for vm in prices.vm_types))
+    left_out = {gpu_type: reason for prices in lists for gpu_type, reason in prices.left_out.items()}
+    priced = {vm.gpu_type for vm in order.vm_types}
+    on_demand = {vm.gpu_type.casefold() for vm in order.vm_types if not vm.spot}
+    spot = {vm.gpu_type.casefold() for vm in order.vm_types if vm.spot}
+
+    warnings: dict[str, str] = {}
+    for task in order.tasks:
+        for gpu_type in task.runtimes:
+            key = gpu_type.casefold()
+            if key in on_demand or key in warnings:
+                continue
+            if key in spot:
+                warnings[key] = f'{task.place}: the GPU type "{gpu_type}" has only a spot price.'
+            else:
+                cause = f"{left_out[key]}." if key in left_out else suggestion(gpu_type, priced)
+                warnings[key] = f'{task.place}: there is no price for the GPU type "{gpu_type}". {cause}'
+    return order, list(warnings.values())

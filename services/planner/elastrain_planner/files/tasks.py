@@ -1,0 +1,178 @@
+"""Task files: YAML with the tasks and the terms, or a CSV of tasks alone."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from elastrain.errors import InvalidInputError
+from elastrain.text_file import read_text
+from elastrain.units import parse_duration
+from elastrain.yaml_file import MAX_BYTES, Value, read_yaml
+from elastrain_planner.files.sheet import Row, Sheet, parse_number, parse_sheet
+from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
+
+_TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
+_QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
+_RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
+_UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
+
+
+def read_tasks(path: Path) -> Order:
+    """An order that has no VM types yet."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return Order(_tasks_in_sheet(read_text(path, MAX_BYTES), str(path)), ())
+    readers: dict[str, Callable[[Value], Any]] = {
+        "deadline": lambda value: value.parse(parse_deadline),
+        "budget": lambda value: value.parse(parse_budget),
+        "billing": lambda value: value.parse(parse_billing),
+        "boot_time": lambda value: value.parse(_parse_seconds),
+        "regions": lambda value: tuple(item.text().strip() for item in value.items()),
+        "quotas": lambda value: tuple(map(_quota, value.items())),
+        "spot": _spot_risk,
+        "tasks": lambda value: tuple(map(_task, value.items())),
+    }
+    terms = {key: readers[key](value) for key, value in _given(read_yaml(path).mapping(readers)).items()}
+    if not terms.get("tasks"):
+        raise InvalidInputError(
+            f"{path} has no tasks. List them under `tasks:`, each with a name and a runtime."
+        )
+    return Order(vm_types=(), spot_risk=terms.pop("spot", None), **terms)
+
+
+def parse_deadline(text: str) -> int:
+    return _above_zero(text, _parse_seconds(text, rounding=math.floor))
+
+
+def parse_budget(text: str) -> float:
+    try:
+        dollars = parse_number(text)
+    except InvalidInputError as error:
+        if "two ways" in str(error):
+            raise
+        dollars = 0
+    if not dollars:
+        raise InvalidInputError(f'"{text}" is not an amount of dollars above zero. Write, say, 200.')
+    return dollars
+
+
+def parse_billing(text: str) -> Billing:
+    try:
+        return Billing(re.sub(r"[\s_]", "-", text.strip().lower()))
+    except ValueError:
+        raise InvalidInputError(f'"{text}" is no way of billing. Write per-second or hourly.') from None
+
+
+def _parse_seconds(text: str, rounding: Callable[[float], int] = math.ceil) -> int:
+    """Also `1,5h`, and `1:30:00` as spreadsheets write it."""
+    text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", text.strip())
+    seconds = parse_duration(re.sub(r"(\d),(\d{1,2})(?!\d)", r"\1.\2", text))
+    if seconds > MAX_SECONDS:
+        raise InvalidInputError(f'"{text}" is above the limit of {MAX_SECONDS // 86400} days.')
+    return rounding(round(seconds, 6))
+
+
+def _parse_interval(text: str) -> int:
+    return _above_zero(text, _parse_seconds(text))
+
+
+def _above_zero(text: str, seconds: int) -> int:
+    if seconds <= 0:
+        raise InvalidInputError(f'"{text}" is too short. Write 1s or more.')
+    return seconds
+
+
+def _parse_count(text: str) -> int:
+    if not (whole := re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?", text.strip())):
+        raise InvalidInputError(f'"{text}" is not a whole number. Write, say, 1 or 8.')
+    return int(whole[1])
+
+
+def _given(values: dict[str, Value]) -> dict[str, Value]:
+    return {key: value for key, value in values.items() if value.content not in ("", "~", "null")}
+
+
+def _task(value: Value) -> Task:
+    fields = _given(value.mapping(_TASK_KEYS))
+    if "name" not in fields:
+        raise value.error("this task has no name. Add `name:`.")
+    runtime, command = fields.get("runtime", Value("", "")), fields.get("command", Value([], ""))
+    if isinstance(runtime.content, str) and runtime.content:
+        raise runtime.error(f"name the GPU type too, as in `runtime: {{V100: {runtime.content}}}`.")
+    return Task(
+        name=fields["name"].text().strip(),
+        runtimes={gpu.strip(): time.parse(_parse_interval) for gpu, time in runtime.mapping().items()},
+        gpus=fields["gpus"].parse(_parse_count) if "gpus" in fields else 1,
+        after=tuple(item.text().strip() for item in fields["after"].items()) if "after" in fields else (),
+        command=_for_shell(command.content)
+        if isinstance(command.content, str)
+        else tuple(item.text() for item in command.items()),
+        place=value.place,
+    )
+
+
+def _for_shell(command: str) -> tuple[str, ...]:
+    return ("/bin/sh", "-c", command) if command else ()
+
+
+def _quota(value: Value) -> Quota:
+    fields = _given(value.mapping((*_QUOTA_NAMES, "max_vms", "max_gpus")))
+    limits = [key for key in ("max_vms", "max_gpus") if key in fields]
+    if len(limits) != 1:
+        raise value.error("a quota needs either max_vms or max_gpus. For both, write two quotas.")
+    names = {key: fields[key].text().strip() for key in _QUOTA_NAMES if key in fields}
+    return Quota(fields[limits[0]].parse(_parse_count), "max_gpus" in fields, **names, place=value.place)
+
+
+def _spot_risk(value: Value) -> SpotRisk | None:
+    if not isinstance(value.content, str):
+        fields = value.mapping(("interruption_interval", "checkpoint_interval"))
+        return SpotRisk(**{key: time.parse(_parse_interval) for key, time in fields.items()})
+    word = value.content.strip().lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise value.error(f'"{value.content}" is neither true nor false.')
+    return SpotRisk() if word in ("true", "yes", "on") else None
+
+
+def _tasks_in_sheet(text: str, source: str) -> tuple[Task, ...]:
+    sheet = parse_sheet(text, source, ["name|task"])
+    columns = {
+        key: found for key, title in sheet.titles.items() if (found := _RUNTIME_COLUMN.fullmatch(title))
+    }
+    if not columns:
+        raise InvalidInputError(
+            f"{source} has no runtimes. Add a column for each GPU type, such as runtime_V100."
+        )
+    # Other columns are the user's own, unless they look like a slip for one of ours.
+    for key in sorted(sheet.titles.keys() - {*columns, *_TASK_KEYS}):
+        for meant in difflib.get_close_matches(key, {"gpus", "after"} - sheet.titles.keys(), n=1, cutoff=0.8):
+            raise InvalidInputError(f'{source}: unknown column "{sheet.titles[key]}". Did you mean {meant}?')
+    decimal_mark = sheet.decimal_mark(columns)
+    name_key = "name" if "name" in sheet.titles else "task"
+    names = {row.text(name_key) for row in sheet.rows}
+
+    def task(row: Row) -> Task:
+        runtimes = {
+            column[2]: _runtime_in_cell(sheet, row, key, column[1].lower(), decimal_mark)
+            for key, column in columns.items()
+            if row.has(key)
+        }
+        gpus = Value(row.text("gpus") or "1", f"{row.place}: gpus").parse(_parse_count)
+        after = _split_names(row.text("after"), names) if row.has("after") else ()
+        return Task(row.text(name_key), runtimes, gpus, after, _for_shell(row.text("command")), row.place)
+
+    return tuple(map(task, sheet.rows))
+
+
+def _runtime_in_cell(sheet: Sheet, row: Row, key: str, unit: str, decimal_mark: str) -> int:
+    if unit == "runtime":
+        return Value(row.text(key), f"{row.place}: {sheet.titles[key]}").parse(_parse_interval)
+    return math.ceil(round(min(sheet.number(row, key, decimal_mark), 1e12) * _UNIT_SECONDS[unit], 6))
+
+
+def _split_names(text: str, known: set[str]) -> tuple[str, ...]:
+    """Commas and semicolons part names. So do spaces, except within a task's name."""
+    pieces = [text] if text in known else [piece.strip() for piece in re.split(r"[,;]", text)]
+    return tuple(name for piece in pieces for name in ([piece] if piece in known else piece.split()))

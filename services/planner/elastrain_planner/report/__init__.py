@@ -1,0 +1,1 @@
+"""An answer as JSON, as text and as a picture."""
