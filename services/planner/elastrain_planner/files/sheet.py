@@ -18,6 +18,10 @@ _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([.,' \u2019])\d{3}(\1\d{3})*((?!\1)[
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
+class AmbiguousNumberError(InvalidInputError):
+    """As `1,200` is."""
+
+
 @dataclass(frozen=True)
 class Row:
     place: str  # `prices.csv:7`
@@ -35,6 +39,7 @@ class Row:
 class Sheet:
     titles: dict[str, str]  # each column's heading as typed, by its key
     rows: list[Row]
+    delimiter: str
 
     def error(self, row: Row, key: str, message: str) -> InvalidInputError:
         return InvalidInputError(f"{row.place}: {self.titles[key]}: {message}")
@@ -52,6 +57,8 @@ class Sheet:
             n for n in numbers if re.fullmatch(r"[\d.,]+", n) and not _THOUSANDS_OR_DECIMALS.fullmatch(n)
         )
         marks = {found[-1] for number in plain if (found := re.findall(r"[.,]", number))}
+        if not marks and self.delimiter == "," and not any("," in number for number in numbers):
+            return "."  # who writes decimal commas does not part columns by them
         return marks.pop() if len(marks) == 1 else ""
 
 
@@ -64,11 +71,10 @@ def parse_number(text: str, decimal_mark: str = "") -> float:
     """`1.5`, `1,5` or `$1,200.50`. Only `decimal_mark` can settle what `1,200` means."""
     number = _bare(text)
     if _THOUSANDS_OR_DECIMALS.fullmatch(number):
-        if "," in number and not decimal_mark:
-            whole, decimals = number.replace(",", ""), number.replace(",", ".")
-            raise InvalidInputError(f'"{text}" can be read in two ways. Write {whole} or {decimals}.')
-        is_grouped = bool(decimal_mark) and decimal_mark not in number
-        return float(re.sub(r"[.,]", "" if is_grouped else ".", number))
+        whole, decimals = re.sub(r"[.,]", "", number), number.replace(",", ".")
+        if not decimal_mark:
+            raise AmbiguousNumberError(f'"{text}" can be read in two ways. Write {whole} or {decimals}0.')
+        return float(decimals if decimal_mark in number else whole)
     if grouped := _GROUPED_NUMBER.fullmatch(number):
         number = number.replace(grouped[1], "")
     if not _NUMBER.fullmatch(number):
@@ -80,7 +86,7 @@ def parse_sheet(text: str, source: str, required: Collection[str]) -> Sheet:
     """The header is the first row with all the `required` columns. `a|b` among them stands for either."""
     if "\0" in text:
         raise InvalidInputError(f"{source} is not a text file. Save it as CSV.")
-    lines = io.StringIO(text).readlines()
+    lines = io.StringIO(text + "\n").readlines()
     header_line, delimiter, header = _find_header(lines, source, required)
     keys = [column_key(title) for title in header]
     titles: dict[str, str] = {}
@@ -94,6 +100,8 @@ def parse_sheet(text: str, source: str, required: Collection[str]) -> Sheet:
     place = f"{source}:{header_line + 1}"
     try:
         for cells in reader:
+            if cells and cells[-1].endswith("\n") and header_line + reader.line_num == len(lines):
+                raise InvalidInputError(f"{place}: a quote is opened and never closed. Close or remove it.")
             cells = [cell.strip() for cell in cells]
             if any(cells[len(keys) :]):
                 raise InvalidInputError(
@@ -106,7 +114,7 @@ def parse_sheet(text: str, source: str, required: Collection[str]) -> Sheet:
             place = f"{source}:{header_line + reader.line_num + 1}"
     except csv.Error as error:
         raise InvalidInputError(f"{place}: this is not valid CSV: {error}. Is a quote left open?") from None
-    return Sheet(titles, rows)
+    return Sheet(titles, rows, delimiter)
 
 
 def _find_header(lines: list[str], source: str, required: Collection[str]) -> tuple[int, str, list[str]]:

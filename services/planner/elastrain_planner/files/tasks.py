@@ -11,7 +11,7 @@ from elastrain.errors import InvalidInputError
 from elastrain.text_file import read_text
 from elastrain.units import parse_duration
 from elastrain.yaml_file import MAX_BYTES, Value, read_yaml
-from elastrain_planner.files.sheet import Row, Sheet, parse_number, parse_sheet
+from elastrain_planner.files.sheet import AmbiguousNumberError, Row, Sheet, parse_number, parse_sheet
 from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
 
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
@@ -48,10 +48,10 @@ def parse_deadline(text: str) -> int:
 
 def parse_budget(text: str) -> float:
     try:
-        dollars = parse_number(text)
-    except InvalidInputError as error:
-        if "two ways" in str(error):
-            raise
+        dollars = parse_number(text, decimal_mark="" if "," in text else ".")
+    except AmbiguousNumberError:
+        raise
+    except InvalidInputError:
         dollars = 0
     if not dollars:
         raise InvalidInputError(f'"{text}" is not an amount of dollars above zero. Write, say, 200.')
