@@ -1,1 +1,60 @@
-"""Elastrain."""
+"""Elastrain's public names. Everything else in this package can change without notice."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from elastrain.errors import (
+    AuthenticationError,
+    ConflictError,
+    ElastrainError,
+    InvalidInputError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from elastrain.client import Client, Job
+    from elastrain.job_status import JobStatus
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuthenticationError",
+    "Client",
+    "ConflictError",
+    "ElastrainError",
+    "InvalidInputError",
+    "Job",
+    "JobStatus",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "UnavailableError",
+    "fit",
+    "is_chief",
+]
+
+
+def is_chief() -> bool:
+    """False only in a job's additional workers. Use it to guard a side effect that comes before `fit`."""
+    return os.getenv("ELASTRAIN_CHIEF", "1") == "1"
+
+
+def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **kwargs: Any) -> Any:
+    """`model.fit(*args, **kwargs)`, trained as a job with this many logical workers is, but with no cluster.
+
+    Inside a live job it is `model.fit`, and the job's own settings hold.
+    """
+    if hasattr(model.fit, "elastrain_hook"):
+        return model.fit(*args, **kwargs)
+    from elastrain.training import standalone
+
+    return standalone.fit(model, args, kwargs, logical_workers, exact)
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that a script that only asks `is_chief` does not import gRPC.
+    if name in ("Client", "Job", "JobStatus"):
+        from elastrain import client
+
+        return getattr(client, name)
+    raise AttributeError(f"module 'elastrain' has no attribute '{name}'")

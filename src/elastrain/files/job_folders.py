@@ -1,0 +1,62 @@
+"""A worker's three folders, and what the job has changed in them."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from elastrain.files.listing import Listing, list_folder
+from elastrain.v1.folder_pb2 import FolderEntry
+
+WORK, OUTPUT, CHECKPOINT = "work", "output", "checkpoint"
+
+
+def stamp_of(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def under(folder: str, entries: Iterable[FolderEntry]) -> list[FolderEntry]:
+    """The entries inside one of the three folders, relative to it."""
+    inside = []
+    for entry in entries:
+        if entry.path.startswith(folder + "/"):
+            inside.append(FolderEntry())
+            inside[-1].CopyFrom(entry)
+            inside[-1].path = entry.path.removeprefix(folder + "/")
+    return inside
+
+
+class JobFolders:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.work = root / WORK
+        self.output = root / OUTPUT
+        self.checkpoint = root / CHECKPOINT
+        self._uploaded = root / "uploaded.json"
+
+    def remember_upload(self) -> None:
+        """Called once the working directory is unpacked: what differs from now on is the job's doing."""
+        listing = self._list()
+        stamps: dict[str, list[int]] = {entry.path: [] for entry in listing.entries}
+        for path, status in listing.files.items():
+            # File times tick in milliseconds, so a rewrite right after unpacking could keep its stamp.
+            os.utime(self.root / path, ns=(status.st_atime_ns, status.st_mtime_ns - 2 * 10**9))
+            stamps[path] = stamp_of((self.root / path).stat())
+        self._uploaded.write_text(json.dumps(stamps))
+
+    def changes(self) -> Listing:
+        uploaded = json.loads(self._uploaded.read_text())
+        listing = self._list()
+        listing.files = {
+            path: status for path, status in listing.files.items() if uploaded.get(path) != stamp_of(status)
+        }
+        listing.entries = [
+            entry for entry in listing.entries if entry.path in listing.files or entry.path not in uploaded
+        ]
+        return listing
+
+    def _list(self) -> Listing:
+        def skip(path: str, is_folder: bool) -> bool:
+            return path.split("/")[0] not in (WORK, OUTPUT, CHECKPOINT) or path.endswith("/__pycache__")
+
+        return list_folder(self.root, skip)

@@ -1,0 +1,131 @@
+"""Sending blobs to the job manager, and making folders from them."""
+
+import hashlib
+import io
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from elastrain.errors import ElastrainError
+from elastrain.files.listing import Source
+from elastrain.rpc.connection import Connection
+from elastrain.v1 import blob_service_pb2 as pb
+from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
+from elastrain.v1.folder_pb2 import Folder, FolderEntry
+
+CHUNK_BYTES = 1024 * 1024
+
+
+class CorruptBlobError(ElastrainError):
+    pass
+
+
+class Blobs:
+    """The blobs of one parent: `users/NAME` or `jobs/ID`. Every method is safe to repeat."""
+
+    def __init__(self, connection: Connection, parent: str) -> None:
+        self._stub = BlobServiceStub(connection.channel)
+        self._parent = parent
+
+    def send(self, sources: Mapping[str, Source]) -> None:
+        """Send those that the job manager does not have yet."""
+        request = pb.FindMissingBlobsRequest(parent=self._parent, digests=list(sources))
+        missing = self._stub.FindMissingBlobs(request).digests
+        failures: list[OSError] = []
+
+        def requests() -> Iterator[pb.WriteBlobsRequest]:
+            try:
+                for digest in missing:
+                    for chunk in _chunks(digest, sources[digest]):
+                        yield pb.WriteBlobsRequest(parent=self._parent, chunk=chunk)
+            except OSError as error:  # gRPC would log it with a traceback, and report a cancelled call
+                failures.append(error)
+
+        if missing:
+            self._stub.WriteBlobs(requests())
+        if failures:
+            raise ElastrainError(f"{failures[0].filename}: {failures[0].strerror}.")
+
+    def read(self, digest: str) -> bytes:
+        content = io.BytesIO()
+        _copy_blob(digest, self._stream([digest]), content)
+        return content.getvalue()
+
+    def verify(self, digest: str) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            _copy_blob(digest, self._stream([digest]), nowhere)
+
+    def read_folder(self, digest: str) -> Sequence[FolderEntry]:
+        return Folder.FromString(self.read(digest)).entries if digest else []
+
+    def unpack(self, entries: Sequence[FolderEntry], root: Path) -> None:
+        """Write `entries` under `root`, and never outside it."""
+        root.mkdir(parents=True, exist_ok=True)
+        root = root.resolve()
+        files: dict[str, list[FolderEntry]] = {}
+        for entry in entries:
+            if entry.digest:
+                files.setdefault(entry.digest, []).append(entry)
+            elif not entry.link_target:
+                _inside(root, root / entry.path).mkdir(parents=True, exist_ok=True)
+        chunks = self._stream(files)
+        for digest, copies in files.items():
+            first, *others = paths = [_cleared(root, entry.path) for entry in copies]
+            with first.open("wb") as file:
+                _copy_blob(digest, chunks, file)
+            for path in others:
+                shutil.copyfile(first, path)
+            for entry, path in zip(copies, paths, strict=True):
+                if entry.executable:
+                    path.chmod(path.stat().st_mode | 0o111)
+        for entry in entries:
+            if entry.link_target:
+                link = _cleared(root, entry.path)
+                # A normalised target has `..` only at its start, so no later link can change where it leads.
+                target = os.path.normpath(entry.link_target)
+                _inside(root, link.parent / target)
+                link.symlink_to(target)
+
+    def _stream(self, digests: Iterable[str]) -> Iterator[pb.BlobChunk]:
+        for reply in self._stub.ReadBlobs(pb.ReadBlobsRequest(parent=self._parent, digests=list(digests))):
+            yield reply.chunk
+
+
+def _chunks(digest: str, source: Source) -> Iterator[pb.BlobChunk]:
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        yield from chunks_of(digest, file)
+
+
+def chunks_of(digest: str, file: BinaryIO) -> Iterator[pb.BlobChunk]:
+    while len(data := file.read(CHUNK_BYTES)) == CHUNK_BYTES:
+        yield pb.BlobChunk(digest=digest, data=data)
+    yield pb.BlobChunk(digest=digest, data=data, last=True)
+
+
+def _copy_blob(digest: str, chunks: Iterator[pb.BlobChunk], file: BinaryIO) -> None:
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk.data)
+        file.write(chunk.data)
+        if chunk.last:
+            break
+    if hasher.hexdigest() != digest:
+        raise CorruptBlobError(f"The stored file {digest[:12]} is damaged.")
+
+
+def _inside(root: Path, path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    if not real.is_relative_to(root):
+        raise ElastrainError(f"Refused to write {path}, which leads out of {root}.")
+    return real
+
+
+def _cleared(root: Path, relative: str) -> Path:
+    """The place for a file or link, with its folders made and anything that was there removed."""
+    path = root / relative
+    folder = _inside(root, path.parent)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / path.name).unlink(missing_ok=True)
+    return folder / path.name

@@ -1,0 +1,152 @@
+"""Job files, flags and SDK arguments. All three are read as text, by the same rules."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from elastrain import job_spec
+from elastrain.units import parse_duration, parse_range, parse_size
+from elastrain.v1.job_pb2 import JobSpec
+from elastrain.yaml_file import Value, read_yaml
+
+T = TypeVar("T")
+
+KEYS = (
+    "name", "command", "workdir", "requirements", "env", "workers", "logical_workers", "resize", "seed",
+    "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
+    "retries", "after", "checkpoint_interval",
+)  # fmt: skip
+
+_BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_RESIZE_MODES = {"live": JobSpec.RESIZE_MODE_LIVE, "restart": JobSpec.RESIZE_MODE_RESTART}
+_PRIORITIES = {"low": JobSpec.PRIORITY_LOW, "normal": JobSpec.PRIORITY_NORMAL, "high": JobSpec.PRIORITY_HIGH}
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec
+    workdir: Path
+
+
+def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Submission:
+    """The job that a file describes, with `overrides` on top. A file's `workdir` is relative to the file."""
+    from_file = read_yaml(job_file).mapping(KEYS) if job_file else {}
+    values = {key: value for key, value in from_file.items() if value.content not in ("", "null", "~")}
+    if "env" in values and "env" in overrides:
+        env = Value(_env(values["env"]) | _env(overrides["env"]), values["env"].place)
+        overrides = {**overrides, "env": env}
+    values.update(overrides)
+
+    spec = JobSpec()
+    for key, value in values.items():
+        try:
+            _set(spec, key, value)
+        except UnicodeError:
+            raise value.error("it holds bytes that are not UTF-8.") from None
+    try:
+        spec = job_spec.complete(spec)
+    except job_spec.SpecError as error:
+        missing_from = f"{job_file}: {error.key}" if job_file else ""
+        raise error.at(values[error.key].place if error.key in values else missing_from) from None
+
+    workdir = job_file.parent if job_file and "workdir" not in overrides else Path()
+    if "workdir" in values:
+        workdir /= os.path.expanduser(values["workdir"].text())
+        if not workdir.is_dir():
+            raise values["workdir"].error(f'"{workdir}" is not a folder.')
+    return Submission(spec, workdir.resolve())
+
+
+def as_values(options: Mapping[str, object], place_of: Callable[[str], str] = str) -> dict[str, Value]:
+    """Python values as if they had been typed. None stands for a key that was left out."""
+    given = {key: _as_value(option, place_of(key)) for key, option in options.items() if option is not None}
+    return Value(given, "").mapping(KEYS)
+
+
+def _as_value(option: object, place: str) -> Value:
+    if isinstance(option, Mapping):
+        return Value({str(key): _as_value(each, place) for key, each in option.items()}, place)
+    if isinstance(option, list | tuple):
+        return Value([_as_value(each, place) for each in option], place)
+    return Value(str(option), place)
+
+
+def _set(spec: JobSpec, key: str, value: Value) -> None:
+    match key:
+        case "name":
+            spec.display_name = value.text()
+        case "command" if isinstance(value.content, list):
+            spec.argv.extend(word.text() for word in value.content)
+        case "command":
+            spec.shell_command = value.text()
+        case "requirements":
+            spec.requirements = value.text()
+        case "env":
+            spec.env.update({name: each.text() for name, each in _env(value).items()})
+        case "workers":
+            spec.min_workers, spec.max_workers = read_workers(value)
+        case "data_workers":
+            spec.min_data_workers, spec.max_data_workers = value.parse(parse_range)
+        case "logical_workers" | "threads":
+            setattr(spec, key, _whole_number(value, 1))
+        case "gpus" | "retries":
+            setattr(spec, key, _whole_number(value, 0))
+        case "seed":
+            spec.seed = _whole_number(value, 0, 2**32 - 1)
+        case "resize":
+            spec.resize_mode = _choice(value, _RESIZE_MODES)
+        case "priority":
+            spec.priority = _choice(value, _PRIORITIES)
+        case "exact":
+            spec.exact = _choice(value, _BOOLEANS)
+        case "gpu_memory" if value.text().strip().lower() == "auto":
+            spec.auto_gpu_memory = True
+        case "gpu_memory":
+            spec.gpu_memory_bytes = value.parse(parse_size)
+        case "gpu_types" | "after":
+            words = [word.strip() for item in value.items() for word in item.text().split(",")]
+            getattr(spec, key).extend(word for word in words if word)
+        case "time_limit" | "checkpoint_interval":
+            seconds = value.parse(parse_duration)
+            if not 1 <= seconds <= job_spec.MAX_DURATION_SECONDS:
+                raise value.error(f'"{value.text()}" is out of range. It must be from 1s to 3650d.')
+            getattr(spec, key).FromMilliseconds(round(seconds * 1000))
+
+
+def read_workers(value: Value) -> tuple[int, int]:
+    low, high = value.parse(parse_range)
+    if low == 0:
+        raise value.error("a job needs at least 1 worker. Write, say, 1 or 1..4.")
+    return low, high
+
+
+def _env(value: Value) -> dict[str, Value]:
+    """A mapping, or a list of `NAME=value`."""
+    if isinstance(value.content, dict):
+        return value.content
+    env = {}
+    for item in value.items():
+        name, equals, text = item.text().partition("=")
+        if not equals:
+            raise item.error(f'"{name}" has no value. Write {name}=VALUE.')
+        env[name] = Value(text, item.place)
+    return env
+
+
+def _whole_number(value: Value, low: int, high: int = 2**31 - 1) -> int:
+    text = value.text().strip()
+    if not re.fullmatch(r"[0-9]{1,20}", text) or int(text) < low:
+        raise value.error(f'"{text}" is not a whole number of {low} or more.')
+    if int(text) > high:
+        raise value.error(f"{text} is more than the limit of {high}.")
+    return int(text)
+
+
+def _choice(value: Value, choices: Mapping[str, T]) -> T:
+    text = value.text().strip()
+    if text.lower() not in choices:
+        raise value.error(f'"{text}" is not one of {", ".join(choices)}.')
+    return choices[text.lower()]

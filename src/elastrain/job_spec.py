@@ -1,0 +1,131 @@
+"""A job's defaults and limits. The client and the job manager apply the same ones."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from elastrain.errors import InvalidInputError
+from elastrain.units import format_duration, format_range, format_size
+from elastrain.v1.job_pb2 import JobSpec
+
+MAX_WORKERS = 1024
+MAX_NAME_CHARACTERS = 100
+MAX_SPEC_BYTES = 128 * 1024
+MAX_DURATION_SECONDS = 3650 * 86400
+DEFAULT_CHECKPOINT_SECONDS = 30
+
+
+class SpecError(Exception):
+    """A bad value and its job file key, so that a reader can add the place where it was given."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        self.key = key
+        self.problem = problem
+
+    def at(self, place: str = "") -> InvalidInputError:
+        return InvalidInputError(f"{place or self.key}: {self.problem}")
+
+
+def complete(given: JobSpec) -> JobSpec:
+    """The spec with its defaults, but for the seed, which the job manager draws. Raises SpecError."""
+    spec = JobSpec()
+    spec.CopyFrom(given)
+    spec.min_workers = spec.min_workers or 1
+    spec.max_workers = spec.max_workers or spec.min_workers
+    spec.resize_mode = spec.resize_mode or JobSpec.RESIZE_MODE_LIVE
+    spec.logical_workers = spec.logical_workers or spec.max_workers
+    spec.priority = spec.priority or JobSpec.PRIORITY_NORMAL
+    spec.threads = spec.threads or 1
+    spec.display_name = spec.display_name or _default_name(spec)
+    if not spec.HasField("checkpoint_interval"):
+        spec.checkpoint_interval.seconds = DEFAULT_CHECKPOINT_SECONDS
+    if not spec.HasField("exact"):
+        spec.exact = True
+    if not spec.HasField("gpus"):
+        spec.gpus = 1
+    for key, problem in _problems(spec):
+        raise SpecError(key, problem)
+    return spec
+
+
+def is_live(spec: JobSpec) -> bool:
+    return spec.resize_mode == JobSpec.RESIZE_MODE_LIVE
+
+
+def describe(spec: JobSpec) -> dict[str, object]:
+    """A complete spec under the job file's keys."""
+    fixed_memory = format_size(spec.gpu_memory_bytes) if spec.gpu_memory_bytes else None
+    limit = spec.time_limit.ToMilliseconds() / 1000
+    return {
+        "name": spec.display_name,
+        "command": spec.shell_command or list(spec.argv),
+        "requirements": spec.requirements or None,
+        "env": dict(sorted(spec.env.items())),
+        "workers": format_range(spec.min_workers, spec.max_workers),
+        "logical_workers": spec.logical_workers,
+        "resize": JobSpec.ResizeMode.Name(spec.resize_mode).removeprefix("RESIZE_MODE_").lower(),
+        "seed": spec.seed if spec.HasField("seed") else None,
+        "threads": spec.threads,
+        "exact": spec.exact,
+        "gpus": spec.gpus,
+        "gpu_memory": "auto" if spec.auto_gpu_memory else fixed_memory,
+        "gpu_types": list(spec.gpu_types),
+        "data_workers": format_range(spec.min_data_workers, spec.max_data_workers),
+        "priority": JobSpec.Priority.Name(spec.priority).removeprefix("PRIORITY_").lower(),
+        "time_limit": format_duration(limit) if limit else None,
+        "retries": spec.retries,
+        "after": list(spec.after),
+        "checkpoint_interval": format_duration(spec.checkpoint_interval.ToMilliseconds() / 1000),
+    }
+
+
+def _default_name(spec: JobSpec) -> str:
+    """The script's name, or else the program's. Other users see it, so it takes no argument's text."""
+    try:
+        words = list(spec.argv) or shlex.split(spec.shell_command)
+    except ValueError:
+        words = []
+    names = [PurePosixPath(word).name for word in words if "=" not in word]
+    scripts = [name.removesuffix(".py") for name in names[:3] if name.endswith(".py")]
+    name = next(iter(scripts + names), "")
+    return name if re.fullmatch(r"[\w.-]{1,40}", name) else "job"
+
+
+def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    if bool(spec.shell_command.strip()) == bool(spec.argv and spec.argv[0]):
+        yield "command", "give one command, as in `elastrain submit -- python train.py`."
+    if any("\0" in word for word in [spec.shell_command, *spec.argv]):
+        yield "command", "it holds a NUL character."
+    if len(spec.display_name) > MAX_NAME_CHARACTERS or re.search(r"[\x00-\x1f\x7f-\x9f]", spec.display_name):
+        yield "name", f"use one line of at most {MAX_NAME_CHARACTERS} characters."
+    for key, value, low, high in [
+        ("workers", spec.min_workers, 1, MAX_WORKERS),
+        ("workers", spec.max_workers, spec.min_workers, MAX_WORKERS),
+        ("logical_workers", spec.logical_workers, 1, MAX_WORKERS),
+        ("threads", spec.threads, 1, 1024),
+        ("gpus", spec.gpus, 0, 64),
+        ("gpu_memory", spec.gpu_memory_bytes, 0, 2**50),
+        ("data_workers", spec.min_data_workers, 0, MAX_WORKERS),
+        ("data_workers", spec.max_data_workers, spec.min_data_workers, MAX_WORKERS),
+        ("time_limit", spec.time_limit.seconds, 0, MAX_DURATION_SECONDS),
+        ("checkpoint_interval", spec.checkpoint_interval.seconds, 1, MAX_DURATION_SECONDS),
+        ("retries", spec.retries, 0, 100),
+    ]:
+        if not low <= value <= high:
+            yield key, f"{value} is out of range. It must be from {low} to {high}."
+    if spec.resize_mode not in JobSpec.ResizeMode.values() or spec.priority not in JobSpec.Priority.values():
+        yield "resize or priority", "this version of Elastrain does not know the value."
+    if is_live(spec) and spec.max_workers > spec.logical_workers:
+        parts = spec.logical_workers
+        yield "workers", f"{spec.max_workers} is more than the job can use, since logical_workers is {parts}."
+    if spec.gpus == 0 and (spec.gpu_types or spec.gpu_memory_bytes or spec.auto_gpu_memory):
+        yield "gpus", "0 does not go with gpu_types or gpu_memory."
+    for name, text in spec.env.items():
+        if not name or "=" in name or "\0" in name + text:
+            yield "env", f'"{name}" cannot be set: a name is not empty and has no "=", and neither holds NUL.'
+    for job_id in spec.after:
+        if not re.fullmatch(r"[0-9]{1,18}", job_id):
+            yield "after", f'"{job_id}" is not a job id.'
+    if spec.ByteSize() > MAX_SPEC_BYTES:
+        yield "env", f"with the command, it is larger than the limit of {format_size(MAX_SPEC_BYTES)}."

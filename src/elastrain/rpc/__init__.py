@@ -1,0 +1,1 @@
+"""gRPC plumbing that clients, services and workers share."""

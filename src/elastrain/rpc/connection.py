@@ -1,0 +1,98 @@
+"""The calling side: a blocking channel that adds the token and the trace, and raises Elastrain's errors."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import grpc
+
+from elastrain import tracing
+from elastrain.errors import AuthenticationError, ElastrainError, UnavailableError
+from elastrain.rpc import wire
+
+T = TypeVar("T")
+
+CALL_TIMEOUT_SECONDS = 30.0
+
+_OPTIONS = [
+    *wire.MESSAGE_OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # else `http_proxy` captures even loopback
+    ("grpc.keepalive_time_ms", wire.PING_INTERVAL_MS),
+    ("grpc.http2.ping_timeout_ms", wire.PING_INTERVAL_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # a new connection must not inherit another's back-off
+]
+_NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+
+class Connection:
+    def __init__(self, address: str, token: str) -> None:
+        wire.split_address(address)
+        if not (token.isascii() and token.isprintable()):
+            raise AuthenticationError("The token holds characters that no token has. Copy it again.")
+        self.address = address
+        self.token = token
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+
+    @property
+    def channel(self) -> grpc.Channel:
+        """For a generated stub, which only ever calls the three factories below."""
+        return cast(grpc.Channel, self)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
+        return self._single_reply(self._channel.unary_unary(method, **codecs), CALL_TIMEOUT_SECONDS)
+
+    def stream_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
+        return self._single_reply(self._channel.stream_unary(method, **codecs), None)
+
+    def unary_stream(self, method: str, **codecs: Any) -> Callable[..., Any]:
+        invoke = self._channel.unary_stream(method, **codecs)
+
+        def call(request: Any) -> Iterator[Any]:
+            replies = invoke(request, metadata=self._metadata())
+            try:
+                yield from replies
+            except grpc.RpcError as error:
+                raise self._translate(error) from None
+            finally:
+                replies.cancel()
+
+        return call
+
+    def _single_reply(self, invoke: Callable[..., Any], default_timeout: float | None) -> Callable[..., Any]:
+        def call(request: Any, timeout: float | None = default_timeout) -> Any:
+            try:
+                return invoke(request, timeout=timeout, metadata=self._metadata())
+            except grpc.RpcError as error:
+                raise self._translate(error) from None
+
+        return call
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        authorization = ("authorization", f"Bearer {self.token}")
+        traceparent = tracing.current_traceparent()
+        return (authorization, ("traceparent", traceparent)) if traceparent else (authorization,)
+
+    def _translate(self, error: grpc.RpcError) -> ElastrainError:
+        if error.code() in _NO_ANSWER:
+            return UnavailableError(f"Nothing answers at {self.address}.")
+        return wire.ERROR_OF_CODE.get(error.code(), ElastrainError)(error.details())
+
+
+def patiently(call: Callable[[], T], seconds: float = float("inf")) -> T:
+    """Repeat a call that is safe to repeat, while nothing answers, for up to `seconds`."""
+    deadline = time.monotonic() + seconds
+    delay = 0.05
+    while True:
+        try:
+            return call()
+        except UnavailableError:
+            if time.monotonic() + delay > deadline:
+                raise
+        time.sleep(delay)
+        delay = min(delay * 2, 1.0)

@@ -1,0 +1,111 @@
+"""The serving side: a gRPC server with health and reflection, whose every other call passes a guard."""
+
+import hmac
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from types import ModuleType
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from elastrain import tracing
+from elastrain.errors import AuthenticationError, ElastrainError
+from elastrain.rpc import wire
+
+log = logging.getLogger(__name__)
+
+Guard = Callable[[str, str], Awaitable[object]]
+"""Takes a method's full name and a token, and returns the caller or raises."""
+
+_MAX_DETAIL_CHARACTERS = 600  # percent-encoded, this still fits gRPC's limit on trailers
+_OPTIONS = [
+    *wire.MESSAGE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # else two servers silently share a port
+    ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_INTERVAL_MS // 2),
+]
+
+
+def service_token_guard(service_token: str) -> Guard:
+    async def guard(method: str, token: str) -> None:
+        if not hmac.compare_digest(token.encode(), service_token.encode()):
+            raise AuthenticationError("This call needs the cluster's service token.")
+
+    return guard
+
+
+@asynccontextmanager
+async def serving(
+    service: str, listen: str, apis: Mapping[ModuleType, object], guard: Guard
+) -> AsyncIterator[str]:
+    """Serve `apis`, each given with the generated module of its service, and yield the bound address.
+
+    An API's methods take the request, and the caller that the guard returned.
+    """
+    host, _ = wire.split_address(listen)
+    server = grpc.aio.server(options=_OPTIONS)
+    health_api = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_api, server)
+    names = []
+    for module, api in apis.items():
+        (descriptor,) = module.DESCRIPTOR.services_by_name.values()
+        names.append(descriptor.full_name)
+        handlers = {m.name: _handler(service, m, getattr(api, m.name), guard) for m in descriptor.methods}
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
+        )
+        await health_api.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        port = server.add_insecure_port(listen)
+    except RuntimeError:
+        raise ElastrainError(
+            f"The {service} cannot listen on {listen}: the port is taken, or the address is not this "
+            "machine's. Choose another port."
+        ) from None
+    await server.start()
+    try:
+        yield wire.join_address(host, port)
+    finally:
+        await server.stop(grace=0.2)
+
+
+def _handler(service: str, method: MethodDescriptor, implementation: Callable[..., Any], guard: Guard) -> Any:
+    @asynccontextmanager
+    async def guarded(context: Any) -> AsyncIterator[object]:
+        metadata = dict(context.invocation_metadata() or ())
+        token = metadata.get("authorization", "").removeprefix("Bearer").strip()
+        try:
+            caller = await guard(method.full_name, token)
+            with tracing.continued_span(service, method.name, metadata.get("traceparent", "")):
+                yield caller
+        except ElastrainError as error:
+            code = wire.CODE_OF_ERROR.get(type(error), grpc.StatusCode.UNKNOWN)
+            await context.abort(code, str(error)[:_MAX_DETAIL_CHARACTERS])
+        except Exception:
+            # gRPC would send the exception's text, which can hold another user's data.
+            log.exception("%s failed", method.name)
+            await context.abort(grpc.StatusCode.INTERNAL, f"The {service} failed. Its log has the cause.")
+
+    async def single_reply(request: Any, context: Any) -> Any:
+        async with guarded(context) as caller:
+            return await implementation(request, caller)
+
+    async def streamed_reply(request: Any, context: Any) -> None:
+        async with guarded(context) as caller:
+            async for reply in implementation(request, caller):
+                await context.write(reply)
+
+    codecs: dict[str, Any] = {
+        "request_deserializer": GetMessageClass(method.input_type).FromString,
+        "response_serializer": GetMessageClass(method.output_type).SerializeToString,
+    }
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(streamed_reply, **codecs)
+    if method.client_streaming:
+        return grpc.stream_unary_rpc_method_handler(single_reply, **codecs)
+    return grpc.unary_unary_rpc_method_handler(single_reply, **codecs)
