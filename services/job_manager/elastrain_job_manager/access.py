@@ -1,0 +1,115 @@
+"""Who is calling, and which calls are open to them. Whose job it is, each call checks for itself."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+from enum import Enum
+
+from elastrain.cluster_tokens import ClusterTokens
+from elastrain.errors import AuthenticationError, PermissionDeniedError
+from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.transaction import Transaction
+
+
+class Kind(Enum):
+    USER = "a user's token"
+    ADMIN = "an admin's token"
+    JOINER = "the join token"
+    NODE = "a node's token"
+    WORKER = "a worker's token"
+    SERVICE = "the service token"
+
+
+@dataclass(frozen=True)
+class Caller:
+    kind: Kind
+    name: str = ""
+    """The user's or the node's."""
+    worker_id: int = 0
+    job_id: int = 0
+
+    def owns(self, job: JobRecord) -> bool:
+        return self.kind is Kind.ADMIN or (self.kind is Kind.USER and self.name == job.user)
+
+    def require_owner(self, job: JobRecord) -> None:
+        if not self.owns(job):
+            raise PermissionDeniedError(f"Job {job.id} belongs to {job.user}.")
+
+
+_PEOPLE = (Kind.USER, Kind.ADMIN)
+
+# By method, or else by service.
+_OPEN_TO: dict[str, tuple[Kind, ...]] = {
+    "JobService": _PEOPLE,
+    "BlobService": (*_PEOPLE, Kind.NODE, Kind.WORKER),
+    "ClusterService": (Kind.ADMIN,),
+    "ClusterService.GetCluster": _PEOPLE,
+    "ClusterService.ListNodes": _PEOPLE,
+    "ClusterService.ListUsers": _PEOPLE,
+    "NodeService": (Kind.NODE,),
+    "NodeService.RegisterNode": (Kind.JOINER,),
+    "WorkerService": (Kind.WORKER,),
+    "SchedulingService": (Kind.SERVICE,),
+}
+
+
+def hash_token(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+class Access:
+    """Users' tokens are random and stored hashed. Nodes' and workers' are signed, and not stored at all."""
+
+    def __init__(self, database: Database, tokens: ClusterTokens, signing_key: str) -> None:
+        self._database = database
+        self._signing_key = signing_key.encode()
+        self.tokens = tokens
+        self.cluster_id = self._sign("cluster")[:16]
+
+    def node_token(self, name: str, instance_id: str) -> str:
+        return f"node:{name}:{self._sign(f'node:{name}:{instance_id}')}"
+
+    def worker_token(self, worker_id: int) -> str:
+        return f"worker:{worker_id}:{self._sign(f'worker:{worker_id}')}"
+
+    def group_secret(self, job_id: int) -> str:
+        return self._sign(f"group:{job_id}")
+
+    async def guard(self, method: str, token: str) -> Caller:
+        if not token:
+            raise AuthenticationError(
+                "This call needs a token. Use `elastrain login`, or set ELASTRAIN_TOKEN."
+            )
+        caller = await self._database.read(lambda tx: self._identify(tx, token))
+        if caller is None:
+            raise AuthenticationError("The token is unknown to this cluster, or has been revoked.")
+        service_and_method = method.removeprefix("elastrain.v1.")
+        allowed = _OPEN_TO.get(service_and_method) or _OPEN_TO[service_and_method.split(".")[0]]
+        if caller.kind not in allowed:
+            raise PermissionDeniedError(f"This needs {allowed[0].value}, not {caller.kind.value}.")
+        return caller
+
+    def _identify(self, tx: Transaction, token: str) -> Caller | None:
+        if _same(token, self.tokens.service):
+            return Caller(Kind.SERVICE)
+        if _same(token, self.tokens.join):
+            return Caller(Kind.JOINER)
+        match token.split(":"):
+            case ["node", name, _]:
+                node = tx.node(name)
+                if node and _same(token, self.node_token(name, node.instance_id)):
+                    return Caller(Kind.NODE, name)
+            case ["worker", number, _] if number.isdecimal() and len(number) < 19:
+                job_id = tx.job_id_of_worker(int(number))
+                if job_id and _same(token, self.worker_token(int(number))):
+                    return Caller(Kind.WORKER, worker_id=int(number), job_id=job_id)
+        user = tx.user_with_token(hash_token(token))
+        return Caller(Kind.ADMIN if user.admin else Kind.USER, user.name) if user else None
+
+    def _sign(self, subject: str) -> str:
+        return hmac.new(self._signing_key, subject.encode(), "sha256").hexdigest()
+
+
+def _same(one: str, other: str) -> bool:
+    return hmac.compare_digest(one.encode(), other.encode())

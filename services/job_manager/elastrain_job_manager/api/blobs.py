@@ -1,0 +1,85 @@
+"""BlobService."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from elastrain.errors import ElastrainError, PermissionDeniedError
+from elastrain.files.transfer import chunks_of
+from elastrain.v1 import blob_service_pb2 as pb
+from elastrain_job_manager.access import Caller, Kind
+from elastrain_job_manager.api import names
+from elastrain_job_manager.files.blob_store import BlobStore, Draft
+from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.transaction import Transaction
+
+
+class BlobApi:
+    def __init__(self, database: Database, blobs: BlobStore) -> None:
+        self._database = database
+        self._blobs = blobs
+
+    async def FindMissingBlobs(
+        self, request: pb.FindMissingBlobsRequest, caller: Caller
+    ) -> pb.FindMissingBlobsResponse:
+        parent = await self._open(request.parent, caller, writing=True)
+        missing = await asyncio.to_thread(self._blobs.missing, parent, request.digests)
+        return pb.FindMissingBlobsResponse(digests=missing)
+
+    async def WriteBlobs(
+        self, requests: AsyncIterator[pb.WriteBlobsRequest], caller: Caller
+    ) -> pb.WriteBlobsResponse:
+        parent = ""
+        draft: Draft | None = None
+        try:
+            async for request in requests:
+                parent = parent or await self._open(request.parent, caller, writing=True)
+                draft = draft or self._blobs.draft(parent, request.chunk.digest)
+                await asyncio.to_thread(draft.add, request.chunk.data, request.chunk.last)
+                if request.chunk.last:
+                    draft.close()
+                    draft = None
+            await asyncio.to_thread(self._blobs.sync, parent)
+        except OSError as error:
+            raise ElastrainError(f"The job manager cannot store files: {error.strerror}.") from None
+        finally:
+            if draft:
+                draft.close()
+        return pb.WriteBlobsResponse()
+
+    async def ReadBlobs(
+        self, request: pb.ReadBlobsRequest, caller: Caller
+    ) -> AsyncIterator[pb.ReadBlobsResponse]:
+        parent = await self._open(request.parent, caller, writing=False)
+        for digest in request.digests:
+            self._blobs.require(parent, [digest])
+            with self._blobs.path(parent, digest).open("rb") as file:
+                chunks = chunks_of(digest, file)
+                while chunk := await asyncio.to_thread(next, chunks, None):
+                    yield pb.ReadBlobsResponse(chunk=chunk)
+
+    async def _open(self, parent: str, caller: Caller, *, writing: bool) -> str:
+        allowed = await self._database.read(lambda tx: _allowed_parent(tx, parent, caller, writing))
+        if allowed is None:
+            raise PermissionDeniedError(
+                f"This token cannot {'write' if writing else 'read'} the files of {parent}."
+            )
+        return allowed
+
+
+def _allowed_parent(tx: Transaction, parent: str, caller: Caller, writing: bool) -> str | None:
+    """The parent in its one spelling, which is then safe as a path."""
+    is_person = caller.kind in (Kind.USER, Kind.ADMIN)
+    if parent.startswith("users/"):
+        if is_person:
+            return f"users/{caller.name}" if parent in ("users/me", f"users/{caller.name}") else None
+        runs_their_job = caller.kind is Kind.NODE and any(
+            parent == f"users/{job.user}" for job in tx.jobs_on(caller.name)
+        )
+        return parent if runs_their_job and not writing else None
+    job = tx.job(names.job_id(parent))
+    if is_person:
+        allowed = caller.owns(job) and not writing
+    else:
+        own = [w for w in job.workers if w.id == caller.worker_id or w.node == caller.name]
+        allowed = any(worker.is_chief or not writing for worker in own)
+    return f"jobs/{job.id}" if allowed else None

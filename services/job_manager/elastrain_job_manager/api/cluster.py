@@ -1,0 +1,130 @@
+"""ClusterService."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import elastrain
+from elastrain.cluster_tokens import new_token
+from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
+from elastrain.v1 import cluster_service_pb2 as pb
+from elastrain.v1.cluster_pb2 import Cluster, User
+from elastrain.v1.event_pb2 import Event
+from elastrain_job_manager import views
+from elastrain_job_manager.access import Access, Caller, hash_token
+from elastrain_job_manager.api import names
+from elastrain_job_manager.records import UserRecord
+from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.transaction import Transaction
+
+FIRST_ADMIN = "admin"
+
+
+class ClusterApi:
+    def __init__(self, database: Database, access: Access, uses_nats: bool) -> None:
+        self._database = database
+        self._access = access
+        self._uses_nats = uses_nats
+
+    async def ensure_first_admin(self) -> None:
+        def ensure(tx: Transaction) -> None:
+            admin = tx.user(FIRST_ADMIN) or UserRecord(FIRST_ADMIN, True, None, 1.0, None)
+            tx.save_user(replace(admin, token_hash=hash_token(self._access.tokens.admin)))
+
+        await self._database.write(ensure)
+
+    async def GetCluster(self, request: pb.GetClusterRequest, caller: Caller) -> Cluster:
+        return await self._database.read(
+            lambda tx: Cluster(
+                version=elastrain.__version__,
+                user=views.user(_existing(tx, caller.name)),
+                uses_nats=self._uses_nats,
+                unpublished_events=tx.count_unpublished_events(),
+            )
+        )
+
+    async def ListNodes(self, request: pb.ListNodesRequest, caller: Caller) -> pb.ListNodesResponse:
+        everything = await self._database.read(
+            lambda tx: views.nodes_with_grants(tx.nodes(), tx.scheduled_jobs())
+        )
+        rest = [node for node in everything if node.id > request.page_token]
+        nodes, token = names.page(rest, names.page_size(request.page_size), lambda node: node.id)
+        return pb.ListNodesResponse(nodes=nodes, next_page_token=token)
+
+    async def GetJoinToken(self, request: pb.GetJoinTokenRequest, caller: Caller) -> pb.JoinToken:
+        return pb.JoinToken(token=self._access.tokens.join)
+
+    async def ListUsers(self, request: pb.ListUsersRequest, caller: Caller) -> pb.ListUsersResponse:
+        rest = [
+            user for user in await self._database.read(Transaction.users) if user.name > request.page_token
+        ]
+        users, token = names.page(rest, names.page_size(request.page_size), lambda user: user.name)
+        return pb.ListUsersResponse(users=map(views.user, users), next_page_token=token)
+
+    async def CreateUser(self, request: pb.CreateUserRequest, caller: Caller) -> User:
+        name, token = names.checked_name(request.user_id, "user"), new_token()
+        record = UserRecord(
+            name, request.user.admin, _quota(request.user), _weight(request.user), hash_token(token)
+        )
+
+        def create(tx: Transaction) -> None:
+            if (existing := tx.user(name)) and existing.token_hash:
+                raise ConflictError(f"The user {name} exists. For a new token, revoke and add them again.")
+            tx.save_user(record)
+            tx.add_event(Event.TYPE_USER_CHANGED, f"{caller.name} added the user {name}.")
+
+        await self._database.write(create)
+        user = views.user(record)
+        user.token = token
+        return user
+
+    async def UpdateUser(self, request: pb.UpdateUserRequest, caller: Caller) -> User:
+        paths = set(request.update_mask.paths)
+        if not paths or paths - {"quota", "weight"}:
+            raise InvalidInputError('update_mask must name "quota", "weight" or both.')
+
+        def update(user: UserRecord) -> UserRecord:
+            quota = _quota(request.user) if "quota" in paths else user.quota
+            return replace(
+                user, quota=quota, weight=_weight(request.user) if "weight" in paths else user.weight
+            )
+
+        return await self._change(request.user.name, update, f"{caller.name} changed")
+
+    async def RevokeUser(self, request: pb.RevokeUserRequest, caller: Caller) -> User:
+        if request.name.removeprefix("users/") == FIRST_ADMIN:
+            raise ConflictError(
+                "The first admin cannot be revoked. To change its token, set ELASTRAIN_ADMIN_TOKEN and "
+                "restart the job manager."
+            )
+        return await self._change(
+            request.name, lambda user: replace(user, token_hash=None), f"{caller.name} revoked"
+        )
+
+    async def _change(self, name: str, change: Callable[[UserRecord], UserRecord], deed: str) -> User:
+        def run(tx: Transaction) -> UserRecord:
+            user = change(_existing(tx, name.removeprefix("users/")))
+            tx.save_user(user)
+            tx.add_event(Event.TYPE_USER_CHANGED, f"{deed} the user {user.name}.")
+            return user
+
+        return views.user(await self._database.write(run))
+
+
+def _existing(tx: Transaction, name: str) -> UserRecord:
+    user = tx.user(name)
+    if user is None:
+        raise NotFoundError(f'There is no user "{name[:80]}".')
+    return user
+
+
+def _quota(user: User) -> int | None:
+    if user.quota < 0:
+        raise InvalidInputError(f"quota: {user.quota} is negative.")
+    return user.quota if user.HasField("quota") else None
+
+
+def _weight(user: User) -> float:
+    weight = user.weight if user.HasField("weight") else 1.0
+    if not 0.001 <= weight <= 1000:
+        raise InvalidInputError(f"weight: {weight:g} is out of range. It must be from 0.001 to 1000.")
+    return weight

@@ -1,0 +1,81 @@
+"""WorkerService."""
+
+import asyncio
+
+from elastrain.errors import PermissionDeniedError
+from elastrain.v1 import worker_service_pb2 as pb
+from elastrain_job_manager import lifecycle, progress
+from elastrain_job_manager.access import Caller
+from elastrain_job_manager.files.blob_store import BlobStore
+from elastrain_job_manager.records import JobRecord, WorkerState
+from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.transaction import Transaction
+
+
+class WorkerApi:
+    def __init__(self, database: Database, blobs: BlobStore) -> None:
+        self._database = database
+        self._blobs = blobs
+
+    async def GetGroup(self, request: pb.GetGroupRequest, caller: Caller) -> pb.Group:
+        return await self._database.read(lambda tx: _group(tx, tx.job(caller.job_id)))
+
+    async def ReportProgress(self, request: pb.ReportProgressRequest, caller: Caller) -> pb.Group:
+        def report(tx: Transaction) -> pb.Group:
+            with tx.changing(_job_led_by(tx, caller)) as job:
+                progress.apply_report(job, request, tx.now)
+            return _group(tx, job)
+
+        return await self._database.write(report)
+
+    async def CreateCheckpoint(self, request: pb.CreateCheckpointRequest, caller: Caller) -> pb.Checkpoint:
+        parent = f"jobs/{caller.job_id}"
+        digests = {request.checkpoint.manifest_digest, *request.digests}
+
+        def create(tx: Transaction) -> tuple[set[str], list[str]]:
+            with tx.changing(_job_led_by(tx, caller)) as job:
+                self._blobs.require(parent, digests)
+                job.kills = 0
+            left_by_chiefs = [chief.files_digest for chief in tx.chiefs_of(job.id) if chief.files_digest]
+            return tx.add_checkpoint(job.id, request.checkpoint, digests), left_by_chiefs
+
+        def delete_unless_output(unneeded: set[str], folders: list[str]) -> None:
+            outputs = {entry.digest for folder in folders for entry in self._blobs.entries(parent, folder)}
+            self._blobs.delete(parent, unneeded - outputs - set(folders))
+
+        await asyncio.to_thread(delete_unless_output, *await self._database.write(create))
+        return request.checkpoint
+
+    async def DeclineToJoin(
+        self, request: pb.DeclineToJoinRequest, caller: Caller
+    ) -> pb.DeclineToJoinResponse:
+        def decline(tx: Transaction) -> None:
+            with tx.changing(tx.job(caller.job_id)) as job:
+                worker = job.worker(caller.worker_id)
+                if worker and not worker.is_chief:
+                    lifecycle.warn(job, worker, tx.now)
+                    lifecycle.stop_growing(job, _staying(job), request.reason[:1000])
+
+        await self._database.write(decline)
+        return pb.DeclineToJoinResponse()
+
+
+def _job_led_by(tx: Transaction, caller: Caller) -> JobRecord:
+    # Checked inside the transaction: the chief may have been replaced since its token was.
+    job = tx.job(caller.job_id)
+    if job.chief is None or job.chief.id != caller.worker_id:
+        raise PermissionDeniedError(f"Only the present chief of job {job.id} may make this call.")
+    return job
+
+
+def _staying(job: JobRecord) -> int:
+    return sum(worker.state != WorkerState.STOPPING for worker in job.workers)
+
+
+def _group(tx: Transaction, job: JobRecord) -> pb.Group:
+    return pb.Group(
+        chief_address=job.chief_address,
+        fit_index=job.fit_index,
+        wanted_workers=_staying(job),
+        checkpoints=tx.checkpoints_of(job.id),
+    )

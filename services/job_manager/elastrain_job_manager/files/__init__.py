@@ -1,0 +1,1 @@
+"""What the job manager keeps on disk beside its database."""

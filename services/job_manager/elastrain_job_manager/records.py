@@ -1,0 +1,129 @@
+"""Jobs, workers, nodes and users as the job manager holds them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from elastrain.v1.cluster_pb2 import Device
+from elastrain.v1.event_pb2 import Event
+from elastrain.v1.job_pb2 import JobSpec
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+
+
+class WorkerState(StrEnum):
+    RESERVED = "reserved"
+    STARTING = "starting"
+    WARMING_UP = "warming_up"
+    READY = "ready"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    ENDED = "ended"
+
+
+@dataclass
+class WorkerRecord:
+    node: str
+    device_ids: list[str]
+    grant_bytes: int
+    rank: int
+    state: str
+    created_at: float
+    traceparent: str = ""
+    id: int = 0  # given by the store
+    pid: int = 0
+    peer: dict[str, Any] | None = None
+    files_digest: str = ""
+    ended_at: float | None = None
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+
+@dataclass
+class JobRecord:
+    user: str
+    spec: JobSpec
+    created_at: float
+    request_id: str | None = None
+    traceparent: str = ""
+    id: int = 0  # given by the store
+    version: int = 0
+    state: str = State.QUEUED
+    next_state: str | None = None
+    """Where the job goes once its workers are gone. While it is set, the job gets no new worker."""
+    reason: str = "Waits for the scheduler."
+    exit_code: int | None = None
+    error_output: str = ""
+    started_at: float | None = None
+    ended_at: float | None = None
+    held_since: float | None = None
+    held_seconds: float = 0.0
+    device_type: str = ""
+    failures: int = 0
+    kills: int = 0
+    """Since the job last made lasting progress."""
+
+    # What the chief reports.
+    reached_fit: bool = False
+    resumable: bool = False
+    chief_address: str = ""
+    fit_index: int = 0
+    step: int = 0
+    last_step: int = 0
+    metrics: dict[str, str] = field(default_factory=dict)  # as text, since JSON has no NaN
+    weights_sha256: str = ""
+    worker_limit: int | None = None
+    worker_limit_reason: str = ""
+    resizes: list[dict[str, Any]] = field(default_factory=list)
+    resizes_of_chief: int = 0
+
+    # Restart mode.
+    carried_digest: str = ""
+    restart: dict[str, Any] | None = None
+
+    # Not columns.
+    workers: list[WorkerRecord] = field(default_factory=list)
+    ended_workers: list[WorkerRecord] = field(default_factory=list)
+    events: list[tuple["Event.Type.ValueType", str]] = field(default_factory=list)
+
+    @property
+    def chief(self) -> WorkerRecord | None:
+        return next((worker for worker in self.workers if worker.is_chief), None)
+
+    def worker(self, worker_id: int) -> WorkerRecord | None:
+        return next((worker for worker in self.workers if worker.id == worker_id), None)
+
+    def announce(self, event_type: "Event.Type.ValueType", message: str) -> None:
+        self.events.append((event_type, message))
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    name: str
+    instance_id: str
+    host: str
+    cpus: int
+    devices: list[Device]
+    online: bool
+
+
+@dataclass(frozen=True)
+class UserRecord:
+    name: str
+    admin: bool
+    quota: int | None
+    weight: float
+    token_hash: str | None
+    """None once revoked."""

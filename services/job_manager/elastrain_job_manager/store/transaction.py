@@ -1,0 +1,246 @@
+"""Every query and every change, in terms of records."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from elastrain.errors import NotFoundError
+from elastrain.v1.cluster_pb2 import Node
+from elastrain.v1.event_pb2 import Event
+from elastrain.v1.job_pb2 import JobSpec
+from elastrain.v1.worker_service_pb2 import Checkpoint
+from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
+from elastrain_job_manager.store.schema import checkpoints, events, jobs, nodes, users, workers
+
+KEPT_CHECKPOINTS = 2
+OUTBOX_TOPIC = "outbox"
+
+_PROGRESS_COLUMNS = {"step", "last_step", "metrics", "chief_address"}  # too frequent to change the etag
+_WORKER_FIELDS = [column.name for column in workers.c if column.name != "job_id"]
+
+
+def job_topic(job_id: int) -> str:
+    return f"jobs/{job_id}"
+
+
+def node_topic(name: str) -> str:
+    return f"nodes/{name}"
+
+
+class Unpublished(NamedTuple):
+    event: Event
+    traceparent: str
+
+
+class Transaction:
+    def __init__(self, connection: sa.Connection, now: float, traceparent: str) -> None:
+        self._run = connection.execute
+        self.now = now
+        self.traceparent = traceparent
+        self.topics: set[str] = set()
+
+    # Jobs
+
+    def job(self, job_id: int) -> JobRecord:
+        for job in self._jobs(jobs.select().where(jobs.c.id == job_id)):
+            return job
+        raise NotFoundError(f"There is no job {job_id}.")
+
+    def job_of_request(self, user: str, request_id: str) -> JobRecord | None:
+        query = jobs.select().where(jobs.c.user == user, jobs.c.request_id == request_id)
+        return next(iter(self._jobs(query)), None)
+
+    def scheduled_jobs(self) -> list[JobRecord]:
+        return self._jobs(jobs.select().where(jobs.c.state.in_([State.QUEUED, State.RUNNING])).order_by("id"))
+
+    def jobs_on(self, node: str) -> list[JobRecord]:
+        here = sa.select(workers.c.job_id).where(workers.c.ended_at.is_(None), workers.c.node == node)
+        return self._jobs(jobs.select().where(jobs.c.id.in_(here)).order_by("id"))
+
+    def page_of_jobs(self, before_id: int | None, size: int, user: str, active_only: bool) -> list[JobRecord]:
+        query = jobs.select().order_by(jobs.c.id.desc()).limit(size)
+        if before_id is not None:
+            query = query.where(jobs.c.id < before_id)
+        if user:
+            query = query.where(jobs.c.user == user)
+        if active_only:
+            query = query.where(jobs.c.state.not_in(ENDED))
+        return self._jobs(query)
+
+    def states_of(self, job_ids: Iterable[str]) -> dict[str, str]:
+        wanted = {int(job_id) for job_id in job_ids}
+        if not wanted:
+            return {}
+        rows = self._run(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(wanted)))
+        return {str(job_id): state for job_id, state in rows}
+
+    def job_id_of_worker(self, worker_id: int) -> int | None:
+        """None for a worker that has ended."""
+        query = sa.select(workers.c.job_id).where(workers.c.id == worker_id, workers.c.ended_at.is_(None))
+        return self._run(query).scalar()
+
+    def chiefs_of(self, job_id: int) -> list[WorkerRecord]:
+        """Past and present, oldest first."""
+        query = workers.select().where(workers.c.job_id == job_id, workers.c.rank == 0).order_by("id")
+        return [_worker(row) for row in self._run(query)]
+
+    def add_job(self, job: JobRecord) -> None:
+        job.id = self._run(jobs.insert().returning(jobs.c.id), _columns_of(job)).scalar_one()
+        self._add_events_of(job)
+
+    @contextlib.contextmanager
+    def changing(self, job: JobRecord) -> Iterator[JobRecord]:
+        """Store what the block changes in the job, its workers and its events."""
+        job_before = copy.deepcopy(_columns_of(job))
+        workers_before = {worker.id: replace(worker) for worker in job.workers}
+        yield job
+        changed = {name: value for name, value in _columns_of(job).items() if value != job_before[name]}
+        everyone = job.ended_workers + job.workers
+        changed_workers = [worker for worker in everyone if worker != workers_before.get(worker.id)]
+        for worker in changed_workers:
+            values = {name: getattr(worker, name) for name in _WORKER_FIELDS if name != "id"}
+            if worker.id:
+                self._run(workers.update().where(workers.c.id == worker.id), values)
+            else:
+                insert = workers.insert().returning(workers.c.id)
+                worker.id = self._run(insert, values | {"job_id": job.id}).scalar_one()
+        if changed_workers:
+            self.topics.update(node_topic(worker.node) for worker in everyone)
+        if changed_workers or changed.keys() - _PROGRESS_COLUMNS:
+            changed["version"] = job.version = job.version + 1
+            self.topics.add(job_topic(job.id))
+        if changed:
+            self._run(jobs.update().where(jobs.c.id == job.id), changed)
+        job.ended_workers.clear()
+        self._add_events_of(job)
+
+    def _jobs(self, query: sa.Select[Any]) -> list[JobRecord]:
+        found = {
+            row.id: JobRecord(**{**row._mapping, "spec": JobSpec.FromString(row.spec)})
+            for row in self._run(query)
+        }
+        if holders := [job.id for job in found.values() if job.held_since is not None]:
+            present = workers.select().where(workers.c.job_id.in_(holders), workers.c.ended_at.is_(None))
+            for row in self._run(present.order_by("rank", "id")):
+                found[row.job_id].workers.append(_worker(row))
+        return list(found.values())
+
+    # Checkpoints
+
+    def checkpoints_of(self, job_id: int) -> list[Checkpoint]:
+        return [
+            Checkpoint(step=row.step, finished_fits=row.finished_fits, manifest_digest=row.manifest_digest)
+            for row in self._checkpoint_rows(job_id)
+        ]
+
+    def add_checkpoint(self, job_id: int, checkpoint: Checkpoint, digests: Collection[str]) -> set[str]:
+        """Returns the blobs that no kept checkpoint needs any more."""
+        earlier = self._checkpoint_rows(job_id)
+        if earlier and earlier[0].manifest_digest == checkpoint.manifest_digest:
+            return set()
+        values = {name: getattr(checkpoint, name) for name in ("step", "finished_fits", "manifest_digest")}
+        self._run(checkpoints.insert(), values | {"job_id": job_id, "digests": sorted(digests)})
+        kept, dropped = earlier[: KEPT_CHECKPOINTS - 1], earlier[KEPT_CHECKPOINTS - 1 :]
+        self._run(checkpoints.delete().where(checkpoints.c.id.in_([row.id for row in dropped])))
+        needed = {digest for row in kept for digest in row.digests} | set(digests)
+        return {digest for row in dropped for digest in row.digests} - needed
+
+    def _checkpoint_rows(self, job_id: int) -> Sequence[Any]:
+        query = checkpoints.select().where(checkpoints.c.job_id == job_id).order_by(checkpoints.c.id.desc())
+        return self._run(query).all()
+
+    # Users and nodes
+
+    def user(self, name: str) -> UserRecord | None:
+        return next(iter(self._users(users.c.name == name)), None)
+
+    def user_with_token(self, token_hash: str) -> UserRecord | None:
+        return next(iter(self._users(users.c.token_hash == token_hash)), None)
+
+    def users(self) -> list[UserRecord]:
+        return self._users(sa.true())
+
+    def save_user(self, user: UserRecord) -> None:
+        self._upsert(users, asdict(user))
+
+    def _users(self, condition: sa.ColumnElement[bool]) -> list[UserRecord]:
+        return [
+            UserRecord(**row._mapping) for row in self._run(users.select().where(condition).order_by("name"))
+        ]
+
+    def node(self, name: str) -> NodeRecord | None:
+        return next(iter(self._nodes(nodes.c.name == name)), None)
+
+    def nodes(self) -> list[NodeRecord]:
+        return self._nodes(sa.true())
+
+    def save_node(self, node: NodeRecord) -> None:
+        self._upsert(nodes, vars(node) | {"devices": Node(devices=node.devices).SerializeToString()})
+
+    def _nodes(self, condition: sa.ColumnElement[bool]) -> list[NodeRecord]:
+        return [
+            NodeRecord(**{**row._mapping, "devices": list(Node.FromString(row.devices).devices)})
+            for row in self._run(nodes.select().where(condition).order_by("name"))
+        ]
+
+    def _upsert(self, table: sa.Table, values: dict[str, Any]) -> None:
+        if not self._run(table.update().where(table.c.name == values["name"]), values).rowcount:
+            self._run(table.insert(), values)
+
+    # Events
+
+    def add_event(
+        self, event_type: "Event.Type.ValueType", message: str, job: JobRecord | None = None
+    ) -> None:
+        self._run(
+            events.insert(),
+            {
+                "type": event_type,
+                "job_id": job.id if job else None,
+                "message": message,
+                "traceparent": job.traceparent if job else self.traceparent,
+                "created_at": self.now,
+                "published": False,
+            },
+        )
+        self.topics.add(OUTBOX_TOPIC)
+
+    def page_of_events(self, after_id: int, size: int, job_id: int | None) -> list[Event]:
+        query = events.select().where(events.c.id > after_id).order_by("id").limit(size)
+        return [_event(row) for row in self._run(query if job_id is None else query.filter_by(job_id=job_id))]
+
+    def unpublished_events(self, limit: int) -> list[Unpublished]:
+        query = events.select().filter_by(published=False).order_by("id").limit(limit)
+        return [Unpublished(_event(row), row.traceparent) for row in self._run(query)]
+
+    def count_unpublished_events(self) -> int:
+        return self._run(
+            sa.select(sa.func.count()).select_from(events).filter_by(published=False)
+        ).scalar_one()
+
+    def mark_published(self, event_ids: Collection[int]) -> None:
+        self._run(events.update().where(events.c.id.in_(event_ids)), {"published": True})
+
+    def _add_events_of(self, job: JobRecord) -> None:
+        for event_type, message in job.events:
+            self.add_event(event_type, message, job)
+        job.events.clear()
+
+
+def _columns_of(job: JobRecord) -> dict[str, Any]:
+    values = {column.name: getattr(job, column.name) for column in jobs.c if column.name != "id"}
+    return values | {"spec": job.spec.SerializeToString(deterministic=True)}
+
+
+def _worker(row: Any) -> WorkerRecord:
+    return WorkerRecord(**{name: getattr(row, name) for name in _WORKER_FIELDS})
+
+
+def _event(row: Any) -> Event:
+    event = Event(id=row.id, type=row.type, job_id=str(row.job_id or ""), message=row.message)
+    event.create_time.FromMilliseconds(round(row.created_at * 1000))
+    return event
