@@ -1,0 +1,84 @@
+"""The loop around the policy: read a snapshot, ask for grants, propose a plan."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+from elastrain.bus import Bus, in_background, run_on_events
+from elastrain.errors import ElastrainError
+from elastrain.rpc.connection import Connection
+from elastrain.rpc.server import service_token_guard, serving
+from elastrain.v1 import gpu_expander_pb2
+from elastrain.v1 import scheduling_service_pb2 as pb
+from elastrain.v1.event_pb2 import Event
+from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
+from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
+from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
+from elastrain_gpu_expander import messages
+from elastrain_gpu_expander.policy import decide
+
+log = logging.getLogger(__name__)
+
+_WAKING_EVENTS = set(Event.Type.values()) - {Event.TYPE_JOB_RESIZED, Event.TYPE_LEASE_QUOTED}
+_TRIES = 5
+
+
+class Expander:
+    def __init__(self, job_manager: Connection, mem_controller: Connection) -> None:
+        self._scheduling = SchedulingServiceStub(job_manager.channel)
+        self._memory = MemoryControllerServiceStub(mem_controller.channel)
+        self._has_controller = True
+
+    async def PreviewPlan(self, request: gpu_expander_pb2.PreviewPlanRequest, caller: object) -> pb.Plan:
+        return await asyncio.to_thread(self._plan, request.snapshot if request.HasField("snapshot") else None)
+
+    def schedule(self) -> None:
+        # A job that changed since the snapshot is skipped, and no event may follow to bring it up again.
+        for _ in range(_TRIES):
+            plan = self._plan(None)
+            if (
+                not plan.changes
+                or not self._scheduling.ApplyPlan(pb.ApplyPlanRequest(plan=plan)).skipped_job_ids
+            ):
+                return
+
+    def _plan(self, snapshot: pb.Snapshot | None) -> pb.Plan:
+        if snapshot is None:
+            snapshot = self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
+        if not snapshot.jobs:
+            return pb.Plan()
+        return messages.write_plan(snapshot, decide(messages.read_snapshot(snapshot, self._grants(snapshot))))
+
+    def _grants(self, snapshot: pb.Snapshot) -> ComputeGrantsResponse:
+        try:
+            grants = self._memory.ComputeGrants(messages.grants_request(snapshot), timeout=2)
+        except ElastrainError as error:
+            if self._has_controller:
+                log.warning(
+                    "Memory controller: %s Until it is back, devices count at their full size.", error
+                )
+            self._has_controller = False
+            return ComputeGrantsResponse()
+        self._has_controller = True
+        return grants
+
+
+@asynccontextmanager
+async def running(
+    listen: str, job_manager: str, mem_controller: str, token: str, bus: Bus, interval_seconds: float
+) -> AsyncIterator[str]:
+    with (
+        closing(Connection(job_manager, token)) as jobs,
+        closing(Connection(mem_controller, token)) as memory,
+    ):
+        expander = Expander(jobs, memory)
+        async with (
+            serving(
+                "gpu-expander", listen, {gpu_expander_pb2: expander}, service_token_guard(token)
+            ) as address,
+            in_background(
+                run_on_events(bus, "gpu-expander", _WAKING_EVENTS, interval_seconds, expander.schedule)
+            ),
+        ):
+            yield address
