@@ -1,0 +1,115 @@
+"""The loop that makes this machine's workers match its assignments."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastrain.cluster_tokens import kept_secret
+from elastrain.errors import AuthenticationError, ElastrainError
+from elastrain.home import private_folder
+from elastrain.rpc.connection import Connection
+from elastrain.v1 import node_service_pb2 as pb
+from elastrain.v1.cluster_pb2 import Node
+from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
+from elastrain_node_daemon.worker import NodeContext, Worker
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DaemonSettings:
+    folder: Path
+    job_manager: str
+    join_token: str
+    node: Node
+    grace_seconds: float
+
+
+class Daemon:
+    def __init__(self, settings: DaemonSettings) -> None:
+        self._settings = settings
+        self._folder = private_folder(settings.folder / "workers").resolve()
+        self._connection = Connection(settings.job_manager, "")
+        self._context = NodeContext(
+            self._connection, settings.node.host, settings.grace_seconds, threading.Event()
+        )
+        self._cluster_id = ""
+        self._workers: dict[str, Worker] = {}
+        self._accepting = True
+        self._changing_workers = threading.Lock()
+
+    def register(self) -> None:
+        settings = self._settings
+        request = pb.RegisterNodeRequest(
+            node=settings.node, instance_id=kept_secret(settings.folder / "instance")
+        )
+        with closing(Connection(settings.job_manager, settings.join_token)) as joining:
+            reply = NodeServiceStub(joining.channel).RegisterNode(request)
+        self._connection.token, self._cluster_id = reply.token, reply.cluster_id
+
+    def run(self) -> None:
+        """Until `detach`."""
+        stub = NodeServiceStub(self._connection.channel)
+        etag, last_error = "", ""
+        while not self._context.detaching.is_set():
+            try:
+                try:
+                    reply = stub.WaitAssignments(pb.WaitAssignmentsRequest(etag=etag))
+                except AuthenticationError:  # the job manager has a new database
+                    self.register()
+                    continue
+                etag, last_error = (reply.etag if self._reconcile(reply.assignments) else ""), ""
+            except (ElastrainError, ValueError) as error:  # gRPC raises ValueError once the channel is closed
+                if str(error) != last_error and not self._context.detaching.is_set():
+                    log.warning("%s Workers go on meanwhile.", error)
+                etag, last_error = "", str(error)
+            if not etag:
+                self._context.detaching.wait(0.3)
+
+    def _reconcile(self, assignments: Sequence[pb.Assignment]) -> bool:
+        """False if some assignments have to wait, because stale workers may still hold their devices."""
+        wanted = {f"{self._cluster_id}-{assignment.worker_id}": assignment for assignment in assignments}
+        with self._changing_workers:
+            for name, worker in list(self._workers.items()):
+                if name not in wanted and not worker.thread.is_alive():
+                    del self._workers[name]
+                else:
+                    worker.update(wanted.get(name))
+            for folder in self._folder.iterdir():
+                if folder.name not in self._workers:
+                    self._adopt(folder.name, wanted.get(folder.name))
+            stale = [worker for worker in self._workers.values() if worker.is_stale]
+            for worker in stale:
+                worker.thread.join(0.2 / len(stale))
+            if any(worker.thread.is_alive() for worker in stale):
+                return False
+            for name, assignment in wanted.items():
+                if name not in self._workers:
+                    self._adopt(name, assignment)
+        return True
+
+    def _adopt(self, name: str, assignment: pb.Assignment | None) -> None:
+        worker = self._workers[name] = Worker(self._folder / name, assignment, self._context)
+        if not self._accepting:
+            worker.stop()
+        worker.thread.start()
+
+    def stop_workers(self) -> None:
+        """Warn every worker, and wait until each has ended and been reported. Their jobs are queued again."""
+        with self._changing_workers:
+            self._accepting = False
+            workers = list(self._workers.values())
+            for worker in workers:
+                worker.stop()
+        deadline = time.monotonic() + self._settings.grace_seconds + 60
+        for worker in workers:
+            worker.thread.join(max(deadline - time.monotonic(), 0))
+
+    def detach(self) -> None:
+        """Leave the workers running, for the next daemon in this folder to find."""
+        self._context.detaching.set()
+        self._connection.close()

@@ -1,0 +1,68 @@
+"""A worker's command line and environment."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from elastrain import hook, job_spec
+from elastrain.files.job_folders import JobFolders
+from elastrain.rpc.wire import join_address
+from elastrain.v1.node_service_pb2 import Assignment
+from elastrain.worker_settings import WorkerSettings
+
+_THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_NOT_INHERITED = ("TF_CONFIG", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OLDPWD")
+
+
+def command_of(assignment: Assignment) -> list[str]:
+    return list(assignment.spec.argv) or ["/bin/sh", "-c", assignment.spec.shell_command]
+
+
+def environment_of(
+    assignment: Assignment, inherited: Mapping[str, str], folders: JobFolders, settings: WorkerSettings
+) -> dict[str, str]:
+    """The daemon's variables less its tokens, then defaults, then the job's own, then the fixed ones."""
+    spec = assignment.spec
+    env = {k: v for k, v in inherited.items() if not k.startswith("ELASTRAIN_") and k not in _NOT_INHERITED}
+    env["PATH"] = _prepend(str(Path(sys.executable).parent), env.get("PATH", os.defpath))
+    env["PYTHONUNBUFFERED"] = "1"
+    env |= dict.fromkeys(_THREAD_VARIABLES, str(spec.threads))
+    if job_spec.is_live(spec):
+        env["PYTHONHASHSEED"] = str(spec.seed)
+    env |= spec.env
+    env |= {
+        "PWD": str(folders.work),
+        "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in assignment.devices if device.uuid),
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "ELASTRAIN_JOB_ID": assignment.job_id,
+        "ELASTRAIN_OUTPUT_DIR": str(folders.output),
+        "ELASTRAIN_CHECKPOINT_DIR": str(folders.checkpoint),
+        "ELASTRAIN_CHIEF": "1" if assignment.rank == 0 else "0",
+        "ELASTRAIN_SEED": str(spec.seed),
+    }
+    if settings.traceparent:
+        env["TRACEPARENT"] = settings.traceparent
+    if job_spec.is_live(spec):
+        env["PYTHONPATH"] = _prepend(str(Path(hook.__file__).parent), env.get("PYTHONPATH", ""))
+        return env
+    return env | _distributed_variables(assignment)
+
+
+def _distributed_variables(assignment: Assignment) -> dict[str, str]:
+    addresses = [join_address(peer.host, peer.ports[0]) for peer in assignment.peers]
+    return {
+        "TF_CONFIG": json.dumps(
+            {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": assignment.rank}}
+        ),
+        "RANK": str(assignment.rank),
+        "LOCAL_RANK": "0",  # each worker sees only its own devices
+        "WORLD_SIZE": str(len(assignment.peers)),
+        "MASTER_ADDR": assignment.peers[0].host,
+        "MASTER_PORT": str(assignment.peers[0].ports[1]),
+    }
+
+
+def _prepend(folder: str, search_path: str) -> str:
+    return f"{folder}{os.pathsep}{search_path}" if search_path else folder

@@ -1,0 +1,89 @@
+"""Runs one worker's command, and outlives the daemon: `python -I keeper.py FOLDER`.
+
+The command's processes all stay its descendants, even those that leave the session or lose their parent. So
+it can end the whole tree, and record the exit code for a daemon that was restarted in between. It prints
+"started" once SIGTERM is safe to send. Every worker pays for its start, so it imports next to nothing.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LEFTOVER_GRACE_SECONDS = 2.0
+_AWAITED = {signal.SIGCHLD, signal.SIGTERM}
+
+
+def main(folder: str) -> None:
+    with open(f"{folder}/launch.json") as file:
+        launch = json.load(file)
+    os.unlink(f"{folder}/launch.json")  # it holds the job's environment
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    pid = os.fork()
+    if pid == 0:
+        _become(launch["argv"], launch["env"], launch["cwd"], f"{folder}/log")
+    _record(folder, "started.json", {"pid": pid, "keeper": os.getpid()})
+    os.write(1, b"started\n")
+    _record(folder, "exit.json", _supervise(pid, launch["grace_seconds"]))
+
+
+def _become(argv: list[str], env: dict[str, str], cwd: str, log_path: str) -> None:
+    try:
+        os.setsid()  # so that the job's own `kill 0` does not reach the keeper
+        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.chdir(cwd)
+        for ignored_by_a_parent in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP):
+            signal.signal(ignored_by_a_parent, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        os.execvpe(argv[0], argv, env)
+    except OSError as error:
+        os.write(2, f"elastrain: cannot run {argv[0]}: {error.strerror}\n".encode(errors="replace"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _supervise(root: int, grace_seconds: float) -> dict[str, object]:
+    code, stopped, kill_at = None, False, None
+    asked_to_stop = False
+    while True:
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == root:
+                    code = os.waitstatus_to_exitcode(reaped[1])
+        except ChildProcessError:
+            return {"code": code, "stopped": stopped}
+        if kill_at is None and (asked_to_stop or code is not None):
+            stopped = code is None
+            kill_at = time.monotonic() + (grace_seconds if stopped else _LEFTOVER_GRACE_SECONDS)
+            _signal_tree(signal.SIGTERM)
+        elif kill_at is not None and time.monotonic() > kill_at:
+            _signal_tree(signal.SIGKILL)
+        received = signal.sigtimedwait(_AWAITED, 60 if kill_at is None else 0.05)
+        asked_to_stop |= received is not None and received.si_signo == signal.SIGTERM
+
+
+def _signal_tree(number: signal.Signals) -> None:
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        try:
+            process.send_signal(number)
+            process.send_signal(signal.SIGCONT)
+        except psutil.Error:
+            continue
+
+
+def _record(folder: str, name: str, content: dict[str, object]) -> None:
+    with open(f"{folder}/.{name}", "w") as file:
+        json.dump(content, file)
+    os.replace(f"{folder}/.{name}", f"{folder}/{name}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

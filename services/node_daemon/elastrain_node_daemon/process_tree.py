@@ -1,0 +1,104 @@
+"""The daemon's side of a keeper: starting it, finding it again, and ending what it leaves."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from elastrain.home import write_private
+from elastrain.v1.node_service_pb2 import WorkerExit
+
+MARKER = "ELASTRAIN_WORKER_DIR"
+
+
+class ProcessTree:
+    """All of its state is in the worker's folder, so a new daemon picks up where the last one stopped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self.log = folder / "log"
+
+    @property
+    def was_started(self) -> bool:
+        return (self._folder / "keeper.lock").exists()
+
+    @property
+    def pid(self) -> int:
+        """The command's, or 0 while it is not known."""
+        return int(self._read("started.json").get("pid", 0))
+
+    def start(self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, grace_seconds: float) -> None:
+        launch = {
+            "argv": argv,
+            "env": {**env, MARKER: str(self._folder)},
+            "cwd": str(cwd),
+            "grace_seconds": grace_seconds,
+        }
+        write_private(self._folder / "launch.json", json.dumps(launch))
+        # The keeper holds this lock as its stderr for as long as it lives. Unlike a pid, it is never reused.
+        with (self._folder / "keeper.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(self._folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=lock,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+        assert self._keeper.stdout is not None
+        with self._keeper.stdout:
+            self._keeper.stdout.readline()
+
+    def is_alive(self) -> bool:
+        try:
+            with (self._folder / "keeper.lock").open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def stop(self) -> None:
+        """SIGTERM now, and SIGKILL after the grace period. Repeating it changes nothing."""
+        keeper = self._read("started.json").get("keeper")
+        if keeper and self.is_alive():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(keeper).terminate()
+
+    def outcome(self) -> WorkerExit:
+        """Once the keeper is gone."""
+        if self._keeper:
+            self._keeper.wait()
+        if ended := self._read("exit.json"):
+            return WorkerExit(code=ended["code"], stopped=ended["stopped"])
+        self._kill_orphans()
+        return WorkerExit(lost=True)
+
+    def _kill_orphans(self) -> None:
+        """The keeper itself was killed, so its processes are found by the marker that they inherited."""
+        while orphans := [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get(MARKER) == str(self._folder)
+        ]:
+            for process in orphans:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(orphans, timeout=0.2)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            content: dict[str, Any] = json.loads((self._folder / name).read_bytes())
+        except (FileNotFoundError, ValueError):  # a power cut can leave it empty
+            return {}
+        return content

@@ -1,0 +1,101 @@
+"""The node daemon, put together."""
+
+import asyncio
+import logging
+import os
+import re
+import socket
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastrain.errors import InvalidInputError
+from elastrain.folder_lock import locked
+from elastrain.rpc.connection import patiently
+from elastrain.rpc.wire import split_address
+from elastrain.v1.cluster_pb2 import Node
+from elastrain_node_daemon.daemon import Daemon, DaemonSettings
+from elastrain_node_daemon.devices import SLOT_TYPE, core_count, find_devices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    """None stands for the default."""
+
+    name: str | None = None
+    host: str | None = None
+    slots: int | None = None
+    slot_memory_bytes: int | None = None
+    cpus: int | None = None
+    grace_seconds: float = 30.0
+    fallback_slots: int | None = None
+    """How many CPU slots to offer if there turns out to be no GPU."""
+
+    @property
+    def node_name(self) -> str:
+        return self.name or re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname().split(".")[0])[:63] or "node"
+
+
+@asynccontextmanager
+async def running(
+    folder: Path,
+    job_manager: str,
+    join_token: str,
+    options: NodeOptions,
+    *,
+    patience_seconds: float,
+    owns_workers: bool,
+) -> AsyncIterator[Node]:
+    """Yields once the node has joined. Workers outlive the block unless it `owns_workers`."""
+    with locked(folder, "node daemon"):
+        node = describe_node(options, job_manager)
+        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, options.grace_seconds))
+        await asyncio.to_thread(patiently, daemon.register, patience_seconds)
+        threading.Thread(target=_run_or_exit, args=[daemon], name="daemon", daemon=True).start()
+        try:
+            yield node
+        finally:
+            if owns_workers:
+                await asyncio.to_thread(daemon.stop_workers)
+            daemon.detach()
+
+
+def describe_node(options: NodeOptions, job_manager: str) -> Node:
+    inventory = find_devices(
+        options.node_name, options.slots, options.fallback_slots, options.slot_memory_bytes
+    )
+    for remark in inventory.remarks:
+        log.info(remark)
+    slots = sum(device.type == SLOT_TYPE for device in inventory.devices)
+    cpus = core_count() + slots if options.cpus is None else options.cpus
+    return Node(
+        id=options.node_name,
+        host=options.host or _host_towards(job_manager),
+        cpus=cpus,
+        devices=inventory.devices,
+    )
+
+
+def _host_towards(address: str) -> str:
+    """This machine's address on the network that leads to the job manager. Nothing is sent."""
+    host, port = split_address(address)
+    try:
+        family, kind, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise InvalidInputError(f"There is no way to {host}: {error.strerror}.") from None
+
+
+def _run_or_exit(daemon: Daemon) -> None:
+    try:
+        daemon.run()
+    except Exception:
+        # A daemon that lives on without its loop would look healthy to whatever restarts it.
+        log.exception("The node daemon failed. Its workers go on, and the next daemon will find them.")
+        os._exit(1)
