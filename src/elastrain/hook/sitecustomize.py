@@ -1,0 +1,98 @@
+"""Loaded by every Python process of a live job, before its script. It uses the standard library only.
+
+It seeds the global generators, and hands `fit` to the training runtime once the script imports Keras. It
+imports neither NumPy nor TensorFlow itself, so a job that does not use them pays nothing.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import random
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+class _AfterImport:
+    """A finder that finds nothing itself, but runs an action once a module has been executed."""
+
+    def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
+        self._actions = actions
+        self._searching: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._actions or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching.remove(name)
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_then_act(module: Any) -> None:
+            execute(module)
+            self._actions.pop(name, lambda module: None)(module)
+
+        loader.exec_module = execute_then_act
+        return spec
+
+
+def _seed_numpy(numpy_random: Any, seed: int) -> None:
+    numpy_random.seed(seed)
+    # `default_rng()` without a seed draws from here. Forked children must not all draw the same.
+    entropy = random.Random(f"numpy {seed}")
+    os.register_at_fork(after_in_child=entropy.seed)
+    numpy_random.bit_generator.randbits = entropy.getrandbits
+
+
+def _take_over_fit(trainer_module: Any) -> None:
+    trainer = getattr(trainer_module, "Trainer", None) or trainer_module.TensorFlowTrainer
+    keras_fit = trainer.fit
+
+    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            from elastrain.training import takeover
+        except ImportError as error:
+            print(f"elastrain: this fit is plain Keras, on one worker: {error}", file=sys.stderr)
+        else:
+            return takeover.fit(keras_fit, self, args, kwargs)
+        return keras_fit(self, *args, **kwargs)
+
+    import functools
+
+    trainer.fit = functools.update_wrapper(fit, keras_fit)
+    trainer.fit.elastrain_hook = True
+
+
+def _run_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    others = [folder for folder in sys.path if os.path.abspath(folder) != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def _install(seed: int) -> None:
+    actions: dict[str, Callable[[Any], None]] = {"keras.src.backend.tensorflow.trainer": _take_over_fit}
+    # The processes of a pool are meant to draw different numbers.
+    arguments = " ".join(getattr(sys, "orig_argv", [])[1:6])
+    if "from multiprocessing." not in arguments and "loky.backend" not in arguments:
+        random.seed(seed)
+        actions["numpy.random"] = lambda module: _seed_numpy(module, seed)
+        actions["tensorflow"] = lambda module: module.random.set_seed(seed)
+    sys.meta_path.insert(0, _AfterImport(actions))
+
+
+if __name__ == "sitecustomize":
+    if "ELASTRAIN_SEED" in os.environ:
+        _install(int(os.environ["ELASTRAIN_SEED"]))
+    _run_shadowed_sitecustomize()

@@ -1,0 +1,127 @@
+"""A checkpoint's content: one entry for each call to `fit` so far. docs/formats.md describes it."""
+
+import json
+import random
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from elastrain.errors import ElastrainError
+from elastrain.files.listing import Source, digest_of
+from elastrain.files.transfer import Blobs
+from elastrain.training import plain_values
+from elastrain.training.checkpoint_files import CheckpointFiles
+from elastrain.training.fit_loop import FitLoop, Position
+from elastrain.training.preparation import Prepared, mismatch
+from elastrain.training.variables import pack
+
+FORMAT = 1
+
+
+@dataclass
+class Entry:
+    finished: bool
+    seed: int
+    position: dict[str, int]
+    fingerprint: dict[str, str]
+    layout: list[Any]
+    variables: str
+    """The digest of their bytes, end to end."""
+    callbacks: list[dict[str, Any]]
+    values: Any
+    """The last step's logs, and the state of Python's and NumPy's generators."""
+    files: list[dict[str, Any]]
+    arrays: list[str]
+    """The digests that `callbacks` and `values` name."""
+
+    def digests(self) -> set[str]:
+        return {self.variables, *self.arrays, *(file["digest"] for file in self.files if file["digest"])}
+
+
+@dataclass
+class Draft:
+    """An entry whose slow half, packing and hashing the variables, is left for another thread."""
+
+    entry: Entry
+    snapshot: list[Any]
+    sources: dict[str, Source] = field(default_factory=dict)
+
+    def finish(self) -> None:
+        content = pack(self.snapshot).tobytes()
+        self.snapshot = []
+        self.entry.variables = digest_of(content)
+        self.sources[self.entry.variables] = content
+
+
+def write_manifest(entries: list[Entry]) -> bytes:
+    return json.dumps({"format": FORMAT, "fits": [asdict(entry) for entry in entries]}).encode()
+
+
+def read_manifest(content: bytes) -> list[Entry]:
+    manifest = json.loads(content)
+    if manifest["format"] > FORMAT:
+        raise ElastrainError(
+            f"The job's checkpoint has format {manifest['format']}, but this node's Elastrain reads up to "
+            f"{FORMAT}. Upgrade the node."
+        )
+    return [Entry(**entry) for entry in manifest["fits"]]
+
+
+def capture(
+    prepared: Prepared, loop: FitLoop, seed: int, files: CheckpointFiles, root: str, finished: bool
+) -> Draft:
+    arrays: dict[str, Source] = {}
+
+    def keep(content: bytes) -> str:
+        arrays[digest := digest_of(content)] = content
+        return digest
+
+    def encode(value: Any) -> Any:
+        return plain_values.encode(value, keep, root)
+
+    try:
+        logs = encode(loop.logs)
+    except plain_values.NotPlain:
+        logs = encode({})
+    values = {
+        "logs": logs,
+        "python_random": encode(random.getstate()),
+        "numpy_random": encode(np.random.get_state()),
+    }
+    callbacks = loop.callback_state.capture(encode)
+    file_entries, copies = files.capture()
+    entry = Entry(
+        finished=finished,
+        seed=seed,
+        position=asdict(loop.position),
+        fingerprint=prepared.fingerprint,
+        layout=prepared.saved.layout,
+        variables="",
+        callbacks=callbacks,
+        values=values,
+        files=file_entries,
+        arrays=sorted(arrays),
+    )
+    return Draft(entry, prepared.saved.snapshot(), {**arrays, **copies})
+
+
+def what_differs(entry: Entry, prepared: Prepared) -> str:
+    """Empty if this call is the one that the entry was made in."""
+    return mismatch(prepared.fingerprint, entry.fingerprint) or (
+        "model" if entry.layout != prepared.saved.layout else ""
+    )
+
+
+def restore(entry: Entry, prepared: Prepared, loop: FitLoop, blobs: Blobs, root: str) -> None:
+    """Everything but the files."""
+
+    def decode(encoded: Any) -> Any:
+        return plain_values.decode(encoded, blobs.read, root)
+
+    prepared.saved.unpack(np.frombuffer(blobs.read(entry.variables), np.uint8), prepared.saved.everything)
+    loop.callback_state.restore(entry.callbacks, decode)
+    loop.position = Position(**entry.position)
+    loop.logs = decode(entry.values["logs"])
+    random.setstate(decode(entry.values["python_random"]))
+    np.random.set_state(decode(entry.values["numpy_random"]))

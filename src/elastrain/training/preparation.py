@@ -1,0 +1,106 @@
+"""From a call to `fit` to a traced step. The chief, newcomers and resumed jobs all prepare alike."""
+
+import contextlib
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from elastrain.training import graphs, internals
+from elastrain.training.batches import ArrayBatches
+from elastrain.training.fit_call import FitCall, NotElastic
+from elastrain.training.interception import Unsplittable
+from elastrain.training.probe import probe
+from elastrain.training.split_step import SplitStep
+from elastrain.training.variables import Variables, distinct, optimizer_variables
+from elastrain.training.whole_step import WholeStep
+
+_KERNEL_CHOOSING_FLAGS = ("avx", "amx", "fma", "f16c", "sse4", "sve", "asimd", "bf16", "i8mm")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    call: FitCall
+    batches: ArrayBatches
+    step: SplitStep | WholeStep
+    shared: Variables
+    """What all workers must agree on."""
+    saved: Variables
+    """That, and the metrics."""
+    single_worker_reason: str
+    fingerprint: dict[str, str]
+
+
+def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
+    """Raises NotElastic."""
+    call.require_elastic()
+    model, batches = call.model, ArrayBatches(call)
+    # XLA has no deterministic gradient for max pooling, and Keras turns it on wherever there is a GPU.
+    jit_compile = bool(model.jit_compile) and not exact
+    if not internals.has_own_train_step(model):
+        with contextlib.suppress(Exception):  # it only spares a second trace, which reports any real error
+            internals.build_symbolically(
+                model, batches.layout.pack(map(tf.constant, batches.sample().rows(0, 1)))
+            )
+
+    step: SplitStep | WholeStep | None = None
+    why = ""
+    if parts > 1:
+        try:
+            split = SplitStep(model, batches.layout, parts, jit_compile)
+            probe(model, split, batches.layout, batches.sample(), _variables_of(model, split)[1])
+            step = split
+        except Unsplittable as error:
+            why = str(error)
+        except Exception as error:
+            why = f"its step fails on a part of a batch ({_first_line(error)})"
+    try:
+        step = step or WholeStep(model, batches.layout, jit_compile)
+    except NotElastic:
+        raise
+    except Exception as error:  # if it is the script's own mistake, plain Keras will now report it
+        raise NotElastic(f"its step cannot be traced for any batch size ({_first_line(error)})") from None
+
+    shared, saved = _variables_of(model, step)
+    fingerprint = {
+        "library versions": f"{tf.__version__} {keras.__version__} {np.__version__}" if exact else "",
+        "instruction set": _instruction_set() if exact else "",
+        "data": batches.fingerprint(),
+        "model": f"{step.parts} {graphs.fingerprint_of(step.functions) if exact else ''} {len(saved.layout)}",
+    }
+    reason = f"This fit call has one logical worker, because {why}." if why else ""
+    return Prepared(call, batches, step, shared, saved, reason, fingerprint)
+
+
+def mismatch(one: dict[str, str], other: dict[str, str]) -> str:
+    """The names of what differs."""
+    return " and ".join(name for name in one if one[name] != other.get(name))
+
+
+def _variables_of(model: Any, step: SplitStep | WholeStep) -> tuple[Variables, Variables]:
+    """With those that only the step knows of, such as a loss's weight that a callback anneals."""
+    captured = [
+        variable for function in step.functions for variable in internals.captured_variables(function)[0]
+    ]
+    shared = distinct(
+        [*model.variables, *optimizer_variables(model), *captured], without=model.metrics_variables
+    )
+    return Variables(shared), Variables(shared + distinct(model.metrics_variables))
+
+
+def _instruction_set() -> str:
+    if tf.config.list_physical_devices("GPU"):
+        return "GPU"  # the job manager keeps an exact job on one type of card
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    flags = next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
+    return " ".join(
+        [platform.machine(), *sorted(flag for flag in flags if flag.startswith(_KERNEL_CHOOSING_FLAGS))]
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"

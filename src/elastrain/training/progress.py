@@ -1,0 +1,99 @@
+"""What the chief has to report. The training thread writes it, and the reporter's thread reads it."""
+
+import contextlib
+import threading
+from typing import Any
+
+from elastrain.training.fit_loop import FitLoop
+from elastrain.training.lobby import Lobby
+from elastrain.training.team import Resized, Team
+from elastrain.v1.worker_service_pb2 import Group, ReportProgressRequest
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fit: ReportProgressRequest = ReportProgressRequest()
+        self._loop: FitLoop | None = None
+        self._team: Team | None = None
+        self._lobby: Lobby | None = None
+        self._logs: Any = {}
+        self._resizes: list[Resized] = []
+        self._acknowledged = 0
+        self._member_ids: list[int] = []
+        self.steps_before = 0
+        """In the calls to `fit` that have finished."""
+        self.weights_sha256 = ""
+
+    def begin_fit(
+        self,
+        index: int,
+        *,
+        resumable: bool,
+        reason: str = "",
+        loop: FitLoop | None = None,
+        team: Team | None = None,
+        lobby: Lobby | None = None,
+    ) -> None:
+        with self._lock:
+            self._fit = ReportProgressRequest(
+                fit_index=index, resumable=resumable, single_worker_reason=reason
+            )
+            self._loop, self._team, self._lobby = loop, team, lobby
+            if self._resizes and self._resizes[-1].to_workers > 1:
+                # The others have to run the script up to this call, and the chief does not wait for them.
+                self._resizes.append(Resized(self._resizes[-1].to_workers, 1, self.steps_before, 0.0))
+
+    def note_step(self) -> bool:
+        """True if the members have changed."""
+        assert self._team is not None
+        member_ids = [member.worker_id for member in self._team.members]
+        if member_ids == self._member_ids and not self._team.resizes:
+            return False
+        with self._lock:
+            self._member_ids = member_ids
+            self._resizes += [
+                each._replace(step=self.steps_before + each.step) for each in self._team.resizes
+            ]
+            self._team.resizes.clear()
+        return True
+
+    def end_fit(self, loop: FitLoop, weights_sha256: str) -> None:
+        if self._team:
+            self.note_step()
+        with self._lock:
+            self.steps_before += loop.position.step
+            self._logs, self.weights_sha256 = loop.logs, weights_sha256
+            self._loop = self._team = self._lobby = None
+
+    def describe(self) -> ReportProgressRequest:
+        with self._lock:
+            report = ReportProgressRequest(
+                step=self.steps_before + (self._loop.position.step if self._loop else 0),
+                member_ids=self._member_ids,
+                first_resize=self._acknowledged,
+                weights_sha256=self.weights_sha256,
+            )
+            report.MergeFrom(self._fit)
+            report.last_step = report.step + (self._loop.steps_left if self._loop else 0)
+            for each in self._resizes[self._acknowledged :]:
+                resize = report.resizes.add(
+                    from_workers=each.from_workers, to_workers=each.to_workers, step=each.step
+                )
+                resize.pause.FromMicroseconds(round(each.pause_seconds * 1e6))
+            if self._lobby and self._team:
+                report.chief_address = self._lobby.address
+                report.ready_ids.extend(
+                    member.worker_id for member in [*self._lobby.waiting, *self._team.members]
+                )
+                report.silent_ids.extend(self._team.silent_ids)
+            logs = self._loop.logs if self._loop else self._logs
+        for name, value in logs.items() if isinstance(logs, dict) else []:
+            with contextlib.suppress(TypeError, ValueError):  # a metric with a value for each class, say
+                report.metrics[str(name)] = float(value)
+        return report
+
+    def acknowledge(self, report: ReportProgressRequest, group: Group) -> None:
+        self._acknowledged = report.first_resize + len(report.resizes)
+        if team := self._team:
+            team.wanted_size = group.wanted_workers

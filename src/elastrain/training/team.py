@@ -1,0 +1,224 @@
+"""The chief's side of training together: who the members are, and one step across all of them.
+
+The chief's state is the only truth. After any failure it forms a new generation from whoever still answers,
+copies its state to them, and does the step again. So a step is committed once, or not at all.
+
+    chief                          member
+    regroup(rank, size)      ->
+                             <-    address(step)
+    addresses(copy)          ->                     then Gloo connects, and broadcasts the state
+    step(position, edits)    ->                     then Gloo broadcasts what callbacks changed
+                             <-    beat ... computed(reports, leaving)
+    reduce                   ->                     then Gloo sums, and all commit
+"""
+
+import contextlib
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elastrain.training.channel import Message, readable
+from elastrain.training.gloo_engine import GlooEngine, LinkError
+from elastrain.training.lobby import Lobby, Member, silence_seconds
+from elastrain.training.preparation import Prepared
+from elastrain.training.split_step import SplitStep
+from elastrain.training.tree_sum import finish_sum, share_of
+from elastrain.training.variables import pack
+
+# Workers that are added or warned together come or go together, if they are this close.
+_NEWCOMER_WAIT_SECONDS = 5.0
+_LEAVER_WAIT_SECONDS = 0.15
+_MAX_UNEXPLAINED_FAILURES = 3
+
+
+class Resized(NamedTuple):
+    from_workers: int
+    to_workers: int
+    step: int
+    pause_seconds: float
+
+
+class Team:
+    def __init__(self, prepared: Prepared, seed: int, lobby: Lobby | None = None, host: str = "") -> None:
+        self._prepared, self._seed, self._lobby, self._host = prepared, seed, lobby, host
+        self._engine: GlooEngine | None = None
+        self._generation = 0
+        self._broken = False
+        self._before_callbacks: list[Any] | None = None
+        self._durations: deque[float] = deque(maxlen=51)
+        self.members: list[Member] = []
+        self.silent_ids: list[int] = []
+        self.resizes: list[Resized] = []
+        self.size = 1
+        """As of the last commit."""
+        self.wanted_size = 1
+
+    def watch_for_edits(self) -> None:
+        """Call before code that may assign variables. Its changes reach the members with the next step."""
+        if self.members and self._before_callbacks is None:
+            self._before_callbacks = self._prepared.shared.snapshot()
+
+    def step(self, step: int, round_number: int, index: int) -> Any:
+        batch, code = self._prepared.batches.batch(self._seed, round_number, index), self._prepared.step
+        if not isinstance(code, SplitStep):
+            return code.run(batch)
+        began, failures = time.monotonic(), 0
+        edits = self._take_edits()
+        while True:
+            count = len(self.members)
+            try:
+                if self._broken or self._change_is_due(began):
+                    self._regroup(step, code.parts)
+                self._tell_all(
+                    "step", seed=self._seed, step=step, round=round_number, index=index, edits=edits
+                )
+                self._send_state(edits)
+                subtrees, reports = code.compute(batch, self._seed, step, len(self.members) + 1, 0)
+                if self._engine is not None:
+                    reports = np.concatenate([reports, *self._await_reports(code.report_length)])
+                    self._tell_all("reduce")
+                    subtrees = [finish_sum(code.parts, subtrees, self._engine)]
+                break
+            except LinkError as error:
+                self._engine, self._broken = None, True
+                failures = failures + 1 if len(self.members) >= count else 0
+                if failures > _MAX_UNEXPLAINED_FAILURES and self.members:
+                    self._dismiss(self.members[-1], "decline", reason=f"its workers cannot connect ({error})")
+                    failures = 0
+        rows = [
+            stop - start for start, stop in (share_of(len(batch), code.parts, p) for p in range(code.parts))
+        ]
+        logs = code.commit(subtrees[0], code.merge(reports, rows))
+        self._note_commit(step, time.monotonic() - began)
+        return logs
+
+    def disband(self) -> None:
+        self._engine = None
+        if self._lobby:
+            self._lobby.close()
+        for member in self.members:
+            self._dismiss(member, "finished")
+
+    def _take_edits(self) -> list[int]:
+        snapshot, self._before_callbacks = self._before_callbacks, None
+        return [] if snapshot is None else self._prepared.shared.changed_since(snapshot)
+
+    def _change_is_due(self, now: float) -> bool:
+        if any(m.leaving_since and now - m.leaving_since > _LEAVER_WAIT_SECONDS for m in self.members):
+            return True
+        if self.members and readable([member.channel for member in self.members], 0):
+            return True  # between steps a member has nothing to say, unless it failed or is gone
+        waiting = self._lobby.waiting if self._lobby else []
+        if not waiting or len(self.members) + 1 >= self._prepared.step.parts:
+            return False
+        all_are_here = 1 + len(self.members) + len(waiting) >= self.wanted_size
+        return all_are_here or now - waiting[0].arrived_at > _NEWCOMER_WAIT_SECONDS
+
+    def _regroup(self, step: int, parts: int) -> None:
+        self._engine = None
+        self._generation += 1
+        for member in self.members:
+            if member.leaving_since:
+                self._dismiss(member, "leave")
+        self.members = [*self.members, *(self._lobby.take_waiting() if self._lobby else [])]
+        self._drop_the_dead()
+        for member in self.members[parts - 1 :]:
+            self._dismiss(member, "finished")  # it comes back to the lobby, for when a leaver has left
+        if self.members:
+            size, copy = len(self.members) + 1, False
+            for rank, member in enumerate(self.members, 1):
+                self._tell(member, "regroup", rank=rank, size=size)
+
+            def swap_addresses(own: bytes) -> list[bytes]:
+                nonlocal copy
+                replies = self._await_all("address")
+                copy = any(reply.fields["step"] != step for reply in replies)
+                addresses = [own, *(bytes(reply.payload) for reply in replies)]
+                self._tell_all("addresses", addresses=[address.hex() for address in addresses], copy=copy)
+                return addresses
+
+            self._engine = GlooEngine(0, size, self._host, swap_addresses, silence_seconds())
+            if copy:
+                self._send_state(self._prepared.shared.everything)
+        self._broken = False
+
+    def _send_state(self, indexes: Iterable[int]) -> None:
+        if self._engine is not None and indexes:
+            values = self._prepared.shared.snapshot()
+            self._engine.broadcast(pack(values[index] for index in indexes))
+
+    def _await_reports(self, length: int) -> list[Any]:
+        replies = self._await_all("computed")
+        for member, reply in zip(self.members, replies, strict=True):
+            if reply.fields["leaving"] and not member.leaving_since:
+                member.leaving_since = time.monotonic()
+        return [np.frombuffer(reply.payload).reshape(reply.fields["parts"], length) for reply in replies]
+
+    def _await_all(self, kind: str) -> list[Message]:
+        """One reply from each member. A member that is computing beats, so a slow step is not silence."""
+        replies: dict[int, Message] = {}
+        deadlines = {id(member): time.monotonic() + silence_seconds() for member in self.members}
+        while pending := [member for member in self.members if id(member) not in replies]:
+            ready = readable(
+                [m.channel for m in pending], min(deadlines[id(m)] for m in pending) - time.monotonic()
+            )
+            for member in pending:
+                if member.channel in ready:
+                    message = self._hear(member)
+                    deadlines[id(member)] = time.monotonic() + silence_seconds()
+                    if message.fields["generation"] == self._generation and message.kind != "beat":
+                        if message.kind != kind:
+                            raise LinkError(message.fields.get("error", message.kind))
+                        replies[id(member)] = message
+                elif time.monotonic() > deadlines[id(member)]:
+                    self.silent_ids = [*self.silent_ids, member.worker_id]
+                    self._drop(member)
+                    raise LinkError(f"worker {member.worker_id} is silent")
+        return [replies[id(member)] for member in self.members]
+
+    def _drop_the_dead(self) -> None:
+        for member in self.members:
+            with contextlib.suppress(LinkError):
+                while readable([member.channel], 0):
+                    self._hear(member)
+
+    def _hear(self, member: Member) -> Message:
+        try:
+            return member.channel.receive()
+        except LinkError:
+            self._drop(member)
+            raise
+
+    def _tell_all(self, kind: str, **fields: Any) -> None:
+        for member in self.members:
+            self._tell(member, kind, **fields)
+
+    def _tell(self, member: Member, kind: str, **fields: Any) -> None:
+        try:
+            member.channel.send(kind, generation=self._generation, **fields)
+        except LinkError:
+            self._drop(member)
+            raise
+
+    def _dismiss(self, member: Member, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(LinkError):
+            self._tell(member, kind, **fields)
+        self._drop(member)
+
+    def _drop(self, member: Member) -> None:
+        member.channel.close()
+        self.members = [
+            other for other in self.members if other is not member
+        ]  # the reporter reads the old list
+
+    def _note_commit(self, step: int, seconds: float) -> None:
+        size = len(self.members) + 1
+        if size != self.size:
+            usual = statistics.median(self._durations) if self._durations else 0.0
+            self.resizes.append(Resized(self.size, size, step, max(seconds - usual, 0.0)))
+            self.size = size
+        self._durations.append(seconds)

@@ -1,0 +1,101 @@
+"""A list of variables, read, written and compared as one."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from elastrain.training import internals
+from elastrain.training.tree_sum import Vector
+
+_BITS_OF_SIZE = {2: tf.int16, 4: tf.int32, 8: tf.int64}
+
+
+def distinct(variables: Iterable[Any], without: Iterable[Any] = ()) -> list[Any]:
+    """TensorFlow's variables for these, each once and in order."""
+
+    def by_identity(some: Iterable[Any]) -> dict[int, Any]:
+        values = (each.value if isinstance(each, keras.Variable) else each for each in some)
+        return {id(value): value for value in values}
+
+    left_out = by_identity(without)
+    return [
+        value
+        for key, value in by_identity(variables).items()
+        if key not in left_out and value.dtype != tf.string
+    ]
+
+
+def optimizer_variables(model: Any) -> list[Any]:
+    return list(getattr(model.optimizer, "variables", []))
+
+
+def weights_sha256(model: Any) -> str:
+    """Over the bytes of the weights and then of the optimizer's variables, in Keras's order."""
+    hasher = hashlib.sha256()
+    for variable in distinct([*model.weights, *optimizer_variables(model)]):
+        hasher.update(_bytes_of(variable.read_value()).data)
+    return hasher.hexdigest()
+
+
+def pack(values: Iterable[Any]) -> Vector:
+    return np.concatenate([np.empty(0, np.uint8), *map(_bytes_of, values)])
+
+
+def _bytes_of(value: Any) -> Vector:
+    return (
+        np.ascontiguousarray(value.numpy() if value.dtype == tf.bfloat16 else value)
+        .reshape(-1)
+        .view(np.uint8)
+    )
+
+
+class Variables:
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self.variables = list(variables)
+        self.layout = [[variable.dtype.name, variable.shape.as_list()] for variable in variables]
+        self._sizes = [variable.dtype.size * variable.shape.num_elements() for variable in variables]
+        self._read: Any = None
+        self._compare: Any = None
+
+    def snapshot(self) -> list[Any]:
+        """It copies nothing until a variable is next written."""
+        if self._read is None:
+            self._read = tf.function(lambda: [v.read_value() for v in self.variables], autograph=False)
+            self._read = self._read.get_concrete_function()
+        return list(internals.call_flat(self._read, []))
+
+    def changed_since(self, snapshot: Sequence[Any]) -> list[int]:
+        if self._compare is None:
+            specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.variables]
+            self._compare = tf.function(self._differences, autograph=False).get_concrete_function(specs)
+        return [int(index) for index in np.flatnonzero(internals.call_flat(self._compare, snapshot))]
+
+    def _differences(self, snapshot: Sequence[Any]) -> Any:
+        def bits(value: Any) -> Any:
+            return tf.bitcast(value, _BITS_OF_SIZE[value.dtype.size]) if value.dtype.is_floating else value
+
+        pairs = zip(self.variables, snapshot, strict=True)
+        return tf.stack([tf.reduce_any(tf.not_equal(bits(v.read_value()), bits(old))) for v, old in pairs])
+
+    def size_bytes(self, indexes: Iterable[int]) -> int:
+        return sum(self._sizes[index] for index in indexes)
+
+    def unpack(self, data: Vector, indexes: Iterable[int]) -> None:
+        offset = 0
+        for index in indexes:
+            variable, size = self.variables[index], self._sizes[index]
+            values = np.frombuffer(data, variable.dtype.as_numpy_dtype, size // variable.dtype.size, offset)
+            variable.assign(values.reshape(variable.shape), read_value=False)
+            offset += size
+
+    def restore(self, snapshot: Sequence[Any]) -> None:
+        for variable, value in zip(self.variables, snapshot, strict=True):
+            variable.assign(value, read_value=False)
+
+    @property
+    def everything(self) -> range:
+        return range(len(self.variables))
