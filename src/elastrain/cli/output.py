@@ -1,6 +1,8 @@
 """How commands print: results on stdout, progress on stderr, and users' text as text."""
 
+import dataclasses
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -26,7 +28,17 @@ def say(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(_as_json(value), indent=2))
+
+
+def _as_json(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -1,0 +1,146 @@
+"""`nodes`, `users` and `login`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastrain.cli.jobs import connect
+from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.errors import InvalidInputError
+from elastrain.units import format_size
+
+if TYPE_CHECKING:
+    from elastrain.client import User
+
+nodes_app = typer.Typer()
+users_app = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+Quota = Annotated[
+    str | None, typer.Option(metavar="N|none", help="The most devices that they may hold at once.")
+]
+_WEIGHT_HELP = "Fair shares are in proportion to it."
+
+
+@nodes_app.callback(invoke_without_command=True)
+def nodes(context: typer.Context, as_json: JsonFlag = False) -> None:
+    """List nodes, their devices, and who holds each."""
+    if context.invoked_subcommand:
+        return None
+    with connect() as client:
+        found = client.nodes()
+    if as_json:
+        return print_json(found)
+    rows = []
+    for node in found:
+        about = [node.name, "online" if node.online else "lost", f"{node.booked_cpus} of {node.cpus}"]
+        for device in node.devices:
+            memory = format_size(device.memory_bytes) if device.memory_bytes else "unknown"
+            holders = ", ".join(f"job {grant.job} ({grant.user})" for grant in device.grants)
+            rows.append([*about, device.id, device.type, memory, holders or "-"])
+            about = ["", "", ""]
+        if not node.devices:
+            rows.append([*about, "-", "-", "-", "-"])
+    return print_table(["NODE", "STATE", "CPUS", "DEVICE", "TYPE", "MEMORY", "HELD BY"], rows)
+
+
+@nodes_app.command()
+def token() -> None:
+    """Print the token with which a machine joins."""
+    with connect() as client:
+        print(client.join_token())
+
+
+@users_app.command()
+def add(
+    name: Name,
+    quota: Quota = None,
+    weight: Annotated[float, typer.Option(metavar="W", help=_WEIGHT_HELP)] = 1.0,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="May manage users and nodes, and every job.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a user, and print their token. It cannot be shown again."""
+    with connect() as client:
+        new_token = client.add_user(name, quota=_quota(quota), weight=weight, admin=admin)
+    if as_json:
+        return print_json({"name": name, "token": new_token})
+    return print(new_token)
+
+
+@users_app.command("list")
+def list_users(as_json: JsonFlag = False) -> None:
+    """List users."""
+    with connect() as client:
+        found = client.users()
+    return print_json(found) if as_json else _print_users(found)
+
+
+@users_app.command("set")
+def set_user(
+    name: Name,
+    quota: Quota = None,
+    weight: Annotated[float | None, typer.Option(metavar="W", help=_WEIGHT_HELP)] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a user's quota or weight."""
+    if quota is None and weight is None:
+        raise InvalidInputError("Give --quota, --weight or both.")
+    limit = _quota(quota)
+    with connect() as client:
+        if weight is not None:
+            user = client.set_weight(name, weight)
+        if quota is not None:
+            user = client.set_quota(name, limit)
+    return print_json(user) if as_json else _print_users([user])
+
+
+@users_app.command()
+def revoke(name: Name, as_json: JsonFlag = False) -> None:
+    """End a user's token. Their jobs go on."""
+    with connect() as client:
+        user = client.revoke_user(name)
+    return print_json(user) if as_json else _print_users([user])
+
+
+def login(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", show_default=False)],
+    user_token: Annotated[
+        str | None, typer.Option("--token", help="Default: asked for, or read from stdin.")
+    ] = None,
+) -> None:
+    """Remember a cluster's address and your token."""
+    import getpass
+
+    from elastrain import home
+    from elastrain.client import Client
+
+    if user_token is None:
+        user_token = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
+    with Client(address, user_token) as client:
+        user = client.whoami()
+    home.save_login(home.Login(address, user_token.strip()))
+    say(f"Logged in to {address} as {user.name}.")
+
+
+def _quota(text: str | None) -> int | None:
+    if text is None or text.lower() == "none":
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise InvalidInputError(f'--quota: "{text}" is not a number of devices, or none.')
+    return int(text)
+
+
+def _print_users(users: "list[User]") -> None:
+    rows = [
+        [
+            u.name,
+            "none" if u.quota is None else u.quota,
+            f"{u.weight:g}",
+            "revoked" if u.revoked else "admin" if u.admin else "user",
+        ]
+        for u in users
+    ]
+    print_table(["NAME", "QUOTA", "WEIGHT", "ROLE"], rows)

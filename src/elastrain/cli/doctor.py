@@ -1,0 +1,115 @@
+"""`doctor`: a check of this machine and its cluster."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import typer
+
+import elastrain
+from elastrain import home
+from elastrain.cli.output import JsonFlag, print_json, print_table
+from elastrain.errors import ElastrainError
+from elastrain.units import count_of, format_size
+
+if TYPE_CHECKING:
+    from elastrain.client import Client
+
+_LOW_DISK_BYTES = 1024**3
+
+
+class Check(NamedTuple):
+    name: str
+    result: str  # "ok", "note" or "failed"
+    detail: str
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Check this machine and its cluster. Exits with 1 if something is broken."""
+    from elastrain.client import Client
+
+    checks, address = list(_machine_checks()), None
+    try:
+        if home.is_configured():
+            with Client() as client:
+                address = client.address
+                checks.extend(_cluster_checks(client))
+        else:
+            checks.append(Check("cluster", "note", "None is configured. `elastrain up --detach` starts one."))
+    except ElastrainError as error:
+        checks.append(Check("cluster", "failed", str(error)))
+    ok = all(check.result != "failed" for check in checks)
+    if as_json:
+        print_json(
+            {"ok": ok, "address": address, "dashboard_url": None, "checks": [c._asdict() for c in checks]}
+        )
+    else:
+        print_table(["CHECK", "RESULT", "DETAIL"], checks)
+    raise typer.Exit(0 if ok else 1)
+
+
+def _machine_checks() -> Iterator[Check]:
+    import shutil
+    from importlib import metadata
+
+    from elastrain.cli.serve import describe_gpus
+
+    yield Check("elastrain", "ok", f"{elastrain.__version__}, on Python {sys.version.split()[0]}")
+    for package in ("tensorflow", "keras", "xoscar"):
+        try:
+            yield Check(package, "ok", metadata.version(package))
+        except metadata.PackageNotFoundError:
+            yield Check(package, "failed", "It is not installed, and workers on this machine need it.")
+    names, remarks = describe_gpus()
+    yield Check(
+        "GPUs",
+        "ok" if names and not remarks else "note",
+        " ".join([", ".join(names), *remarks]).strip() or "None.",
+    )
+    if names and not any(d.name.startswith("nvidia-cudnn") for d in metadata.distributions()):
+        yield Check(
+            "CUDA", "note", "Unless CUDA and cuDNN are on the system, install Elastrain's `gpu` extra."
+        )
+    folder = next(path for path in [home.home(), *home.home().parents] if path.exists())
+    free = shutil.disk_usage(folder).free
+    yield Check(
+        "disk", "ok" if free > _LOW_DISK_BYTES else "note", f"{format_size(free)} free for {home.home()}"
+    )
+
+
+def _cluster_checks(client: "Client") -> Iterator[Check]:
+    from elastrain.cli.local import running_cluster
+
+    cluster = client._describe_cluster()
+    yield Check("cluster", "ok", f"{client.address}, version {cluster.version}, as {cluster.user.id}")
+    local = running_cluster()
+    for name, address in local.services.items() if local and local.address == client.address else []:
+        yield Check(
+            name, *(("ok", address) if _is_serving(address) else ("failed", f"{address} does not answer."))
+        )
+    if cluster.uses_nats and cluster.unpublished_events > 20:
+        yield Check("events", "note", f"{cluster.unpublished_events} wait to be published. Is NATS up?")
+    else:
+        yield Check("events", "ok", "Through NATS." if cluster.uses_nats else "Without NATS.")
+    nodes = client.nodes()
+    online, lost = [node for node in nodes if node.online], [node.name for node in nodes if not node.online]
+    detail = f"{len(online)} online, with {count_of(sum(len(node.devices) for node in online), 'device')}."
+    result = "failed" if not online else "note" if lost else "ok"
+    yield Check("nodes", result, f"{detail} Lost: {', '.join(lost)}." if lost else detail)
+
+
+def _is_serving(address: str) -> bool:
+    from contextlib import closing
+
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from elastrain.rpc.connection import Connection
+
+    with closing(Connection(address, "")) as connection:
+        try:
+            reply = health_pb2_grpc.HealthStub(connection.channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=2
+            )
+        except ElastrainError:
+            return False
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

@@ -1,0 +1,185 @@
+"""`up` and `down`: a whole cluster on this machine."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from elastrain import home
+from elastrain.cli import serve
+from elastrain.cli.output import JsonFlag, print_json, say
+from elastrain.errors import ConflictError, ElastrainError, InvalidInputError
+from elastrain.units import count_of
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+
+class LocalCluster(NamedTuple):
+    pid: int
+    address: str
+    services: dict[str, str]
+    devices: list[str]
+    uses_nats: bool
+
+
+def record_path(folder: Path | None = None) -> Path:
+    return (folder or serve.cluster_folder()) / "up" / "cluster.json"
+
+
+def running_cluster(folder: Path | None = None) -> LocalCluster | None:
+    """None until it takes jobs."""
+    from elastrain.folder_lock import holder_pid
+
+    path = record_path(folder)
+    cluster = LocalCluster(**json.loads(path.read_bytes())) if path.exists() else None
+    return cluster if cluster and cluster.pid == holder_pid(path.parent) else None
+
+
+def up(
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once jobs can be submitted.")
+    ] = False,
+    slots: serve.Slots = None,
+    slot_memory: serve.SlotMemory = None,
+    cpus: serve.Cpus = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="P", help="0 picks a free one.")
+    ] = serve.DEFAULT_PORT,
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS", help="This machine's address, if others are to connect. Unencrypted."
+        ),
+    ] = "127.0.0.1",
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="This node's name.")] = "local",
+    grace: serve.Grace = serve.GRACE,
+    nats: Annotated[bool, typer.Option(help="Start nats-server if it is installed.")] = True,
+    fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a whole cluster on this machine: on its GPUs, or else on CPU slots."""
+    from dataclasses import replace
+
+    node = replace(
+        serve.node_options(name, host, slots, slot_memory, cpus, grace), fallback_slots=fallback_slots
+    )
+    if host in ("0.0.0.0", "::"):
+        raise InvalidInputError(
+            f"--host: other machines cannot connect to {host}. Give this machine's address."
+        )
+    if cluster := running_cluster():
+        raise ConflictError(
+            f"A cluster is already running here, at {cluster.address}. `elastrain down` stops it."
+        )
+
+    def announce(cluster: LocalCluster) -> None:
+        say(f"The cluster is up at {cluster.address}, with {count_of(len(cluster.devices), 'device')}.")
+        if as_json:
+            print_json(cluster._asdict())
+
+    if detach:
+        flags = {
+            "slots": slots,
+            "slot-memory": slot_memory,
+            "cpus": cpus,
+            "port": port,
+            "host": host,
+            "name": name,
+            "grace": grace,
+        }
+        words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+        return announce(_start(home.home(), [*words, "--nats" if nats else "--no-nats"], outlives_us=True)[1])
+    from elastrain.cli.embedded import embedded_cluster
+    from elastrain.cli.lifetime import run_until_signalled
+
+    return run_until_signalled(embedded_cluster(host, port, node, nats), announce)
+
+
+def down() -> None:
+    """Stop the cluster on this machine. Running jobs are checkpointed, and go on after the next `up`."""
+    import psutil
+
+    from elastrain.folder_lock import holder_pid
+
+    folder = record_path().parent
+    pid = holder_pid(folder)
+    if pid is None:
+        return say("No cluster is running here.")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.terminate()
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.02)
+    return say("The cluster is down.")
+
+
+@contextlib.contextmanager
+def logged_in_locally(address: str, admin_token: str) -> Iterator[None]:
+    """A login to another cluster is set aside meanwhile, since its token may exist nowhere else."""
+    login, aside = home.home() / "login.json", home.home() / "login.before-up.json"
+    before = home.saved_login()
+    if before and before.token != admin_token and before.address != address and not aside.exists():
+        login.replace(aside)
+    home.save_login(home.Login(address, admin_token))
+    try:
+        yield
+    finally:
+        if (now := home.saved_login()) is None or now.address == address:
+            login.unlink(missing_ok=True)
+            if aside.exists():
+                aside.replace(login)
+
+
+@contextlib.contextmanager
+def temporary_cluster(flags: Sequence[str]) -> Iterator[home.Login]:
+    """`elastrain up` in a folder of its own. Enter it before any thread is started."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="temporary-", dir=home.private_folder(home.home())) as folder:
+        process, cluster = _start(Path(folder), ["--port=0", *flags], outlives_us=False)
+        try:
+            yield home.Login(cluster.address, Path(folder, "cluster", "admin-token").read_text().strip())
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _start(its_home: Path, flags: Sequence[str], *, outlives_us: bool) -> "tuple[Popen[bytes], LocalCluster]":
+    import subprocess
+
+    from elastrain.cli.lifetime import ends_with_parent
+
+    folder = home.private_folder(home.private_folder(its_home) / "cluster")
+    env = {
+        name: value for name, value in os.environ.items() if outlives_us or not name.startswith("ELASTRAIN_")
+    }
+    with (folder / "cluster.log").open("ab") as log:
+        start_of_log = log.tell()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "elastrain", "up", *flags],
+            env=env | {"ELASTRAIN_HOME": str(its_home)},
+            cwd=its_home,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=None if outlives_us else ends_with_parent(),
+        )
+    while process.poll() is None:
+        if (cluster := running_cluster(folder)) and cluster.pid == process.pid:
+            return process, cluster
+        time.sleep(0.02)
+    last_lines = (
+        (folder / "cluster.log").read_bytes()[start_of_log:].decode(errors="replace").strip().splitlines()
+    )
+    cause = last_lines[-1].removeprefix("error: ") if last_lines else f"It exited with {process.returncode}."
+    raise (InvalidInputError if process.returncode == 2 else ElastrainError)(
+        f"The cluster did not start. {cause}"
+    )

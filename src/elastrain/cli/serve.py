@@ -1,0 +1,224 @@
+"""`serve` and `join`: one service as its own process."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastrain.cli.output import say
+from elastrain.errors import InvalidInputError
+from elastrain.units import count_of, parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from elastrain.bus import Bus
+    from elastrain_node_daemon.service import NodeOptions
+
+app = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
+
+DEFAULT_PORT = 7410
+NODE_TIMEOUT = "30s"
+GRACE = "30s"
+INTERVAL = "2s"
+_JOB_MANAGER = f"127.0.0.1:{DEFAULT_PORT}"
+_MEM_CONTROLLER = f"127.0.0.1:{DEFAULT_PORT + 2}"
+
+Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")]
+Nats = Annotated[
+    str,
+    typer.Option(
+        metavar="URL", envvar="ELASTRAIN_NATS_URL", help="Without it, services act on timers alone."
+    ),
+]
+JobManager = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="ELASTRAIN_ADDRESS")]
+Interval = Annotated[str, typer.Option(metavar="TIME", help="Act this often even if no event comes.")]
+Slots = Annotated[
+    int | None, typer.Option(min=0, max=1024, metavar="N", help="Offer N CPU slots, not the GPUs.")
+]
+SlotMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Each slot's memory. Default: an equal share.")
+]
+Cpus = Annotated[
+    int | None,
+    typer.Option(min=0, max=2**20, metavar="N", help="CPUs that jobs may book. Default: cores plus slots."),
+]
+NodeName = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The node's name.")]
+NodeHost = Annotated[
+    str | None,
+    typer.Option("--host", metavar="ADDRESS", help="Where other nodes reach this one. Default: found."),
+]
+Grace = Annotated[str, typer.Option(metavar="TIME", help="From a worker's SIGTERM to its SIGKILL.")]
+Prices = Annotated[
+    list[str] | None,
+    typer.Option(metavar="VMS.csv", help="Announce what leasing VMs for waiting jobs would cost."),
+]
+
+
+def cluster_folder() -> Path:
+    from elastrain.home import home
+
+    return home() / "cluster"
+
+
+@app.command("job-manager")
+def job_manager(
+    listen: Listen = _JOB_MANAGER,
+    nats: Nats = "",
+    node_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="Give up a node that is silent this long.")
+    ] = NODE_TIMEOUT,
+) -> None:
+    """Keeps all state, under ELASTRAIN_HOME, and answers clients, nodes and workers."""
+    from elastrain_job_manager.service import running
+
+    timeout = _seconds("--node-timeout", node_timeout)
+    _serve("job-manager", nats, lambda bus: running(cluster_folder(), listen, bus, timeout))
+
+
+@app.command("gpu-expander")
+def gpu_expander(
+    listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 1}",
+    job_manager: JobManager = _JOB_MANAGER,
+    mem_controller: Annotated[str, typer.Option(metavar="HOST:PORT")] = _MEM_CONTROLLER,
+    nats: Nats = "",
+    interval: Interval = INTERVAL,
+) -> None:
+    """Decides how many workers each job gets, and where."""
+    from elastrain_gpu_expander.service import running
+
+    token, seconds = _token("service"), _seconds("--interval", interval)
+    _serve(
+        "gpu-expander", nats, lambda bus: running(listen, job_manager, mem_controller, token, bus, seconds)
+    )
+
+
+@app.command("mem-controller")
+def mem_controller(
+    listen: Listen = _MEM_CONTROLLER,
+    job_manager: JobManager = _JOB_MANAGER,
+    nats: Nats = "",
+    interval: Interval = "30s",
+) -> None:
+    """Says what each device can offer, and what each worker needs."""
+    from elastrain_mem_controller.service import running
+
+    token, seconds = _token("service"), _seconds("--interval", interval)
+    _serve("mem-controller", nats, lambda bus: running(listen, job_manager, token, bus, seconds))
+
+
+@app.command()
+def planner(
+    listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 3}",
+    job_manager: JobManager = _JOB_MANAGER,
+    nats: Nats = "",
+    interval: Interval = "30s",
+    prices: Prices = None,
+) -> None:
+    """Plans cloud leases."""
+    from elastrain_planner.service import running
+
+    token, seconds = _token("service"), _seconds("--interval", interval)
+    _serve("planner", nats, lambda bus: running(listen, job_manager, token, bus, seconds, prices or []))
+
+
+@app.command()
+def node(
+    job_manager: JobManager = _JOB_MANAGER,
+    slots: Slots = None,
+    slot_memory: SlotMemory = None,
+    cpus: Cpus = None,
+    name: NodeName = None,
+    host: NodeHost = None,
+    grace: Grace = GRACE,
+) -> None:
+    """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
+    _run_node(
+        job_manager, _token("join"), node_options(name, host, slots, slot_memory, cpus, grace), float("inf")
+    )
+
+
+def join(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", show_default=False)],
+    token: Annotated[str, typer.Option(envvar="ELASTRAIN_JOIN_TOKEN", help="From `elastrain nodes token`.")],
+    slots: Slots = None,
+    slot_memory: SlotMemory = None,
+    cpus: Cpus = None,
+    name: NodeName = None,
+    host: NodeHost = None,
+    grace: Grace = GRACE,
+) -> None:
+    """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
+    _run_node(address, token.strip(), node_options(name, host, slots, slot_memory, cpus, grace), 10)
+
+
+def node_options(
+    name: str | None,
+    host: str | None,
+    slots: int | None,
+    slot_memory: str | None,
+    cpus: int | None,
+    grace: str,
+) -> "NodeOptions":
+    from elastrain.yaml_file import Value
+    from elastrain_node_daemon.service import NodeOptions
+
+    memory = None if slot_memory is None else Value(slot_memory, "--slot-memory").parse(parse_size)
+    return NodeOptions(name, host, slots, memory, cpus, _seconds("--grace", grace))
+
+
+def describe_gpus() -> tuple[list[str], list[str]]:
+    """The types of the GPUs that a node here would offer, and remarks on those it would not."""
+    import os
+
+    from elastrain_node_daemon.devices import find_gpus
+
+    inventory = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
+    return [device.type for device in inventory.devices], inventory.remarks
+
+
+def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds: float) -> None:
+    from elastrain.cli.lifetime import run_until_signalled
+    from elastrain.home import home
+    from elastrain_node_daemon.service import running
+
+    folder = home() / "nodes" / options.node_name
+    run_until_signalled(
+        running(folder, address, token, options, patience_seconds=patience_seconds, owns_workers=False),
+        lambda node: say(f"{node.id} joined {address} with {count_of(len(node.devices), 'device')}."),
+    )
+
+
+def _serve(name: str, nats_url: str, service: Callable[["Bus"], AbstractAsyncContextManager[str]]) -> None:
+    from collections.abc import AsyncIterator
+    from contextlib import asynccontextmanager
+
+    from elastrain.bus import open_bus
+    from elastrain.cli.lifetime import run_until_signalled
+
+    @asynccontextmanager
+    async def on_a_bus() -> AsyncIterator[str]:
+        async with open_bus(nats_url) as bus, service(bus) as address:
+            yield address
+
+    run_until_signalled(on_a_bus(), lambda address: say(f"The {name} listens on {address}."))
+
+
+def _token(kind: str) -> str:
+    from elastrain.cluster_tokens import find_token
+
+    if token := find_token(cluster_folder(), kind):
+        return token
+    raise InvalidInputError(
+        f"Set ELASTRAIN_{kind.upper()}_TOKEN. The job manager keeps it in cluster/{kind}-token under its "
+        "ELASTRAIN_HOME, unless it was given one the same way."
+    )
+
+
+def _seconds(flag: str, text: str) -> float:
+    from elastrain.yaml_file import Value
+
+    value = Value(text, flag)
+    if (seconds := value.parse(parse_duration)) < 0.1:
+        raise value.error("it must be at least 100ms.")
+    return seconds
