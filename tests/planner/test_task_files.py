@@ -58,7 +58,8 @@ tasks:
         "name,gpus,after,runtime_T4,runtime_V100\nprepare data,,,1h30m,\ntrain,2,prepare data,2.5h,30m\n",
         "My runs\r\n\r\nTask;GPUs;After;Hours T4;Minutes V100;Note\r\nprepare data;1;;1,5;-;x\r\n"
         "train;2,0;prepare data;2,5;30;\r\n",
-        'name,seconds_T4,seconds_V100,gpus,after\nprepare data,"5,400.0",,1,\ntrain,"9,000",1800,2,prepare data\n',
+        'name,seconds_T4,seconds_V100,gpus,after\nprepare data,"5,400.0",,1,\n'
+        'train,"9,000",1800,2,prepare data\n',
     ],
     ids=["durations", "semicolons and a title", "thousands"],
 )
@@ -81,6 +82,7 @@ def test_in_a_sheet_spaces_commas_and_semicolons_part_the_names_in_after(read):
         ("deadline: 400d", "above the limit of 366 days"),
         ("budget: lots", '"lots" is not an amount of dollars'),
         ("budget: 1,200", "can be read in two ways"),
+        ("deadline:", 'tasks.yaml:1: deadline: "" is not a duration'),
         ("billing: monthly", "Write per-second or hourly"),
         ("spot: maybe", "neither true nor false"),
         ("quotas: [{gpu_type: T4}]", "either max_vms or max_gpus"),
@@ -101,6 +103,7 @@ def test_a_bad_task_file_is_told_where_and_why(read, text, message):
         ("name,T4\na,1h", "has no runtimes. Add a column for each GPU type"),
         ("name,runtime_T4,aftr\na,1h,", 'unknown column "aftr". Did you mean after'),
         ("name,runtime_T4\na,1h\nb,soon", 'tasks.csv:3: runtime_T4: "soon" is not a duration'),
+        ("name,hours_T4\na,1\nTotal,1", "tasks.csv:3: name: this looks like a row of totals"),
         ("name;seconds_T4\na;1.200", 'tasks.csv:2: seconds_T4: "1.200" can be read in two ways'),
     ],
 )

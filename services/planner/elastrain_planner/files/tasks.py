@@ -17,6 +17,8 @@ from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
 _QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
 _RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
+_NULLS = ("~", "null")
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
 
 
@@ -34,7 +36,9 @@ def read_tasks(path: Path) -> Order:
         "spot": _spot_risk,
         "tasks": lambda value: tuple(map(_task, value.items())),
     }
-    terms = {key: readers[key](value) for key, value in _given(read_yaml(path).mapping(readers)).items()}
+    # A key left empty is more likely a slip than a wish for the default, so only `null` is passed over.
+    values = read_yaml(path).mapping(readers)
+    terms = {key: readers[key](value) for key, value in values.items() if value.content not in _NULLS}
     if not terms.get("tasks"):
         raise InvalidInputError(
             f"{path} has no tasks. List them under `tasks:`, each with a name and a runtime."
@@ -91,7 +95,7 @@ def _parse_count(text: str) -> int:
 
 
 def _given(values: dict[str, Value]) -> dict[str, Value]:
-    return {key: value for key, value in values.items() if value.content not in ("", "~", "null")}
+    return {key: value for key, value in values.items() if value.content not in ("", *_NULLS)}
 
 
 def _task(value: Value) -> Task:
@@ -154,6 +158,10 @@ def _tasks_in_sheet(text: str, source: str) -> tuple[Task, ...]:
     names = {row.text(name_key) for row in sheet.rows}
 
     def task(row: Row) -> Task:
+        if _TOTALS.fullmatch(row.text(name_key)):
+            raise sheet.error(
+                row, name_key, "this looks like a row of totals. Delete it, or rename the task."
+            )
         runtimes = {
             column[2]: _runtime_in_cell(sheet, row, key, column[1].lower(), decimal_mark)
             for key, column in columns.items()

@@ -82,7 +82,12 @@ def summary_lines(order: Order, answer: Answer) -> list[str]:
     if order.deadline:
         ends += f" (deadline {exact_duration(order.deadline)})"
     if not meets_deadline(order, plan) or (order.budget and not order.deadline and not answer.shortfall):
-        ends += f"; no such plan ends before {exact_duration(answer.makespan_lower_bound)}"
+        soonest = answer.makespan_lower_bound
+        ends += (
+            ", the soonest possible"
+            if soonest == plan.makespan
+            else f"; lower bound {exact_duration(soonest)}"
+        )
     saving = answer.per_task_cost - plan.cost
     compared = f"{money(abs(round(saving, 9)))} ({abs(saving) / answer.per_task_cost:.1%})"
     compared += " less" if saving > -1e-9 else " more"

@@ -5,6 +5,7 @@ All three make `BROOD` solutions in an iteration, with the same operators, so th
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ STALL_ITERATIONS = 100
 # GAACOA's own
 GENETIC_ITERATIONS = 4
 ELITE = 24
+ELITE_STALL_ITERATIONS = 50  # an elite converges sooner than a population or trails alone
 
 Genes = NDArray[np.int64]
 Rng = np.random.Generator
@@ -92,29 +94,31 @@ def gaacoa(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] =
 def _breed_ants(colony: "_Colony", race: Race, rng: Rng, elite: list[Candidate]) -> None:
     """Makes fresh ants, ants that retrace the elite, and children, each in step with its recent success."""
     success = np.ones(3)
-    while not colony.stalled(elite[0]) and race.next_iteration():
-        fresh, retracing, bred = 1 + rng.multinomial(BROOD - 3, success / success.sum())
-        ants = colony.ants(fresh)
+    while not colony.stalled(elite[0], ELITE_STALL_ITERATIONS) and race.next_iteration():
+        fresh, retracing, bred = rng.multinomial(BROOD - 1, success / success.sum()).tolist()
+        ants = colony.ants(1 + fresh)
         best_ant = _fittest(ants, 1)
         parents = [*elite, *best_ant]
         broods = [ants, colony.followers(parents, retracing), colony.children(parents, bred)]
         elite = _fittest(itertools.chain(elite, *broods), ELITE)
-        # The best fresh ant lays a third of the trail, or else the colony would only copy its elite.
-        colony.reinforce([*elite[:4], *best_ant, *best_ant])
-        top = elite[: ELITE // 3]
-        success = 0.8 * success + [0.01 + sum(made in top for made in brood) / len(brood) for brood in broods]
+        # The best fresh ant lays most of the trail, or else the colony would only copy its elite.
+        colony.reinforce([elite[0], *best_ant, *best_ant])
+        top = set(elite[: ELITE // 3])
+        rates = [len(top.intersection(brood)) / max(1, len(brood)) for brood in broods]
+        success = 0.8 * success + rates + 0.003  # so that no way of making solutions dies out
 
 
 def _fittest(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
     """Of equal costs only the first is kept: they are mostly copies, which would soon fill a population."""
-    by_cost: dict[str, Candidate] = {}
-    for candidate in candidates:
-        by_cost.setdefault(f"{candidate.cost:.10g}", candidate)
-    return sorted(by_cost.values(), key=lambda candidate: candidate.cost)[:count]
+    fittest: list[Candidate] = []
+    for candidate in sorted(candidates, key=attrgetter("cost")):
+        if not fittest or candidate.cost > fittest[-1].cost * (1 + 1e-12):
+            fittest.append(candidate)
+    return fittest[:count]
 
 
 class _Colony:
-    """The trails, and the ways of making solutions. Each way makes at least one, even out of time."""
+    """The trails, and the ways of making solutions. Each way makes one even when out of time."""
 
     def __init__(self, problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate]) -> None:
         self._problem = problem
@@ -155,11 +159,11 @@ class _Colony:
             self.trails.reshape(-1)[self._problem.choices(solution.genes)] += evaporation / len(solutions)
         np.clip(self.trails, self._problem.weakest_trail, 1, out=self.trails)
 
-    def stalled(self, best: Candidate) -> bool:
+    def stalled(self, best: Candidate, patience: int = STALL_ITERATIONS) -> bool:
         """True once when the best has long stood still. The count then starts afresh."""
         if best.cost < self._record:
             self._record, self._record_iteration = best.cost, self._race.iteration
-        if self._race.iteration - self._record_iteration < STALL_ITERATIONS:
+        if self._race.iteration - self._record_iteration < patience:
             return False
         self._record = np.inf
         return True
