@@ -72,7 +72,8 @@ class _Planning:
         self._order = tables.order
         self._wants_front = options.front
         self._clock = clock
-        usable = limit * (1 - RESERVE) - RESERVE_PER_TASK * len(tables.tasks) * (10 if options.front else 1)
+        plans_to_check = FRONT_POINTS if options.front else 1
+        usable = limit * (1 - RESERVE) - RESERVE_PER_TASK * len(tables.tasks) * plans_to_check
         self._final_end = started + usable
         self._end = started + usable * (1 - FRONT_SHARE * options.front)
         self._explorer = Explorer(
@@ -89,10 +90,9 @@ class _Planning:
         self._end = self._final_end
         schedule = self._choose()
         plan = self._checked(schedule)
-        in_time, in_budget = (
-            checker.meets_deadline(self._order, plan),
-            checker.meets_budget(self._order, plan),
-        )
+        in_time = checker.meets_deadline(self._order, plan)
+        in_budget = checker.meets_budget(self._order, plan)
+        # The bound and the saving speak of plans that end as soon as this one had to.
         if self._order.deadline is not None and in_time:
             compared_at = min(self._order.deadline, self._horizon)
         elif self._order.deadline is None and (self._order.budget is None or not in_budget):

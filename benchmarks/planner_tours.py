@@ -1,0 +1,108 @@
+"""GAACOA against plain GA and plain ACO on TSPLIB, with equal CPU time, and against the optimum.
+
+python -m benchmarks.planner_tours DATA/tsplib --plot docs/images/planner-tours.png
+"""
+
+import argparse
+import math
+import time
+from pathlib import Path
+from statistics import mean, median
+
+import numpy as np
+
+from benchmarks.planner_cases import Cities, read_tsplib
+from benchmarks.planner_plots import plot_convergence
+from elastrain_planner.search.algorithms import Search, ant_colony, gaacoa, genetic
+from elastrain_planner.search.race import Race
+from elastrain_planner.tours.problem import TourProblem
+
+SEARCHES = {"GAACOA": gaacoa, "GA": genetic, "ACO": ant_colony}
+PLOTTED = ("kroA100", "lin318", "pr1002")
+
+
+def run(search: Search, cities: Cities, local_search: bool, seconds: float, seeds: int) -> list[Race]:
+    problem = TourProblem(cities.distance, local_search)
+    races = []
+    for seed in range(seeds):
+        race = Race(seconds, good_enough=cities.optimum, clock=time.process_time)
+        search(problem, race, np.random.default_rng(seed), ())
+        tour = race.best.genes
+        assert sorted(tour) == list(range(len(cities.distance)))
+        assert cities.distance[tour, np.roll(tour, 1)].sum() == race.best.cost
+        races.append(race)
+    return races
+
+
+def excess(cost: float, cities: Cities) -> float:
+    return 100 * (cost / cities.optimum - 1)
+
+
+def iterations_to(races: list[Race], length: float) -> float:
+    return median(
+        next((m.iteration for m in race.milestones if m.cost <= length), math.inf) for race in races
+    )
+
+
+def compare(instances: list[Cities], local_search: bool, seconds: float, seeds: int) -> dict:
+    """Prints the table, and returns the curves to plot."""
+    print(f"\n{'With' if local_search else 'Without'} local search, {seconds:g} s each, {seeds} seeds.")
+    print("Mean % above the optimum, and median iterations to reach the baseline's median tour.\n")
+    print("| instance | GAACOA | GA | ACO | iterations: GAACOA / GA | GAACOA / ACO | GAACOA loses on |")
+    print("| --- " * 7 + "|")
+    panels = {}
+    for cities in instances:
+        races = {name: run(search, cities, local_search, seconds, seeds) for name, search in SEARCHES.items()}
+        means = {name: mean(excess(race.best.cost, cities) for race in races[name]) for name in races}
+        cells, losses = [f"{value:.2f}" for value in means.values()], []
+        for baseline in ("GA", "ACO"):
+            length = median(race.best.cost for race in races[baseline])
+            ours, theirs = iterations_to(races["GAACOA"], length), iterations_to(races[baseline], length)
+            cells.append(f"{ours:g} / {theirs:g}".replace("inf", "never"))
+            if means["GAACOA"] > means[baseline]:
+                losses.append(f"length to {baseline}")
+            elif ours > theirs:
+                losses.append(f"iterations to {baseline}")
+        print(f"| {cities.name} | {' | '.join(cells)} | {', '.join(losses)} |", flush=True)
+        if cities.name in PLOTTED:
+            panels[f"{cities.name}, {'with' if local_search else 'no'} local search"] = {
+                name: [
+                    [(m.iteration, excess(m.cost, cities)) for m in race.milestones] for race in races[name]
+                ]
+                for name in races
+            }
+    return panels
+
+
+def against_the_optimum(instances: list[Cities], seconds: float, seeds: int) -> None:
+    print(f"\nGAACOA with local search, at most {seconds:g} s, {seeds} seeds.\n")
+    print("| instance | mean % above the optimum | worst | mean seconds to its best |\n" + "| --- " * 4 + "|")
+    for cities in instances:
+        races = run(gaacoa, cities, True, seconds, seeds)
+        above = [excess(race.best.cost, cities) for race in races]
+        found_at = mean(race.milestones[-1].seconds for race in races)
+        print(f"| {cities.name} | {mean(above):.2f} | {max(above):.2f} | {found_at:.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="TSPLIB files, and optima.csv")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--compare-seconds", type=float, default=1)
+    parser.add_argument("--seconds", type=float, default=10, help="against the optimum")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+
+    instances = read_tsplib(args.folder)
+    gaacoa(
+        TourProblem(instances[0].distance), Race(math.inf, iterations=10), np.random.default_rng(0)
+    )  # compiles
+    against_the_optimum(instances, args.seconds, args.seeds)
+    panels = compare(instances, True, args.compare_seconds, args.seeds)
+    panels |= compare(instances, False, args.compare_seconds, args.seeds)
+    if args.plot:
+        plot_convergence(args.plot, panels, "iteration", "% above the optimum")
+
+
+if __name__ == "__main__":
+    main()
