@@ -29,6 +29,7 @@ def plot_convergence(
                 for curve in curves
             ]
             axes.plot(steps, np.mean(values, axis=0), label=name)
+        axes.tick_params(which="minor", labelbottom=False)
         axes.grid(alpha=0.3)
         if axes.get_ylim()[1] > 20:
             axes.set_yscale("symlog", linthresh=1)
