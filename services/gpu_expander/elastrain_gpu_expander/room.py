@@ -20,6 +20,8 @@ class Claim:
     ready: list[Placement]
     """The part that can start now."""
     rest: "Room"
+    device_type: str
+    """Of all of its devices, for an exact job."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Room:
             near.add(name)
             if is_ready:
                 ready.append(Placement(name, devices))
-        return Claim(ready, Room(self.nodes, spare))
+        return Claim(ready, Room(self.nodes, spare), job.device_type)
 
 
 def _take_one(job: Job, spare: NodeRoom) -> tuple[tuple[Device, ...], bool, NodeRoom] | None:

@@ -40,8 +40,8 @@ class Batch:
     def __len__(self) -> int:
         return len(self.order)
 
-    def rows(self, start: int, stop: int) -> Leaves:
-        return [array.take(self.order[start:stop], axis=0) for array in self.arrays]
+    def tensors(self, start: int, stop: int) -> list[Any]:
+        return [tf.constant(array.take(self.order[start:stop], axis=0)) for array in self.arrays]
 
 
 class ArrayBatches:

@@ -18,7 +18,7 @@ from elastrain.training.preparation import Prepared, prepare
 from elastrain.training.progress import Progress
 from elastrain.training.reporter import Reporter
 from elastrain.training.stop_signal import StopSignal, exit_as_stopped
-from elastrain.training.team import Team
+from elastrain.training.team import Resized, Team
 from elastrain.training.variables import weights_sha256
 from elastrain.worker_settings import WorkerSettings
 
@@ -91,7 +91,12 @@ class Chief:
             lobby = Lobby(
                 settings.host, settings.group_secret, index, prepared.fingerprint, self._reporter.nudge
             )
-        team = Team(prepared, seed, lobby, settings.host)
+
+        def on_regrouped(member_ids: list[int], resized: Resized) -> None:
+            progress.note_members(member_ids, resized)
+            self._reporter.nudge()
+
+        team = Team(prepared, seed, lobby, on_regrouped)
 
         def save(finished: bool) -> None:
             if resumable:
@@ -100,8 +105,6 @@ class Chief:
                 )
 
         def after_step() -> None:
-            if progress.note_step():
-                self._reporter.nudge()
             if stop.received:
                 team.disband()
                 save(finished=False)

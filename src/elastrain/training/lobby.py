@@ -48,6 +48,7 @@ class Lobby:
         )
         self._lock = threading.Lock()
         self._open = True
+        self.host = host
         self.address = join_address(host, self._listener.getsockname()[1])
         self.waiting: list[Member] = []
         threading.Thread(target=self._accept, name="lobby", daemon=True).start()

@@ -43,9 +43,7 @@ def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
     jit_compile = bool(model.jit_compile) and not exact
     if not internals.has_own_train_step(model):
         with contextlib.suppress(Exception):  # it only spares a second trace, which reports any real error
-            internals.build_symbolically(
-                model, batches.layout.pack(map(tf.constant, batches.sample().rows(0, 1)))
-            )
+            internals.build_symbolically(model, batches.layout.pack(batches.sample().tensors(0, 1)))
 
     step: SplitStep | WholeStep | None = None
     why = ""

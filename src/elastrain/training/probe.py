@@ -1,8 +1,8 @@
 """Tries a few rows whole and in parts, before training, to see that parts keep the step's meaning."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -13,120 +13,116 @@ from elastrain.training import randomness
 from elastrain.training.batches import Batch, Layout
 from elastrain.training.interception import Unsplittable, run_intercepted
 from elastrain.training.internals import replaced
-from elastrain.training.split_step import SplitStep, flatten, unflatten
+from elastrain.training.split_step import ROW, SCALAR, SplitStep, flatten, unflatten
 from elastrain.training.tree_sum import Vector
 from elastrain.training.variables import Variables
 
 _ROWS = 11
 
 
+@dataclass(frozen=True)
+class _Whole:
+    gradients: Vector
+    state_change: Vector
+    metrics_before: Vector
+    metrics_after: Vector
+    results: dict[str, Any]
+    logs: dict[str, Any]
+
+
 def probe(model: Any, step: SplitStep, layout: Layout, sample: Batch, variables: Variables) -> None:
     """Raises Unsplittable, or else tells `step` how its metrics and logs merge. The model is unchanged."""
     batch = Batch(sample.arrays, sample.order[:: max(len(sample) // _ROWS, 1)][:_ROWS])
-    # Unlike sizes tell a mean over parts from a mean over rows.
-    spans = [span for span in [(0, len(batch) // 3), (len(batch) // 3, len(batch))] if span[0] < span[1]]
-    spans = [(0, 1), (1, 2)] if len(batch) == 2 else spans
+    cut = max(len(batch) // 3, 1)  # unlike sizes tell a mean over parts from a mean over rows
+    spans = [(start, stop) for start, stop in [(0, cut), (cut, len(batch))] if start < stop]
+    tolerance = 5e-2 if any("16" in str(layer.compute_dtype) for layer in _layers(model)) else 1e-3
+    trial = _trace_with_independent_rows(model, layout)
     before = variables.snapshot()
     try:
-        with _rows_made_independent():
-            vector, reports = _in_parts(model, step, layout, batch, spans)
-            model.reset_metrics()
-            fresh = _values(step.metrics)
-            whole_vector, whole_logs = _whole(model, step, layout, batch)
-        _compare(
-            model,
-            step,
-            vector,
-            whole_vector,
-            reports,
-            [stop - start for start, stop in spans],
-            fresh,
-            whole_logs,
+        vector, reports = _in_parts(trial, step, batch, spans)
+        whole = _whole(trial, model, step, batch)
+        if not _close(vector[: len(whole.gradients)], whole.gradients, tolerance):
+            raise Unsplittable("its loss or its model couples the rows of a batch")
+        if not _close(vector[len(whole.gradients) :], whole.state_change, tolerance):
+            raise Unsplittable("its step changes state in a way that parts do not add up to")
+        _learn_merging(step, reports, whole, tolerance)
+        _check_merged(
+            model, step, step.merge(reports, [stop - start for start, stop in spans]), whole, tolerance
         )
     finally:
         variables.restore(before)
 
 
-def _compare(
-    model: Any,
-    step: SplitStep,
-    vector: Vector,
-    whole_vector: Vector,
-    reports: Vector,
-    rows: list[int],
-    fresh: Vector,
-    whole_logs: dict[str, Any],
-) -> None:
-    tolerance = 5e-2 if any("16" in str(layer.compute_dtype) for layer in _layers(model)) else 1e-3
-    gradient_length = sum(spec.shape.num_elements() for spec in step.gradient_specs)
-    if not _close(vector[:gradient_length], whole_vector[:gradient_length], tolerance):
-        raise Unsplittable("its loss or its model couples the rows of a batch")
-    if not _close(vector[gradient_length:], whole_vector[gradient_length:], tolerance):
-        raise Unsplittable("its step changes state in a way that parts do not add up to")
+def _trace_with_independent_rows(model: Any, layout: Layout) -> Any:
+    """Like all data-parallel training, BatchNorm sees one part at a time, and each part has its own draws.
 
-    # A metric that is given each row adds up. One that is given a batch's mean has to be averaged.
-    whole_results, whole_metrics = model.get_metrics_result(), _values(step.metrics) - fresh
-    added = reports.sum(axis=0)[: step.metrics_length]
-    for entries in _entries_by_metric(step.metrics):
-        step.averaged[entries] = not _close(added[entries], whole_metrics[entries], tolerance)
-    step.plain_logs = {
-        name for name, log in whole_logs.items() if not _close(log, whole_results.get(name, math.nan), 1e-6)
-    }
-    merged = step.merge(reports, rows)
-    merged[: step.metrics_length] += fresh
-    pieces = unflatten(tf.constant(merged), [*step.metrics, *step.log_specs.values()])
-    for metric, piece in zip(step.metrics, pieces, strict=False):
-        metric.assign(piece)
-    results = model.get_metrics_result()
-    logs = dict(zip(step.log_specs, pieces[len(step.metrics) :], strict=True))
-    pairs = [(name, results[name], whole) for name, whole in whole_results.items()]
-    for name, merged_value, whole in pairs + [
-        (name, logs[name], whole_logs[name]) for name in step.plain_logs
-    ]:
-        if not _close(merged_value, whole, tolerance):
-            raise Unsplittable(f'its metric "{name}" cannot be merged from parts of a batch')
-
-
-def _in_parts(
-    model: Any, step: SplitStep, layout: Layout, batch: Batch, spans: Sequence[tuple[int, int]]
-) -> tuple[Vector, Vector]:
-    def forward(leaves: Any, share: Any, totals: Any) -> tuple[list[Any], dict[str, Any]]:
-        found = run_intercepted(model, layout.pack(leaves), share, totals)
-        return [each for each in found.gradients if each is not None], found.logs
-
-    totals = step.totals(batch, spans)
-    results = [
-        step.part(forward, map(tf.constant, batch.rows(a, b)), step.knobs(0, (b - a) / len(batch), totals))
-        for a, b in spans
-    ]
-    return np.sum([vector for vector, _ in results], axis=0), np.array([report for _, report in results])
-
-
-def _whole(model: Any, step: SplitStep, layout: Layout, batch: Batch) -> tuple[Vector, dict[str, Any]]:
-    def move_weights() -> None:
-        # In parts, the update comes last. A step that reads what it has just updated now gives itself away.
-        for weight in model.trainable_weights:
-            weight.assign(tf.convert_to_tensor(weight) * 0.5 + 0.25)
-
-    state = _values(step.state)
-    data = layout.pack(map(tf.constant, batch.rows(0, len(batch))))
-    totals = tf.constant(step.totals(batch, [(0, len(batch))]))
-    found = run_intercepted(model, data, tf.constant(1.0, tf.float64), totals, move_weights)
-    gradients = flatten([each for each in found.gradients if each is not None], tf.float64)
-    return np.concatenate([gradients, _values(step.state) - state]), found.logs
-
-
-@contextlib.contextmanager
-def _rows_made_independent() -> Iterator[None]:
-    """Like all data-parallel training, BatchNorm sees one part at a time, and each part has its own draws."""
+    It is traced, not run eagerly, since Keras weighs some metrics otherwise where it knows the batch size.
+    """
 
     def as_in_inference(
         call: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
     ) -> Any:
         return call(layer, inputs, training=False, mask=mask)
 
+    def trial(leaves: Any, share: Any, totals: Any, update: Any) -> tuple[list[Any], dict[str, Any]]:
+        def move_weights() -> None:
+            for weight in model.trainable_weights:
+                weight.assign_add(tf.fill(weight.shape, tf.cast(update, weight.dtype)))
+
+        found = run_intercepted(model, layout.pack(leaves), share, totals, move_weights)
+        return [each for each in found.gradients if each is not None], found.logs
+
     with replaced(keras.layers.BatchNormalization, "call", as_in_inference), randomness.held_constant():
-        yield
+        return tf.function(trial, autograph=False).get_concrete_function(layout.specs, SCALAR, ROW, SCALAR)
+
+
+def _in_parts(
+    trial: Any, step: SplitStep, batch: Batch, spans: Sequence[tuple[int, int]]
+) -> tuple[Vector, Vector]:
+    totals = step.totals(batch, spans)
+    results = [
+        step.part(
+            lambda *arguments: trial(*arguments, tf.constant(0.0, tf.float64)),
+            batch.tensors(start, stop),
+            step.knobs(0, (stop - start) / len(batch), totals),
+        )
+        for start, stop in spans
+    ]
+    return np.sum([vector for vector, _ in results], axis=0), np.array([report for _, report in results])
+
+
+def _whole(trial: Any, model: Any, step: SplitStep, batch: Batch) -> _Whole:
+    """Here the weights move where they would be updated, which exposes a step that reads them afterwards."""
+    model.reset_metrics()
+    state, metrics = _values(step.state), _values(step.metrics)
+    one, totals = tf.constant(1.0, tf.float64), tf.constant(step.totals(batch, [(0, len(batch))]))
+    gradients, logs = trial(batch.tensors(0, len(batch)), one, totals, one / 4)
+    flat = np.array(flatten(gradients, tf.float64))
+    return _Whole(
+        flat, _values(step.state) - state, metrics, _values(step.metrics), model.get_metrics_result(), logs
+    )
+
+
+def _learn_merging(step: SplitStep, reports: Vector, whole: _Whole, tolerance: float) -> None:
+    """A metric that is given each row adds up. One that is given a batch's mean has to be averaged."""
+    added, expected = reports.sum(axis=0), whole.metrics_after - whole.metrics_before
+    for entries in _entries_by_metric(step.metrics):
+        step.averaged[entries] = not _close(added[entries], expected[entries], tolerance)
+    step.plain_logs = {
+        name for name, log in whole.logs.items() if not _close(log, whole.results.get(name, math.nan), 1e-6)
+    }
+
+
+def _check_merged(model: Any, step: SplitStep, merged: Vector, whole: _Whole, tolerance: float) -> None:
+    merged[: step.metrics_length] += whole.metrics_before
+    pieces = iter(unflatten(tf.constant(merged), [*step.metrics, *step.log_specs.values()]))
+    for metric in step.metrics:
+        metric.assign(next(pieces))
+    results, logs = model.get_metrics_result(), dict(zip(step.log_specs, pieces, strict=True))
+    pairs = [(name, results[name], expected) for name, expected in whole.results.items()]
+    for name, found, expected in pairs + [(name, logs[name], whole.logs[name]) for name in step.plain_logs]:
+        if not _close(found, expected, tolerance):
+            raise Unsplittable(f'its metric "{name}" cannot be merged from parts of a batch')
 
 
 def _entries_by_metric(variables: Sequence[Any]) -> list[list[int]]:

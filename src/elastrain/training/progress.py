@@ -44,24 +44,15 @@ class Progress:
                 # The others have to run the script up to this call, and the chief does not wait for them.
                 self._resizes.append(Resized(self._resizes[-1].to_workers, 1, self.steps_before, 0.0))
 
-    def note_step(self) -> bool:
-        """True if the members have changed."""
-        assert self._team is not None
-        member_ids = [member.worker_id for member in self._team.members]
-        if member_ids == self._member_ids and not self._team.resizes:
-            return False
+    def note_members(self, member_ids: list[int], resized: Resized) -> None:
         with self._lock:
             self._member_ids = member_ids
-            self._resizes += [
-                each._replace(step=self.steps_before + each.step) for each in self._team.resizes
-            ]
-            self._team.resizes.clear()
-        return True
+            if resized.from_workers != resized.to_workers:
+                self._resizes.append(resized._replace(step=self.steps_before + resized.step))
 
     def end_fit(self, loop: FitLoop, weights_sha256: str) -> None:
-        if self._team:
-            self.note_step()
         with self._lock:
+            self._member_ids = []
             self.steps_before += loop.position.step
             self._logs, self.weights_sha256 = loop.logs, weights_sha256
             self._loop = self._team = self._lobby = None

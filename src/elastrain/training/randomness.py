@@ -66,16 +66,13 @@ def held_constant() -> Iterator[None]:
     def lowest(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return tf.zeros_like(original(*args, **kwargs)) + kwargs["minval"]
 
+    constants = {
+        "stateless_random_uniform_v2": functools.partial(filled, 0.96875),  # so that dropout keeps everything
+        "stateless_random_normal_v2": functools.partial(filled, 0.5),
+        "stateless_truncated_normal_v2": functools.partial(filled, 0.5),
+        "stateless_random_uniform_int_v2": functools.partial(lowest),
+    }
     with contextlib.ExitStack() as stack:
-        # A uniform draw near 1 makes dropout keep everything.
-        for module, name, replacement in [
-            (gen_stateless_random_ops_v2, "stateless_random_uniform_v2", functools.partial(filled, 0.96875)),
-            (gen_stateless_random_ops_v2, "stateless_random_normal_v2", functools.partial(filled, 0.5)),
-            (gen_stateless_random_ops_v2, "stateless_truncated_normal_v2", functools.partial(filled, 0.5)),
-            (gen_stateless_random_ops_v2, "stateless_random_uniform_int_v2", functools.partial(lowest)),
-            (gen_random_ops, "random_uniform", functools.partial(filled, 0.96875)),
-            (gen_random_ops, "random_standard_normal", functools.partial(filled, 0.5)),
-            (gen_random_ops, "truncated_normal", functools.partial(filled, 0.5)),
-        ]:
-            stack.enter_context(replaced(module, name, replacement))
+        for name, constant in constants.items():
+            stack.enter_context(replaced(gen_stateless_random_ops_v2, name, constant))
         yield

@@ -18,7 +18,7 @@ from elastrain.training.variables import distinct, optimizer_variables
 _UNSPLITTABLE_OPS = randomness.STATEFUL_RANDOM_OPS | {
     "PyFunc", "EagerPyFunc", "RngReadAndSkip", "IteratorGetNext", "LookupTableInsertV2",
 }  # fmt: skip
-_SCALAR, _ROW = tf.TensorSpec((), tf.float64), tf.TensorSpec((None,), tf.float64)
+SCALAR, ROW = tf.TensorSpec((), tf.float64), tf.TensorSpec((None,), tf.float64)
 
 Forward = Callable[[Any, Any, Any], tuple[list[Any], dict[str, Any]]]
 
@@ -34,7 +34,7 @@ class SplitStep:
         self._model = model
         self._layout = layout
         self._traced: Intercepted
-        inner = graphs.trace_step(model, self._forward, [layout.specs, _SCALAR, _ROW], jit_compile)
+        inner = graphs.trace_step(model, self._forward, [layout.specs, SCALAR, ROW], jit_compile)
         self._shapes = [None if each is None else each.shape for each in self._traced.gradients]
         self._targets = self._traced.targets
         self._sort_variables(inner)
@@ -61,7 +61,7 @@ class SplitStep:
         """Logs that are not a metric's result."""
 
         part = tf.function(lambda leaves, knobs: self.part(inner, leaves, knobs), autograph=False)
-        self._part = part.get_concrete_function(layout.specs, _ROW)
+        self._part = part.get_concrete_function(layout.specs, ROW)
         self._commit = tf.function(self._update, autograph=False).get_concrete_function(
             tf.TensorSpec((self.vector_length,), self._dtype),
             tf.TensorSpec((self.report_length,), tf.float64),
@@ -85,7 +85,7 @@ class SplitStep:
                 return np.zeros(self.vector_length, self._dtype.as_numpy_dtype)
             knobs = self.knobs(derive(seed, "part", step, part), (stop - start) / len(batch), totals)
             vector, reports[part - first] = internals.call_flat(
-                self._part, [*_tensors(batch, start, stop), knobs]
+                self._part, [*batch.tensors(start, stop), knobs]
             )
             return np.asarray(vector)
 
@@ -106,7 +106,7 @@ class SplitStep:
         if self._divisors is None:
             return np.empty(0)
         divisors = [
-            self._divisors(*_tensors(batch, start, stop)).numpy() for start, stop in spans if start < stop
+            self._divisors(*batch.tensors(start, stop)).numpy() for start, stop in spans if start < stop
         ]
         return np.asarray(np.sum(divisors, axis=0))
 
@@ -188,7 +188,3 @@ def unflatten(vector: Any, like: Sequence[Any]) -> list[Any]:
         tf.cast(tf.reshape(piece if each.dtype.is_floating else tf.round(piece), each.shape), each.dtype)
         for piece, each in zip(pieces, like, strict=True)
     ]
-
-
-def _tensors(batch: Batch, start: int, stop: int) -> list[Any]:
-    return [tf.constant(leaf) for leaf in batch.rows(start, stop)]

@@ -16,7 +16,7 @@ import contextlib
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,18 +43,23 @@ class Resized(NamedTuple):
 
 
 class Team:
-    def __init__(self, prepared: Prepared, seed: int, lobby: Lobby | None = None, host: str = "") -> None:
-        self._prepared, self._seed, self._lobby, self._host = prepared, seed, lobby, host
+    def __init__(
+        self,
+        prepared: Prepared,
+        seed: int,
+        lobby: Lobby | None = None,
+        on_regrouped: Callable[[list[int], Resized], None] = lambda member_ids, resized: None,
+    ) -> None:
+        """`on_regrouped` is called after a new generation's first commit."""
+        self._prepared, self._seed, self._lobby, self._on_regrouped = prepared, seed, lobby, on_regrouped
         self._engine: GlooEngine | None = None
         self._generation = 0
+        self._committed_by = (0, 1)  # the generation and the size of the last commit
         self._broken = False
         self._before_callbacks: list[Any] | None = None
         self._durations: deque[float] = deque(maxlen=51)
         self.members: list[Member] = []
         self.silent_ids: list[int] = []
-        self.resizes: list[Resized] = []
-        self.size = 1
-        """As of the last commit."""
         self.wanted_size = 1
 
     def watch_for_edits(self) -> None:
@@ -128,7 +133,7 @@ class Team:
         self._drop_the_dead()
         for member in self.members[parts - 1 :]:
             self._dismiss(member, "finished")  # it comes back to the lobby, for when a leaver has left
-        if self.members:
+        if self._lobby and self.members:
             size, copy = len(self.members) + 1, False
             for rank, member in enumerate(self.members, 1):
                 self._tell(member, "regroup", rank=rank, size=size)
@@ -141,7 +146,7 @@ class Team:
                 self._tell_all("addresses", addresses=[address.hex() for address in addresses], copy=copy)
                 return addresses
 
-            self._engine = GlooEngine(0, size, self._host, swap_addresses, silence_seconds())
+            self._engine = GlooEngine(0, size, self._lobby.host, swap_addresses, silence_seconds())
             if copy:
                 self._send_state(self._prepared.shared.everything)
         self._broken = False
@@ -216,9 +221,10 @@ class Team:
         ]  # the reporter reads the old list
 
     def _note_commit(self, step: int, seconds: float) -> None:
-        size = len(self.members) + 1
-        if size != self.size:
+        (generation, size_before), size = self._committed_by, len(self.members) + 1
+        if generation != self._generation:
+            self._committed_by = self._generation, size
             usual = statistics.median(self._durations) if self._durations else 0.0
-            self.resizes.append(Resized(self.size, size, step, max(seconds - usual, 0.0)))
-            self.size = size
+            resized = Resized(size_before, size, step, max(seconds - usual, 0.0))
+            self._on_regrouped([member.worker_id for member in self.members], resized)
         self._durations.append(seconds)

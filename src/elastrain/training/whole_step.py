@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import tensorflow as tf
-
 from elastrain.training import graphs, internals, randomness
 from elastrain.training.batches import Batch, Layout
 from elastrain.training.fit_call import NotElastic
@@ -24,4 +22,4 @@ class WholeStep:
                 raise NotElastic(f"its step uses {node.op}, whose state cannot be saved")
 
     def run(self, batch: Batch) -> Any:
-        return internals.call_flat(self._step, [tf.constant(leaf) for leaf in batch.rows(0, len(batch))])
+        return internals.call_flat(self._step, batch.tensors(0, len(batch)))

@@ -1,0 +1,55 @@
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+# uv does not read pip's settings, so a mirror that is set for pip is handed on.
+PIP_INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/python -m pip config get global.index-url 2>/dev/null))
+UV = $(if $(UV_DEFAULT_INDEX),,$(if $(PIP_INDEX),UV_DEFAULT_INDEX='$(PIP_INDEX)')) $(BIN)/uv
+# Without bytecode, a worker's first start takes four times as long.
+INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
+COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+
+.PHONY: install demo test quick lint tools protos pins
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/elastrain demo $(FLAGS)
+
+test: lint tools
+	$(BIN)/pytest
+
+quick: .venv/installed-dev tools
+	$(BIN)/pytest -q -m "not slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	$(BIN)/python scripts/generate_protos.py --check
+
+tools:
+	@scripts/fetch_tools.sh
+
+protos: .venv/installed-dev
+	$(BIN)/python scripts/generate_protos.py
+
+pins: $(BIN)/uv
+	$(COMPILE) --group dev --output-file requirements-dev.txt
+	$(COMPILE) --constraints requirements-dev.txt --output-file requirements.txt
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Elastrain needs Python 3.11, 3.12 or 3.13. Name one with PYTHON=..."; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/installed: requirements.txt pyproject.toml | $(BIN)/uv
+	@echo "Installing into .venv. The first time, this downloads about 1 GB."
+	@$(INSTALL) --requirements requirements.txt --editable .
+	@touch $@
+
+.venv/installed-dev: requirements-dev.txt .venv/installed
+	@$(INSTALL) --requirements requirements-dev.txt
+	@touch $@

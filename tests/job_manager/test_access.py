@@ -1,0 +1,145 @@
+"""No call works without the right token, and no user reaches another's things."""
+
+import importlib
+from contextlib import closing
+
+import pytest
+from google.protobuf.message_factory import GetMessageClass
+
+import elastrain
+from elastrain.files.transfer import Blobs
+from elastrain.rpc.connection import Connection
+from elastrain.v1 import job_pb2, job_service_pb2, worker_service_pb2
+from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
+from elastrain.worker_settings import WorkerSettings
+from tests.support.cluster import log_of, running
+from tests.support.tools import ROOT
+from tests.support.waiting import wait_for
+
+ELSEWHERE = {
+    "GpuExpanderService": "gpu-expander",
+    "MemoryControllerService": "mem-controller",
+    "PlannerService": "planner",
+}
+METHODS = [
+    method
+    for proto in sorted((ROOT / "protos/elastrain/v1").glob("*.proto"))
+    for service in importlib.import_module(
+        f"elastrain.v1.{proto.stem}_pb2"
+    ).DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+]
+FOR_USERS = {"GetCluster", "ListNodes", "ListUsers"}
+
+
+@pytest.fixture(scope="module")
+def addresses(_shared_cluster):
+    from elastrain.cli.local import running_cluster
+
+    return running_cluster(_shared_cluster.home / "cluster").services
+
+
+def error_of(method, addresses, token):
+    service = method.containing_service
+    stubs = importlib.import_module(service.file.name.removesuffix(".proto").replace("/", ".") + "_pb2_grpc")
+    request = GetMessageClass(method.input_type)()
+    with closing(Connection(addresses[ELSEWHERE.get(service.name, "job-manager")], token)) as connection:
+        call = getattr(getattr(stubs, f"{service.name}Stub")(connection.channel), method.name)
+        try:
+            reply = call(iter([request]) if method.client_streaming else request)
+            if method.server_streaming:
+                list(reply)
+        except elastrain.ElastrainError as error:
+            return type(error)
+    return None
+
+
+def settings_of(cluster, job):
+    wait_for(lambda: log_of(job))
+    folders = (cluster.home / "cluster/node/workers").iterdir()
+    return next(each for folder in folders if (each := WorkerSettings.load(folder)).job_id == job.id)
+
+
+@pytest.mark.parametrize("token", ["", "wrong", "worker:1:0", "node:local:0"])
+def test_no_call_works_without_a_token(addresses, token):
+    assert len(METHODS) > 30
+    assert {error_of(method, addresses, token) for method in METHODS} == {elastrain.AuthenticationError}
+
+
+def test_each_token_opens_only_its_own_calls(cluster, addresses):
+    job = cluster.submit("echo up; sleep 600")
+    tokens = {
+        "user": cluster.new_user()[1],
+        "join": cluster.token("join"),
+        "worker": settings_of(cluster, job).token,
+    }
+    open_to = {
+        "user": lambda m: m.containing_service.name == "JobService" or m.name in FOR_USERS,
+        "join": lambda m: m.name == "RegisterNode",
+        "worker": lambda m: m.containing_service.name == "WorkerService",
+    }
+    refusals = (elastrain.AuthenticationError, elastrain.PermissionDeniedError)
+
+    for kind, token in tokens.items():
+        methods = [method for method in METHODS if method.containing_service.name != "BlobService"]
+        allowed = [method for method in methods if error_of(method, addresses, token) not in refusals]
+        assert allowed == list(filter(open_to[kind], methods)), kind
+
+
+def test_a_user_sees_that_anothers_job_exists_and_nothing_of_what_it_does(cluster, tmp_path):
+    (alice, _), (bob, bobs_token) = cluster.new_user(), cluster.new_user()
+    (cluster.workdir / "code.py").write_text("open('out', 'w').write('hush'); raise Exception('hush')")
+    job = cluster.submit("python code.py # hush", alice, env={"KEY": "hush"})
+    assert "hush" in job.wait().reason
+    as_bob = bob.job(job.id)
+
+    seen = [
+        cluster.cli(*command, env={"ELASTRAIN_TOKEN": bobs_token}).stdout
+        for command in (["jobs", "--json"], ["status", job.id], ["events"])
+    ]
+    assert as_bob.status().state == "failed"
+    assert "hush" not in "".join(seen)
+    for action in (
+        as_bob.cancel,
+        as_bob.pause,
+        as_bob.resume,
+        lambda: as_bob.resize(1),
+        lambda: list(as_bob.logs()),
+        lambda: as_bob.download_outputs(tmp_path),
+    ):
+        with pytest.raises(elastrain.PermissionDeniedError):
+            action()
+
+
+def test_knowing_a_digest_gives_no_access(cluster):
+    (alice, _), (bob, _) = cluster.new_user(), cluster.new_user()
+    job = cluster.submit("echo up | tee out; sleep 600", alice)
+    upload = alice._jobs.GetJob(job_service_pb2.GetJobRequest(name=f"jobs/{job.id}")).spec.workdir_digest
+    bobs_worker = Connection(
+        cluster.address, settings_of(cluster, cluster.submit("echo up; sleep 600", bob, env={"A": 1})).token
+    )
+    stranger, _ = cluster.new_user()
+    name = alice.whoami().name
+
+    for connection in (stranger._connection, bobs_worker):
+        for parent in (f"users/{name}", f"users/me/../{name}", f"jobs/{job.id}"):
+            with pytest.raises(elastrain.PermissionDeniedError):
+                Blobs(connection, parent).read(upload)
+    with pytest.raises(elastrain.NotFoundError):
+        spec = job_pb2.JobSpec(shell_command="cat *", workdir_digest=upload)
+        stranger._jobs.CreateJob(job_service_pb2.CreateJobRequest(job=job_pb2.Job(spec=spec)))
+    with pytest.raises(elastrain.InvalidInputError):
+        Blobs(stranger._connection, "users/me").read(f"../{name}/{upload}")
+    bobs_worker.close()
+
+
+def test_a_worker_that_is_gone_can_write_nothing(cluster):
+    job = cluster.submit("echo up; sleep 600")
+    running(job)
+    with closing(Connection(cluster.address, settings_of(cluster, job).token)) as connection:
+        report = WorkerServiceStub(connection.channel).ReportProgress
+        report(worker_service_pb2.ReportProgressRequest(step=3))
+        job.pause()
+        with pytest.raises(elastrain.AuthenticationError):
+            report(worker_service_pb2.ReportProgressRequest(step=4))
+    assert job.status().step == 3

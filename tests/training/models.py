@@ -1,0 +1,261 @@
+"""Models without BatchNorm or randomness, each with its arguments to fit."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+
+def _regression(rng, rows=21):
+    return {"x": rng.normal(size=(rows, 5)), "y": rng.uniform(size=(rows, 1))}
+
+
+def _dense(model_class=keras.Model, **options):
+    inputs = keras.Input((5,))
+    hidden = layers.Dense(6, activation="tanh", **options)(inputs)
+    return model_class(inputs, layers.Dense(1, activation="sigmoid", **options)(hidden))
+
+
+def _compiled(model, loss="mse", optimizer=None, **options):
+    model.compile(optimizer or keras.optimizers.SGD(0.1, momentum=0.5), loss, **options)
+    return model
+
+
+def _padded_tokens(rng):
+    tokens = rng.integers(1, 9, size=(21, 6))
+    tokens[np.arange(6) >= rng.integers(1, 7, size=(21, 1))] = 0
+    return tokens
+
+
+def convolutions_with_adam(rng):
+    model = keras.Sequential(
+        [layers.Conv2D(4, 3), layers.MaxPooling2D(), layers.Flatten(), layers.Dense(3, "softmax")]
+    )
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model, {
+        "x": rng.normal(size=(30, 8, 8, 1)),
+        "y": rng.integers(3, size=30),
+        "validation_split": 0.2,
+    }
+
+
+def nine_rows_in_batches_of_eight(rng):
+    validation = tuple(_regression(rng, 9).values())
+    return _compiled(_dense(), metrics=["mae"]), _regression(rng, 9) | {"validation_data": validation}
+
+
+def masked_rows_of_unlike_length(rng):
+    model = keras.Sequential(
+        [
+            layers.Embedding(9, 4, mask_zero=True),
+            layers.LSTM(4, return_sequences=True),
+            layers.Dense(3, "softmax"),
+        ]
+    )
+    arguments = {"x": _padded_tokens(rng), "y": rng.integers(3, size=(21, 6))}
+    return _compiled(model, "sparse_categorical_crossentropy", metrics=["accuracy"]), arguments
+
+
+def ignored_class(rng):
+    model = keras.Sequential([layers.Dense(9, "softmax")])
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
+    return _compiled(model, loss), {"x": rng.normal(size=(21, 6, 2)), "y": _padded_tokens(rng)}
+
+
+def summed_loss(rng):
+    return _compiled(
+        _dense(kernel_regularizer="l2"), keras.losses.MeanSquaredError(reduction="sum")
+    ), _regression(rng)
+
+
+def mean_over_sample_weights(rng):
+    loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
+    model = _compiled(_dense(), loss, weighted_metrics=["mae"])
+    return model, _regression(rng) | {"sample_weight": rng.uniform(0, 5, size=21)}
+
+
+def class_weights_and_auc(rng):
+    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision")]
+    arguments = {
+        "x": rng.normal(size=(21, 5)),
+        "y": rng.integers(2, size=21),
+        "class_weight": {0: 1.0, 1: 3.0},
+    }
+    return _compiled(_dense(), "binary_crossentropy", metrics=metrics), arguments
+
+
+def several_inputs_outputs_and_regularizers(rng):
+    inputs = {"a": keras.Input((5,), name="a"), "b": keras.Input((2,), name="b")}
+    frozen = layers.Dense(3, trainable=False)(inputs["a"])
+    hidden = layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1")(
+        layers.concatenate([frozen, inputs["b"]])
+    )
+    model = keras.Model(
+        inputs, {"p": layers.Dense(1, name="p")(hidden), "q": layers.Dense(2, name="q")(hidden)}
+    )
+    x = {"a": rng.normal(size=(21, 5)), "b": rng.normal(size=(21, 2))}
+    y = {"p": rng.normal(size=(21, 1)), "q": rng.normal(size=(21, 2))}
+    return _compiled(model, {"p": "mse", "q": "mae"}, loss_weights={"p": 1.0, "q": 0.3}), {"x": x, "y": y}
+
+
+class WithSpare(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+        self.spare = self.add_weight(shape=(3,), initializer="ones")
+
+    def call(self, inputs):
+        return self.dense(inputs)
+
+
+def unused_weight_with_decay_clipping_and_ema(rng):
+    optimizer = keras.optimizers.AdamW(
+        0.05, weight_decay=0.5, global_clipnorm=0.1, use_ema=True, ema_momentum=0.5
+    )
+    return _compiled(WithSpare(), optimizer=optimizer), _regression(rng)
+
+
+def attention_with_a_schedule(rng):
+    tokens = keras.Input((6,), dtype="int32")
+    hidden = layers.Embedding(9, 4, mask_zero=True)(tokens)
+    hidden = layers.LayerNormalization()(layers.MultiHeadAttention(2, 2)(hidden, hidden))
+    model = keras.Model(tokens, layers.Dense(1)(layers.GlobalAveragePooling1D()(hidden)))
+    optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1e-4, 6))
+    return _compiled(model, optimizer=optimizer), {"x": _padded_tokens(rng), "y": rng.normal(size=21)}
+
+
+def mixed_precision(rng):
+    optimizer = keras.optimizers.LossScaleOptimizer(
+        keras.optimizers.SGD(0.1), dynamic_growth_steps=2, initial_scale=64
+    )
+    return _compiled(_dense(dtype="mixed_float16"), optimizer=optimizer), _regression(rng)
+
+
+def _gradients(model, data):
+    with tf.GradientTape() as tape:
+        loss = ops.mean(ops.square(model(data[0]) - data[1]))
+    return loss, tape.gradient(loss, model.trainable_weights)
+
+
+class Tracking(keras.Model):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.tracker = keras.metrics.Mean(name="error")
+
+    def train_step(self, data):
+        loss, gradients = _gradients(self, data)
+        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+        self.tracker.update_state(loss)
+        return {"error": self.tracker.result()}
+
+
+def own_train_step_with_a_tracker(rng):
+    return _compiled(_dense(Tracking), None), _regression(rng)
+
+
+class PlainLogs(keras.Model):
+    @tf.function
+    def train_step(self, data):
+        loss, gradients = _gradients(self, data)
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"loss": loss, "twice": 2 * loss}
+
+
+def own_train_step_as_a_function_with_plain_logs(rng):
+    return _compiled(_dense(PlainLogs), None), _regression(rng)
+
+
+def steps_per_epoch_and_initial_epoch(rng):
+    validation = {"validation_data": tuple(_regression(rng).values()), "validation_freq": 2}
+    return _compiled(_dense()), _regression(rng) | validation | {
+        "steps_per_epoch": 2,
+        "initial_epoch": 1,
+        "epochs": 6,
+    }
+
+
+def early_stopping_and_plateau(rng):
+    callbacks = [
+        keras.callbacks.EarlyStopping("loss", min_delta=1, patience=3, restore_best_weights=True),
+        keras.callbacks.ReduceLROnPlateau("loss", min_delta=1, patience=1),
+    ]
+    return _compiled(_dense()), _regression(rng) | {"callbacks": callbacks, "epochs": 9}
+
+
+def dice_loss(rng):
+    return _compiled(_dense(), "dice"), _regression(rng)
+
+
+class Adversaries(keras.Model):
+    def train_step(self, data):
+        for layer, optimizer in zip(self.layers[1:], self.optimizers, strict=True):
+            with tf.GradientTape() as tape:
+                loss = ops.mean(ops.square(self(data[0]) - data[1]))
+            optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
+        return {"loss": loss}
+
+
+def two_optimizers(rng):
+    model = _compiled(_dense(Adversaries), None)
+    model.optimizers = [keras.optimizers.Adam(0.01), keras.optimizers.SGD(0.1)]
+    return model, _regression(rng)
+
+
+def spectral_normalization(rng):
+    return _compiled(keras.Sequential([layers.SpectralNormalization(layers.Dense(1))])), _regression(rng)
+
+
+class Clipping(keras.Model):
+    def train_step(self, data):
+        loss, gradients = _gradients(self, data)
+        self.optimizer.apply([tf.clip_by_norm(each, 100.0) for each in gradients], self.trainable_weights)
+        return {"loss": loss}
+
+
+def clipping_by_hand(rng):
+    return _compiled(_dense(Clipping), None), _regression(rng)
+
+
+class WithTeacher(keras.Model):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.teacher = self.add_weight(shape=(5, 6), initializer="zeros", trainable=False)
+
+    def train_step(self, data):
+        logs = super().train_step(data)
+        self.teacher.assign(0.5 * self.teacher + 0.5 * self.layers[1].kernel)
+        return logs
+
+
+def teacher_that_follows_the_update(rng):
+    return _compiled(_dense(WithTeacher)), _regression(rng)
+
+
+def metric_of_a_whole_batch(rng):
+    def spread(y, predicted):
+        return ops.std(predicted)
+
+    return _compiled(_dense(), metrics=[spread]), _regression(rng)
+
+
+def stateful_recurrence(rng):
+    model = keras.Sequential([keras.Input(batch_shape=(8, 3, 2)), layers.SimpleRNN(1, stateful=True)])
+    return _compiled(model), {"x": rng.normal(size=(24, 3, 2)), "y": rng.normal(size=(24, 1))}
+
+
+class Offset(layers.Layer):
+    """Its gradient is its input, so after SGD at rate 1 its weight is the sum of what it was given."""
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape=shape[1:], initializer="zeros")
+
+    def call(self, inputs):
+        return inputs * self.scale
+
+
+def keras_noise():
+    return layers.GaussianNoise(1.0)
+
+
+def tensorflow_noise():
+    return layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=lambda shape: shape)

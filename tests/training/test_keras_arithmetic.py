@@ -1,0 +1,157 @@
+"""A step in parts means what plain Keras's step means. These run in this process, through `elastrain.fit`."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import elastrain
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from tests.training import models
+
+    return models
+
+
+def train(cases, name, fit):
+    """Everything that training leaves, and what it warned of."""
+    cases.keras.utils.set_random_seed(3)
+    model, arguments = getattr(cases, name)(np.random.default_rng(0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        history = fit(
+            model, **{"shuffle": False, "verbose": 0, "epochs": 2, "batch_size": 8} | arguments
+        ).history
+    variables = [
+        np.asarray(variable.numpy(), float) for variable in model.weights + model.optimizer.variables
+    ]
+    return variables, history, [str(w.message) for w in caught if "fit call" in str(w.message)]
+
+
+def assert_trains_like_keras(cases, name, tolerance=2e-4):
+    expected, expected_history, _ = train(cases, name, lambda model, **kw: model.fit(**kw))
+    found, history, notes = train(
+        cases, name, lambda model, **kw: elastrain.fit(model, logical_workers=4, **kw)
+    )
+    assert len(found) == len(expected)
+    for ours, keras_own in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, keras_own, rtol=tolerance, atol=tolerance / 10)
+    assert history.keys() == expected_history.keys()
+    for metric, values in expected_history.items():
+        np.testing.assert_allclose(history[metric], values, rtol=tolerance, err_msg=metric)
+    return notes
+
+
+@pytest.mark.parametrize("logical_workers", [1, 2, 4])
+def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
+    keras, rng = cases.keras, np.random.default_rng(0)
+    x, y = rng.normal(size=(12, 3)), rng.normal(size=(12, 1))
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    kernel, bias = model.get_weights()
+
+    history = elastrain.fit(model, x, y, batch_size=12, verbose=0, logical_workers=logical_workers).history
+
+    error = x @ kernel + bias - y
+    assert history["loss"] == pytest.approx([np.mean(error**2)], rel=1e-5)
+    np.testing.assert_allclose(model.get_weights()[0], kernel - 0.1 * 2 * x.T @ error / 12, rtol=1e-5)
+    np.testing.assert_allclose(model.get_weights()[1], bias - 0.1 * 2 * error.mean(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "convolutions_with_adam",
+        "nine_rows_in_batches_of_eight",
+        "masked_rows_of_unlike_length",
+        "ignored_class",
+        "summed_loss",
+        "mean_over_sample_weights",
+        "class_weights_and_auc",
+        "several_inputs_outputs_and_regularizers",
+        "unused_weight_with_decay_clipping_and_ema",
+        "attention_with_a_schedule",
+        "own_train_step_with_a_tracker",
+        "own_train_step_as_a_function_with_plain_logs",
+        "steps_per_epoch_and_initial_epoch",
+        "early_stopping_and_plateau",
+    ],
+)
+def test_training_in_parts_agrees_with_keras(cases, name):
+    assert assert_trains_like_keras(cases, name) == []
+
+
+def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
+    assert assert_trains_like_keras(cases, "mixed_precision", tolerance=3e-2) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("dice_loss", "couples the rows"),
+        ("two_optimizers", "through model.optimizer 0 times"),
+        ("spectral_normalization", "writes trainable weights"),
+        ("clipping_by_hand", "alters the gradients"),
+        ("teacher_that_follows_the_update", "changes state"),
+        ("metric_of_a_whole_batch", 'metric "spread"'),
+        ("stateful_recurrence", "fails on a part of a batch"),
+    ],
+)
+def test_what_cannot_be_split_keeps_its_meaning_and_says_why(cases, name, why):
+    (note,) = assert_trains_like_keras(cases, name)
+    assert why in note
+
+
+def test_every_row_is_used_once_an_epoch_in_a_new_order(cases):
+    keras = cases.keras
+    keras.utils.set_random_seed(1)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    totals = []
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: totals.append(logs["loss"] * (batch + 1))
+    )
+
+    elastrain.fit(
+        model,
+        np.zeros((12, 1)),
+        np.arange(12),
+        batch_size=1,
+        epochs=2,
+        callbacks=[record],
+        verbose=0,
+        logical_workers=2,
+    )
+
+    first, second = (np.rint(np.diff(epoch, prepend=0)).tolist() for epoch in (totals[:12], totals[12:]))
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert list(range(12)) != first != second
+
+
+@pytest.mark.parametrize("layer", ["keras_noise", "tensorflow_noise"])
+def test_each_part_of_each_step_has_its_own_draws(cases, layer):
+    keras = cases.keras
+    keras.utils.set_random_seed(1)
+    model = keras.Sequential([keras.Input((500,)), getattr(cases, layer)(), cases.Offset()])
+    model.compile(keras.optimizers.SGD(1.0), lambda y, predicted: keras.ops.sum(predicted, axis=-1))
+
+    elastrain.fit(model, np.zeros((16, 500)), np.zeros(16), batch_size=4, verbose=0, logical_workers=4)
+
+    # Four steps, each the mean of four unit draws, add up to a spread of 1. Shared draws would give 2 or 4.
+    assert model.get_weights()[0].std() == pytest.approx(1.0, abs=0.15)
+
+
+def test_batch_norm_takes_one_update_a_step_and_none_from_an_empty_part(cases):
+    keras = cases.keras
+    model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(momentum=0.5)])
+    model.compile("sgd", "mse")
+    x = np.array([[1.0, 2.0], [3.0, 8.0], [5.0, 2.0]])
+
+    elastrain.fit(model, x, x, batch_size=8, verbose=0, logical_workers=4)
+
+    np.testing.assert_allclose(model.layers[0].moving_mean.numpy(), x.mean(axis=0) / 2, rtol=1e-6)
+    assert np.isfinite(np.concatenate(model.get_weights())).all()
