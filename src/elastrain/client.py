@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from elastrain import tracing
-from elastrain.errors import InvalidInputError, UnavailableError
+from elastrain.errors import InvalidInputError, PermissionDeniedError, UnavailableError
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
 from elastrain.rpc.connection import Connection, patiently
@@ -235,6 +235,20 @@ class Job:
         low, high = read_workers(Value(str(workers), "workers"))
         request = job_service_pb2.ResizeJobRequest(name=self._name, min_workers=low, max_workers=high)
         return job_status(self._client._call(self._stub.ResizeJob, request))
+
+    def run_again(self, workers: int | str) -> "Job":
+        """A new job of yours with the same files, settings and seed, at another size."""
+        from elastrain.job_file import read_workers
+        from elastrain.yaml_file import Value
+
+        original = self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
+        if original.user != self._client.whoami().name:
+            raise PermissionDeniedError(f"Job {self.id} belongs to {original.user}, and so do its files.")
+        request = job_service_pb2.CreateJobRequest(job=original, request_id=os.urandom(16).hex())
+        spec = request.job.spec
+        spec.min_workers, spec.max_workers = read_workers(Value(str(workers), "workers"))
+        del spec.after[:]
+        return Job(self._client, self._client._call(self._stub.CreateJob, request).id)
 
     def logs(self, *, follow: bool = False) -> Iterator[bytes]:
         """The job's output in chunks. `follow` goes on until the job ends."""

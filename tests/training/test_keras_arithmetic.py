@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def cases():
-    from tests.training import models
+    from tests.training.scripts import models
 
     return models
 
@@ -79,6 +79,13 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
         "own_train_step_as_a_function_with_plain_logs",
         "steps_per_epoch_and_initial_epoch",
         "early_stopping_and_plateau",
+        "shuffled_dataset_with_a_validation_dataset",
+        "dataset_of_unknown_length",
+        "repeated_dataset",
+        "padded_batches_of_text",
+        "py_dataset_that_changes_each_epoch",
+        "generator",
+        "grain_dataset",
     ],
 )
 def test_training_in_parts_agrees_with_keras(cases, name):
@@ -98,6 +105,7 @@ def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
         ("clipping_by_hand", "alters the gradients"),
         ("teacher_that_follows_the_update", "changes state"),
         ("metric_of_a_whole_batch", 'metric "spread"'),
+        ("generator_with_sparse_validation", "plain Keras"),
         ("stateful_recurrence", "fails on a part of a batch"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import elastrain
-from elastrain.cli import admin, demo, doctor, jobs, local, plan, serve, submit
+from elastrain.cli import admin, demo, doctor, jobs, local, plan, serve, submit, verify
 from elastrain.cli.output import say
 from elastrain.errors import ElastrainError, InvalidInputError
 
@@ -24,7 +24,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "Run jobs": [submit.submit, submit.run, jobs.wait, jobs.cancel, jobs.pause, jobs.resume, jobs.resize],
     "Look at jobs": [jobs.jobs, jobs.status, jobs.logs, jobs.outputs, jobs.events],
     "Run a cluster": [local.up, local.down, serve.join, admin.login, doctor.doctor],
-    "More": [plan.plan, demo.demo],
+    "More": [verify.verify, plan.plan, demo.demo],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

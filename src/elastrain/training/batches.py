@@ -1,18 +1,15 @@
-"""Batches as a function of a seed and a position, so that any worker can make any part of any batch."""
+"""A batch, and what training needs from wherever batches come from."""
 
 import hashlib
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-
-from elastrain.training import internals
-from elastrain.training.fit_call import FitCall, NotElastic
-from elastrain.training.seeds import derive
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 Leaves = list[NDArray[Any]]
 
@@ -24,6 +21,15 @@ class Layout:
     structure: Any
     specs: list[Any]
 
+    @classmethod
+    def of(cls, nested_specs: Any) -> Self:
+        """The number of rows is left open, so that one trace serves every part of every batch."""
+        specs = [
+            tf.TensorSpec((None, *s.shape[1:]) if s.shape.rank else s.shape, s.dtype)
+            for s in leaves_of(nested_specs)
+        ]
+        return cls(nested_specs, specs)
+
     def pack(self, leaves: Any) -> Any:
         remaining = iter(leaves)
         return keras.tree.map_structure(
@@ -31,69 +37,75 @@ class Layout:
         )
 
 
+def leaves_of(nested: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(nested) if leaf is not None]
+
+
 @dataclass(frozen=True)
 class Batch:
     arrays: Leaves
-    order: NDArray[np.int64]
-    """The rows of `arrays` that make up the batch."""
+    order: NDArray[np.int64] | None = None
+    """The rows of `arrays` that make up the batch. None: the arrays are the batch."""
 
     def __len__(self) -> int:
-        return len(self.order)
+        return len(self.arrays[0] if self.order is None else self.order)
 
-    def tensors(self, start: int, stop: int) -> list[Any]:
-        return [tf.constant(array.take(self.order[start:stop], axis=0)) for array in self.arrays]
+    @property
+    def has_rows(self) -> bool:
+        """Whether all of its arrays can be cut along the same first axis."""
+        return all(array.ndim and len(array) == len(self.arrays[0]) for array in self.arrays)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> Leaves:
+        if self.order is not None:
+            return [array.take(self.order[start:stop], axis=0) for array in self.arrays]
+        return self.arrays if stop is None else [array[start:stop] for array in self.arrays]
+
+    def tensors(self, start: int = 0, stop: int | None = None) -> list[Any]:
+        return [tf.constant(array) for array in self.rows(start, stop)]
+
+    def every(self, stride: int, at_most: int) -> "Batch":
+        order = np.arange(len(self)) if self.order is None else self.order
+        return Batch(self.arrays, order[::stride][:at_most])
 
 
-class ArrayBatches:
+class Batches(Protocol):
     """A round is one pass over the data."""
 
-    def __init__(self, call: FitCall) -> None:
-        if not internals.can_convert_arrays((call.x, call.y, call.sample_weight)):
-            raise NotElastic(f"its input is a {type(call.x).__name__.lstrip('_')}, not arrays")
-        structure = internals.checked_arrays(call.x, call.y, call.sample_weight, call.class_weight)
-        leaves = [leaf for leaf in keras.tree.flatten(structure) if leaf is not None]
-        if not all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves):
-            raise NotElastic("its input is ragged or sparse")
-        self._arrays = [np.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf.numpy() for leaf in leaves]
-        self._rows = len(self._arrays[0])
-        if not self._rows:
-            raise NotElastic("its input is empty")
-        steps = call.steps_per_epoch
-        self.batch_size = int(call.batch_size or (math.ceil(self._rows / steps) if steps else 32))
-        self.count = math.ceil(self._rows / self.batch_size)
-        self._shuffle = call.shuffle
-        self._order: tuple[tuple[int, int], NDArray[np.int64]] | None = None
-        specs = [tf.TensorSpec((None, *a.shape[1:]), tf.constant(a[:1]).dtype) for a in self._arrays]
-        self.layout = Layout(
-            keras.tree.map_structure(lambda leaf: None if leaf is None else 0, structure), specs
-        )
+    layout: Layout
+    count: int | None
+    """Batches in a round, if that is known."""
+    is_addressable: bool
+    """Whether any worker can make any batch. If not, the chief reads them in order and sends the rows."""
 
-    def batch(self, seed: int, round_number: int, index: int) -> Batch:
-        if self._order is None or self._order[0] != (seed, round_number):
-            self._order = (seed, round_number), self._order_of(derive(seed, "order", round_number))
-        return Batch(self._arrays, self._order[1][index * self.batch_size : (index + 1) * self.batch_size])
+    def batch(self, seed: int, round_number: int, index: int) -> Batch | None:
+        """None past the end of the round."""
+
+    def begin_epoch(self, seed: int) -> None: ...
+
+    def end_epoch(self, seed: int) -> None: ...
 
     def sample(self) -> Batch:
-        """A batch's worth of rows from all over the data, which may be sorted by class."""
-        return Batch(
-            self._arrays, np.linspace(0, self._rows - 1, min(self.batch_size, self._rows), dtype=np.int64)
-        )
+        """A batch to try the step on."""
 
-    def fingerprint(self) -> str:
-        hasher = hashlib.sha256(repr((self.batch_size, self._shuffle)).encode())
-        for array in self._arrays:
-            hasher.update(repr((array.shape, array.dtype.name)).encode())
-            for start in range(0, self._rows, 1024):
-                rows = array[start : start + 1024]
-                hasher.update(repr(rows.tolist()).encode() if rows.dtype == object else rows.tobytes())
-        return hasher.hexdigest()
+    def fingerprint(self) -> str: ...
 
-    def _order_of(self, key: int) -> NDArray[np.int64]:
-        rows = np.arange(self._rows, dtype=np.int64)
-        if not self._shuffle:
-            return rows
-        # NumPy promises a fixed stream for a bit generator, but not for `permutation`.
-        draws = np.random.PCG64(key).random_raw(self._rows)
-        if self._shuffle == "batch":
-            return np.lexsort((draws, rows // self.batch_size))
-        return np.argsort(draws, kind="stable")
+
+def digest_of_arrays(arrays: Sequence[NDArray[Any]]) -> str:
+    hasher = hashlib.sha256()
+    for array in map(np.atleast_1d, arrays):
+        hasher.update(repr((array.shape, array.dtype.name)).encode())
+        for start in range(0, len(array), 1024):
+            rows = array[start : start + 1024]
+            hasher.update(repr(rows.tolist()).encode() if rows.dtype == object else rows.tobytes())
+    return hasher.hexdigest()
+
+
+def serialize(arrays: Leaves) -> tuple[bytes, list[int]]:
+    pieces = [tf.make_tensor_proto(array).SerializeToString() for array in arrays]
+    return b"".join(pieces), [len(piece) for piece in pieces]
+
+
+def deserialize(payload: bytearray, sizes: Sequence[int]) -> Leaves:
+    ends = np.cumsum(sizes)
+    pieces = (memoryview(payload)[end - size : end] for size, end in zip(sizes, ends, strict=True))
+    return [tf.make_ndarray(TensorProto.FromString(bytes(piece))) for piece in pieces]

@@ -31,6 +31,10 @@ class Entry:
     callbacks: list[dict[str, Any]]
     values: Any
     """The last step's logs, and the state of Python's and NumPy's generators."""
+    reads: list[list[Any]]
+    """What was read from inputs that can only be read in order."""
+    last_batch: str
+    """The digest of the last of those batches."""
     files: list[dict[str, Any]]
     arrays: list[str]
     """The digests that `callbacks` and `values` name."""
@@ -100,6 +104,8 @@ def capture(
         variables="",
         callbacks=callbacks,
         values=values,
+        reads=list(prepared.reads.entries),
+        last_batch=prepared.reads.digest_of_last_batch(),
         files=file_entries,
         arrays=sorted(arrays),
     )

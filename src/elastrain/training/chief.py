@@ -37,7 +37,7 @@ class Chief:
         self._unjournalled = ""
         """Why the journal has a gap, which no newcomer and no resumed job could cross."""
 
-    def fit(self, call: FitCall, plain_fit: Callable[[], Any]) -> Any:
+    def fit(self, call: FitCall, keras_fit: Callable[..., Any]) -> Any:
         index, self._calls = self._calls, self._calls + 1
         entry = self._resumed[index] if index < len(self._resumed) else None
         try:
@@ -52,7 +52,7 @@ class Chief:
             else:
                 return self._fit_prepared(index, prepared, entry)
             self._unjournalled = self._unjournalled or f"fit call {index + 1} was plain Keras"
-            return self._fit_plain(index, call.model, reason, plain_fit)
+            return self._fit_plain(index, call, reason, keras_fit)
         except BaseException:
             self._unjournalled = self._unjournalled or f"fit call {index + 1} ended in an exception"
             raise
@@ -64,6 +64,9 @@ class Chief:
         if entry:
             if differing := what_differs(entry, prepared):
                 raise _cannot_resume(index, differing)
+            prepared.reads.repeat(entry.reads, seed)
+            if prepared.exact and prepared.reads.digest_of_last_batch() != entry.last_batch:
+                raise _cannot_resume(index, "batches")
             self._journal.restore(entry, prepared, loop)
         if entry and entry.finished:
             self._progress.end_fit(loop, weights_sha256(model))
@@ -130,12 +133,12 @@ class Chief:
         if stop.received:
             self._exit_when_saved()
 
-    def _fit_plain(self, index: int, model: Any, reason: str, plain_fit: Callable[[], Any]) -> Any:
+    def _fit_plain(self, index: int, call: FitCall, reason: str, keras_fit: Callable[..., Any]) -> Any:
         _say(reason)
         self._progress.begin_fit(index, resumable=False, reason=reason)
         self._reporter.nudge()
-        history = plain_fit()
-        self._progress.weights_sha256 = weights_sha256(model)
+        history = call.hand_to(keras_fit)
+        self._progress.weights_sha256 = weights_sha256(call.model)
         self._reporter.flush(_FLUSH_SECONDS)
         return history
 

@@ -1,7 +1,8 @@
 """The arguments of one call to `fit`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import keras
 
@@ -13,37 +14,40 @@ class NotElastic(Exception):
 
 
 @dataclass
-class FitCall:
-    model: Any
+class Input:
     x: Any
     y: Any
-    batch_size: int | None
-    epochs: int
-    verbose: Any
-    callbacks: Any
-    validation_split: float
-    validation_data: Any
-    shuffle: Any
-    class_weight: Any
     sample_weight: Any
-    initial_epoch: int
-    steps_per_epoch: int | None
-    validation_steps: int | None
-    validation_batch_size: int | None
-    validation_freq: Any
+    batch_size: int | None
+    steps: int | None
+    class_weight: Any = None
+    shuffle: Any = False
 
-    @classmethod
-    def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+
+class FitCall:
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises what Keras would for a wrong call."""
         bound = internals.FIT_SIGNATURE.bind(model, *args, **kwargs)
         bound.apply_defaults()
-        call = cls(*bound.arguments.values())
         internals.require_compiled(model)
-        if call.validation_split and call.validation_data is None:
-            (call.x, call.y, call.sample_weight), call.validation_data = internals.train_validation_split(
-                (call.x, call.y, call.sample_weight), validation_split=call.validation_split
-            )
-        return call
+        given = self._given = {name: value for name, value in bound.arguments.items() if name != "self"}
+        self.model = model
+        self.epochs: int = given["epochs"]
+        self.initial_epoch: int = given["initial_epoch"]
+        self.verbose, self.callbacks = given["verbose"], given["callbacks"]
+        self.validation_freq = given["validation_freq"]
+
+        data, validation = (given["x"], given["y"], given["sample_weight"]), given["validation_data"]
+        if given["validation_split"] and validation is None:
+            data, validation = internals.train_validation_split(data, given["validation_split"])
+        self.training = Input(
+            *data, given["batch_size"], given["steps_per_epoch"], given["class_weight"], given["shuffle"]
+        )
+        self.validation: Input | None = None
+        if validation is not None:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation)
+            size = given["validation_batch_size"] or given["batch_size"]
+            self.validation = Input(x, y, sample_weight, size, given["validation_steps"])
 
     def require_elastic(self) -> None:
         if self.model.run_eagerly:
@@ -54,3 +58,10 @@ class FitCall:
             raise NotElastic("the model uses a tf.distribute strategy")
         if keras.config.max_epochs() or keras.config.max_steps_per_epoch():
             raise NotElastic("Keras is set to cut epochs or steps short")
+
+    def hand_to(self, keras_fit: Callable[..., Any]) -> Any:
+        """With the inputs as they are now: a look at a generator takes batches out of it."""
+        inputs = {"x": self.training.x, "y": self.training.y, "sample_weight": self.training.sample_weight}
+        if self.validation:
+            inputs["validation_data"] = self.validation.x, self.validation.y, self.validation.sample_weight
+        return keras_fit(self.model, **self._given | inputs)

@@ -1,16 +1,26 @@
 """Keras's own loop over epochs, batches and callbacks, made so that it can begin at any step."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from elastrain.training import internals
+from elastrain.training.batches import Batch
 from elastrain.training.callback_state import CallbackState
-from elastrain.training.preparation import Prepared
+from elastrain.training.preparation import Prepared, Validation
 from elastrain.training.team import Team
+
+_NEVER_ASSIGN = (
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.TerminateOnNaN,
+)
+_TRAINING_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 
 
 @dataclass
@@ -31,8 +41,8 @@ class Position:
 class FitLoop:
     def __init__(self, prepared: Prepared) -> None:
         self._call, self._model = prepared.call, prepared.call.model
-        self._batches_in_round = prepared.batches.count
-        self._steps_in_epoch = self._call.steps_per_epoch or self._batches_in_round
+        self._batches, self._validation = prepared.batches, prepared.validation
+        self._steps_in_epoch = self._call.training.steps or self._batches.count
         self.position = Position(epoch=self._call.initial_epoch)
         self.logs: Any = {}
         self.callbacks = self._call.callbacks
@@ -48,20 +58,20 @@ class FitLoop:
             )
         internals.make_synchronous(self.callbacks)
         self.callback_state = CallbackState(self.callbacks.callbacks)
-        harmless = (
-            keras.callbacks.ProgbarLogger,
-            keras.callbacks.ModelCheckpoint,
-            keras.callbacks.TerminateOnNaN,
-        )
+        others = [each for each in self.callbacks.callbacks if type(each) not in _NEVER_ASSIGN]
         self._may_edit_each_step = any(
-            internals.has_batch_hooks(each) for each in self.callbacks.callbacks if type(each) not in harmless
+            internals.overrides_any(each, *_TRAINING_BATCH_HOOKS) for each in others
+        )
+        self._may_edit_in_validation = any(
+            internals.overrides_any(each, *_TEST_BATCH_HOOKS) for each in others
         )
 
     @property
-    def steps_left(self) -> int:
-        """At most: a callback can stop early."""
-        steps = min(self._steps_in_epoch, self._batches_in_round)
-        return max((self._call.epochs - self.position.epoch) * steps - self.position.batch, 0)
+    def steps_left(self) -> int | None:
+        """At most: a callback can stop early. None while the length of an epoch is unknown."""
+        if self._steps_in_epoch is None:
+            return None
+        return max((self._call.epochs - self.position.epoch) * self._steps_in_epoch - self.position.batch, 0)
 
     def begin(self) -> None:
         self._model.stop_training = False
@@ -82,12 +92,14 @@ class FitLoop:
             if position.batch == 0:
                 model.reset_metrics()
                 self.callbacks.on_epoch_begin(position.epoch)
+                self._batches.begin_epoch(team.seed)
             self._run_epoch(team, after_step)
+            self._batches.end_epoch(team.seed)
             team.watch_for_edits()
-            epoch_logs = internals.epoch_logs(model, self.logs) | self._validate()
+            epoch_logs = internals.epoch_logs(model, self.logs) | self._validate(team)
             self.callbacks.on_epoch_end(position.epoch, epoch_logs)
             position.epoch, position.batch = position.epoch + 1, 0
-            if position.index == self._batches_in_round:
+            if position.index == self._batches.count:
                 position.round, position.index = position.round + 1, 0
             if model.stop_training:
                 break
@@ -98,12 +110,15 @@ class FitLoop:
 
     def _run_epoch(self, team: Team, after_step: Callable[[], None]) -> None:
         position = self.position
-        while position.batch < self._steps_in_epoch:
-            if position.index == self._batches_in_round:
-                warnings.warn("Your input ran out of data; interrupting this epoch.", stacklevel=1)
+        while self._steps_in_epoch is None or position.batch < self._steps_in_epoch:
+            batch = self._batches.batch(team.seed, position.round, position.index)
+            if batch is None:
+                if self._call.training.steps:
+                    warnings.warn("Your input ran out of data; interrupting this epoch.", stacklevel=1)
+                position.round, position.index = position.round + 1, 0
                 return
             self.callbacks.on_train_batch_begin(position.batch)
-            self.logs = team.step(position.step, position.round, position.index)
+            self.logs = team.step(batch, position.step, position.round, position.index)
             position.step, position.batch, position.index = (
                 position.step + 1,
                 position.batch + 1,
@@ -116,20 +131,33 @@ class FitLoop:
                 return
             after_step()
 
-    def _validate(self) -> dict[str, Any]:
-        call = self._call
-        if call.validation_data is None or not internals.should_evaluate(
-            self._model, self.position.epoch, call.validation_freq
-        ):
+    def _validate(self, team: Team) -> dict[str, Any]:
+        model, validation, epoch = self._model, self._validation, self.position.epoch
+        if validation is None or not internals.should_evaluate(model, epoch, self._call.validation_freq):
             return {}
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(call.validation_data)
-        logs = self._model.evaluate(
-            x=x,
-            y=y,
-            sample_weight=sample_weight,
-            batch_size=call.validation_batch_size or call.batch_size,
-            steps=call.validation_steps,
-            callbacks=self.callbacks,
-            return_dict=True,
-        )
+        model.stop_evaluating = False
+        self.callbacks.on_test_begin()
+        model.reset_metrics()
+        validation.batches.begin_epoch(team.seed)
+        batches = self._validation_batches(validation, team.seed)
+        spread = validation.step.can_be_spread and not self._may_edit_in_validation
+        work: Iterator[Any] = team.measure(validation.step, batches) if spread else batches
+        logs = {}
+        for index, item in enumerate(work):
+            self.callbacks.on_test_batch_begin(index)
+            logs = validation.step.add(item) if spread else validation.step.run(item)
+            self.callbacks.on_test_batch_end(index, logs)
+            if model.stop_evaluating:
+                break
+        validation.batches.end_epoch(team.seed)
+        logs = internals.pythonify_logs(internals.epoch_logs(model, logs))
+        self.callbacks.on_test_end(logs)
         return {f"val_{name}": value for name, value in logs.items()}
+
+    def _validation_batches(self, validation: Validation, seed: int) -> Iterator[Batch]:
+        assert self._call.validation is not None
+        limit = self._call.validation.steps or validation.batches.count
+        for index in range(limit) if limit else itertools.count():
+            if (batch := validation.batches.batch(seed, self.position.epoch, index)) is None:
+                return
+            yield batch

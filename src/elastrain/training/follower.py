@@ -37,7 +37,7 @@ class Follower:
         self._journal = Journal(connection, settings.job_id, folder)
         self._calls = 0
 
-    def fit(self, call: FitCall, plain_fit: Callable[[], Any]) -> Any:
+    def fit(self, call: FitCall, keras_fit: Callable[..., Any]) -> Any:
         """Returns only once the chief is in a later call, so the code after the last one never runs here."""
         index, self._calls = self._calls, self._calls + 1
         try:

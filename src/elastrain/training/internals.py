@@ -11,13 +11,15 @@ import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.losses import loss as loss_module
+from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.utils import is_default
+from keras.src.utils.python_utils import pythonify_logs
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, config
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
-__all__ = ["gen_random_ops", "gen_stateless_random_ops_v2", "loss_module"]
+__all__ = ["gen_random_ops", "gen_stateless_random_ops_v2", "loss_module", "pythonify_logs"]
 
 FIT_SIGNATURE = inspect.signature(Trainer.fit)
 
@@ -55,8 +57,8 @@ def require_compiled(model: Any) -> None:
     model._assert_compile_called("fit")
 
 
-def has_own_train_step(model: Any) -> bool:
-    return getattr(model.train_step, "__func__", None) is not Trainer.train_step
+def has_own_step(model: Any, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is not getattr(Trainer, name)
 
 
 def build_symbolically(model: Any, batch: Any) -> None:
@@ -84,8 +86,7 @@ def make_synchronous(callbacks: Any) -> None:
     callbacks._async_train = callbacks._async_test = False
 
 
-def has_batch_hooks(callback: Any) -> bool:
-    hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+def overrides_any(callback: Any, *hooks: str) -> bool:
     return not all(is_default(getattr(callback, hook)) for hook in hooks)
 
 
@@ -100,6 +101,21 @@ def checked_arrays(x: Any, y: Any, sample_weight: Any, class_weight: Any) -> Any
     """`(x, y, sample_weight)` as Keras's own pipeline would slice them: checked, cast, and in tuples."""
     adapter = array_data_adapter.ArrayDataAdapter(x, y, sample_weight, class_weight=class_weight)
     return keras.tree.lists_to_tuples(array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"))
+
+
+def adapter_for(given: Any, in_parallel: bool) -> Any:
+    """Keras's own reader of an input. `fit` takes one in place of the input."""
+    shuffle = given.shuffle and isinstance(given.x, keras.utils.PyDataset)  # the others only warn of it
+    adapter = data_adapters.get_data_adapter(
+        given.x, given.y, given.sample_weight, given.batch_size, given.steps, shuffle, given.class_weight
+    )
+    if not in_parallel and isinstance(adapter, data_adapters.PyDatasetAdapter):
+        adapter.enqueuer = None  # its threads would draw from the global generators in any order
+    return adapter
+
+
+def is_repeatable(adapter: Any) -> bool:
+    return not isinstance(adapter, data_adapters.TorchDataLoaderAdapter)
 
 
 # Graphs

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from elastrain.training.batches import Batch, deserialize
 from elastrain.training.channel import Channel, Message, readable
 from elastrain.training.gloo_engine import GlooEngine, LinkError
 from elastrain.training.lobby import silence_seconds
@@ -28,7 +29,10 @@ class _Interrupted(Exception):
 
 def warm_up(prepared: Prepared, code: SplitStep) -> None:
     """A graph's first run is slow, so it comes before the pause. The chief's state then replaces ours."""
-    subtrees, reports = code.compute(prepared.batches.sample(), 0, 0, code.parts, 0)
+    sample = prepared.batches.sample()
+    subtrees, reports = code.compute(
+        sample, 0, 0, code.totals(sample, code.spans(len(sample))), code.parts, 0
+    )
     code.commit(subtrees[0], reports[0])
 
 
@@ -56,6 +60,8 @@ class Membership:
                         self._regroup(command)
                     elif command.kind == "step":
                         self._step(command)
+                    elif command.kind == "measure":
+                        self._measure(command)
                 except _Interrupted as interruption:
                     command = interruption.command
                     continue
@@ -84,21 +90,41 @@ class Membership:
             self._receive_state(self._engine, self._prepared.shared.everything)
 
     def _step(self, command: Message) -> None:
-        engine, fields, code = self._engine, command.fields, self._code
-        if engine is None:
-            raise LinkError("not connected")
-        self._computing = True
-        try:
-            self._receive_state(engine, fields["edits"])
-            batch = self._prepared.batches.batch(fields["seed"], fields["round"], fields["index"])
-            subtrees, reports = code.compute(batch, fields["seed"], fields["step"], engine.size, engine.rank)
-        finally:
-            self._computing = False
-        self._say("computed", reports.tobytes(), parts=len(reports), leaving=self._was_warned())
+        fields, code = command.fields, self._code
+        with self._computing_with(fields["edits"]) as engine:
+            if self._prepared.batches.is_addressable:
+                batch = self._prepared.batches.batch(fields["seed"], fields["round"], fields["index"])
+                assert batch is not None
+            else:
+                own_rows = deserialize(command.payload, fields["sizes"])
+                batch = Batch(own_rows, np.arange(fields["rows"]) - fields["first_row"])
+            totals = np.array(fields["totals"])
+            subtrees, reports = code.compute(
+                batch, fields["seed"], fields["step"], totals, engine.size, engine.rank
+            )
+        self._say("computed", reports.tobytes(), leaving=self._was_warned())
         self._next_step = fields["step"]
         self._expect("reduce")
         code.commit(finish_sum(code.parts, subtrees, engine), np.zeros(code.report_length))
         self._next_step = fields["step"] + 1
+
+    def _measure(self, command: Message) -> None:
+        assert self._prepared.validation is not None
+        with self._computing_with(command.fields["edits"]):
+            arrays = deserialize(command.payload, command.fields["sizes"])
+            measured = self._prepared.validation.step.measure(Batch(arrays)).tobytes() if arrays else b""
+        self._say("computed", measured, leaving=self._was_warned())
+
+    @contextlib.contextmanager
+    def _computing_with(self, edits: list[int]) -> Iterator[GlooEngine]:
+        if self._engine is None:
+            raise LinkError("not connected")
+        self._computing = True
+        try:
+            self._receive_state(self._engine, edits)
+            yield self._engine
+        finally:
+            self._computing = False
 
     def _receive_state(self, engine: GlooEngine, indexes: Iterable[int]) -> None:
         data = np.empty(self._prepared.shared.size_bytes(indexes), np.uint8)

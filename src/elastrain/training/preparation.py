@@ -11,11 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from elastrain.training import graphs, internals
-from elastrain.training.batches import ArrayBatches
-from elastrain.training.fit_call import FitCall, NotElastic
+from elastrain.training.array_batches import ArrayBatches
+from elastrain.training.batches import Batch, Batches, Layout
+from elastrain.training.fit_call import FitCall, Input, NotElastic
 from elastrain.training.interception import Unsplittable
 from elastrain.training.probe import probe
 from elastrain.training.split_step import SplitStep
+from elastrain.training.streamed_batches import ReadLog, StreamedBatches
+from elastrain.training.validation_step import ValidationStep
 from elastrain.training.variables import Variables, distinct, optimizer_variables
 from elastrain.training.whole_step import WholeStep
 
@@ -23,10 +26,19 @@ _KERNEL_CHOOSING_FLAGS = ("avx", "amx", "fma", "f16c", "sse4", "sve", "asimd", "
 
 
 @dataclass(frozen=True)
+class Validation:
+    batches: Batches
+    step: ValidationStep
+
+
+@dataclass(frozen=True)
 class Prepared:
     call: FitCall
-    batches: ArrayBatches
+    batches: Batches
     step: SplitStep | WholeStep
+    validation: Validation | None
+    reads: ReadLog
+    exact: bool
     shared: Variables
     """What all workers must agree on."""
     saved: Variables
@@ -38,40 +50,61 @@ class Prepared:
 def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
     """Raises NotElastic."""
     call.require_elastic()
-    model, batches = call.model, ArrayBatches(call)
+    model, reads = call.model, ReadLog()
+    batches = _batches_of(call.training, "training", reads, exact)
+    held_out = _batches_of(call.validation, "validation", reads, exact) if call.validation else None
+    sample = batches.sample()
     # XLA has no deterministic gradient for max pooling, and Keras turns it on wherever there is a GPU.
     jit_compile = bool(model.jit_compile) and not exact
-    if not internals.has_own_train_step(model):
+    if not internals.has_own_step(model, "train_step"):
         with contextlib.suppress(Exception):  # it only spares a second trace, which reports any real error
-            internals.build_symbolically(model, batches.layout.pack(batches.sample().tensors(0, 1)))
+            internals.build_symbolically(model, batches.layout.pack(sample.tensors()))
 
-    step: SplitStep | WholeStep | None = None
-    why = ""
-    if parts > 1:
-        try:
-            split = SplitStep(model, batches.layout, parts, jit_compile)
-            probe(model, split, batches.layout, batches.sample(), _variables_of(model, split)[1])
-            step = split
-        except Unsplittable as error:
-            why = str(error)
-        except Exception as error:
-            why = f"its step fails on a part of a batch ({_first_line(error)})"
+    split, why = _try_to_split(model, batches.layout, sample, parts, jit_compile) if parts > 1 else (None, "")
     try:
-        step = step or WholeStep(model, batches.layout, jit_compile)
+        step = split or WholeStep(model, batches.layout, jit_compile)
+        validation = None
+        if held_out:
+            validation = Validation(
+                held_out, ValidationStep(model, held_out.layout, jit_compile, bool(split))
+            )
     except NotElastic:
         raise
     except Exception as error:  # if it is the script's own mistake, plain Keras will now report it
         raise NotElastic(f"its step cannot be traced for any batch size ({_first_line(error)})") from None
 
-    shared, saved = _variables_of(model, step)
+    functions = step.functions + (validation.step.functions if validation else [])
+    shared, saved = _variables_of(model, functions)
     fingerprint = {
         "library versions": f"{tf.__version__} {keras.__version__} {np.__version__}" if exact else "",
         "instruction set": _instruction_set() if exact else "",
-        "data": batches.fingerprint(),
-        "model": f"{step.parts} {graphs.fingerprint_of(step.functions) if exact else ''} {len(saved.layout)}",
+        "data": " ".join(each.fingerprint() for each in (batches, held_out) if each),
+        "model": f"{step.parts} {graphs.fingerprint_of(functions) if exact else ''} {len(saved.layout)}",
     }
     reason = f"This fit call has one logical worker, because {why}." if why else ""
-    return Prepared(call, batches, step, shared, saved, reason, fingerprint)
+    return Prepared(call, batches, step, validation, reads, exact, shared, saved, reason, fingerprint)
+
+
+def _batches_of(given: Input, name: str, reads: ReadLog, exact: bool) -> Batches:
+    if internals.can_convert_arrays((given.x, given.y, given.sample_weight)):
+        return ArrayBatches(given)
+    return StreamedBatches(given, name, reads, exact)
+
+
+def _try_to_split(
+    model: Any, layout: Layout, sample: Batch, parts: int, jit_compile: bool
+) -> tuple[SplitStep | None, str]:
+    """The step, or why there is none."""
+    if not sample.has_rows:
+        return None, "the arrays of a batch differ in their first dimension"
+    try:
+        step = SplitStep(model, layout, parts, jit_compile)
+        probe(model, step, layout, sample, _variables_of(model, step.functions)[1])
+    except Unsplittable as error:
+        return None, str(error)
+    except Exception as error:
+        return None, f"its step fails on a part of a batch ({_first_line(error)})"
+    return step, ""
 
 
 def mismatch(one: dict[str, str], other: dict[str, str]) -> str:
@@ -79,11 +112,9 @@ def mismatch(one: dict[str, str], other: dict[str, str]) -> str:
     return " and ".join(name for name in one if one[name] != other.get(name))
 
 
-def _variables_of(model: Any, step: SplitStep | WholeStep) -> tuple[Variables, Variables]:
+def _variables_of(model: Any, functions: list[Any]) -> tuple[Variables, Variables]:
     """With those that only the step knows of, such as a loss's weight that a callback anneals."""
-    captured = [
-        variable for function in step.functions for variable in internals.captured_variables(function)[0]
-    ]
+    captured = [variable for function in functions for variable in internals.captured_variables(function)[0]]
     shared = distinct(
         [*model.variables, *optimizer_variables(model), *captured], without=model.metrics_variables
     )

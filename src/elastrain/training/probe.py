@@ -32,7 +32,7 @@ class _Whole:
 
 def probe(model: Any, step: SplitStep, layout: Layout, sample: Batch, variables: Variables) -> None:
     """Raises Unsplittable, or else tells `step` how its metrics and logs merge. The model is unchanged."""
-    batch = Batch(sample.arrays, sample.order[:: max(len(sample) // _ROWS, 1)][:_ROWS])
+    batch = sample.every(max(len(sample) // _ROWS, 1), _ROWS)
     cut = max(len(batch) // 3, 1)  # unlike sizes tell a mean over parts from a mean over rows
     spans = [(start, stop) for start, stop in [(0, cut), (cut, len(batch))] if start < stop]
     tolerance = 5e-2 if any("16" in str(layer.compute_dtype) for layer in _layers(model)) else 1e-3
@@ -46,9 +46,7 @@ def probe(model: Any, step: SplitStep, layout: Layout, sample: Batch, variables:
         if not _close(vector[len(whole.gradients) :], whole.state_change, tolerance):
             raise Unsplittable("its step changes state in a way that parts do not add up to")
         _learn_merging(step, reports, whole, tolerance)
-        _check_merged(
-            model, step, step.merge(reports, [stop - start for start, stop in spans]), whole, tolerance
-        )
+        _check_merged(model, step, step.merge(reports, spans), whole, tolerance)
     finally:
         variables.restore(before)
 

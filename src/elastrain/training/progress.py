@@ -66,7 +66,8 @@ class Progress:
                 weights_sha256=self.weights_sha256,
             )
             report.MergeFrom(self._fit)
-            report.last_step = report.step + (self._loop.steps_left if self._loop else 0)
+            steps_left = self._loop.steps_left if self._loop else 0
+            report.last_step = 0 if steps_left is None else report.step + steps_left
             for each in self._resizes[self._acknowledged :]:
                 resize = report.resizes.add(
                     from_workers=each.from_workers, to_workers=each.to_workers, step=each.step

@@ -70,14 +70,17 @@ class SplitStep:
 
     # Running
 
+    def spans(self, rows: int) -> list[tuple[int, int]]:
+        """Each part's rows."""
+        return [share_of(rows, self.parts, part) for part in range(self.parts)]
+
     def compute(
-        self, batch: Batch, seed: int, step: int, size: int, rank: int
+        self, batch: Batch, seed: int, step: int, totals: Vector, size: int, rank: int
     ) -> tuple[list[Vector], Vector]:
         """This worker's subtrees of the sum, and a report for each of its parts."""
         first, end = share_of(self.parts, size, rank)
         reports = np.zeros((end - first, self.report_length))
-        spans = [share_of(len(batch), self.parts, part) for part in range(self.parts)]
-        totals = self.totals(batch, spans)
+        spans = self.spans(len(batch))
 
         def vector_of(part: int) -> Vector:
             start, stop = spans[part]
@@ -95,14 +98,15 @@ class SplitStep:
         results, logs = internals.call_flat(self._commit, [tf.constant(total), tf.constant(report)])
         return {name: logs[name] if name in self.plain_logs else results[name] for name in logs}
 
-    def merge(self, reports: Vector, rows: Sequence[int]) -> Vector:
+    def merge(self, reports: Vector, spans: Sequence[tuple[int, int]]) -> Vector:
+        rows = [stop - start for start, stop in spans]
         shares = np.array(rows)[:, None] / sum(rows)
         with np.errstate(all="ignore"):
             merged: Vector = np.where(self.averaged, reports * shares, reports).sum(axis=0)
         return merged
 
     def totals(self, batch: Batch, spans: Sequence[tuple[int, int]]) -> Vector:
-        """Each worker finds the divisors of all parts itself, which costs little: they come from masks."""
+        """The chief finds the divisors of all parts, which costs little: they come from masks and weights."""
         if self._divisors is None:
             return np.empty(0)
         divisors = [

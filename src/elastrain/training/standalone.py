@@ -5,6 +5,8 @@ import random
 import warnings
 from typing import Any
 
+import keras
+
 from elastrain.errors import InvalidInputError
 from elastrain.training import fit_seeds, internals
 from elastrain.training.fit_call import FitCall, NotElastic
@@ -18,9 +20,10 @@ def fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logical_worke
         raise InvalidInputError(f"logical_workers: {logical_workers!r} is not a whole number of 1 or more.")
     if internals.global_seed() is None:  # deterministic kernels refuse to draw without one
         fit_seeds.reseed_after_fit(random.getrandbits(62))
+    call = FitCall(model, args, kwargs)
     with internals.deterministic_kernels() if exact else contextlib.nullcontext():
         try:
-            prepared = prepare(FitCall.of(model, args, kwargs), logical_workers, exact)
+            prepared = prepare(call, logical_workers, exact)
         except NotElastic as why:
             warnings.warn(f"This fit call is plain Keras, because {why}.", stacklevel=3)
         else:
@@ -33,4 +36,4 @@ def fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logical_worke
             history = loop.run(Team(prepared, seed), after_step=lambda: None)
             fit_seeds.reseed_after_fit(seed)
             return history
-    return model.fit(*args, **kwargs)
+    return call.hand_to(keras.Model.fit)

@@ -39,7 +39,7 @@ def fit(keras_fit: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs
             tracing.continued_span("worker", "fit", settings.traceparent, job=settings.job_id),
             internals.deterministic_kernels() if settings.exact else contextlib.nullcontext(),
         ):
-            return role.fit(FitCall.of(model, args, kwargs), plain_fit)
+            return role.fit(FitCall(model, args, kwargs), keras_fit)
     except Exception as error:
         if keras.config.is_traceback_filtering_enabled():
             error.__traceback__ = _users_frames(error.__traceback__)

@@ -10,23 +10,28 @@ copies its state to them, and does the step again. So a step is committed once, 
     step(position, edits)    ->                     then Gloo broadcasts what callbacks changed
                              <-    beat ... computed(reports, leaving)
     reduce                   ->                     then Gloo sums, and all commit
+    measure(batch, edits)    ->                     in validation
+                             <-    beat ... computed(metrics, leaving)
 """
 
 import contextlib
+import itertools
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastrain.training.batches import Batch, serialize
 from elastrain.training.channel import Message, readable
 from elastrain.training.gloo_engine import GlooEngine, LinkError
 from elastrain.training.lobby import Lobby, Member, silence_seconds
 from elastrain.training.preparation import Prepared
 from elastrain.training.split_step import SplitStep
-from elastrain.training.tree_sum import finish_sum, share_of
+from elastrain.training.tree_sum import Vector, finish_sum, share_of
+from elastrain.training.validation_step import ValidationStep
 from elastrain.training.variables import pack
 
 # Workers that are added or warned together come or go together, if they are this close.
@@ -51,11 +56,14 @@ class Team:
         on_regrouped: Callable[[list[int], Resized], None] = lambda member_ids, resized: None,
     ) -> None:
         """`on_regrouped` is called after a new generation's first commit."""
-        self._prepared, self._seed, self._lobby, self._on_regrouped = prepared, seed, lobby, on_regrouped
+        self._prepared, self._lobby, self._on_regrouped = prepared, lobby, on_regrouped
+        self.seed = seed
         self._engine: GlooEngine | None = None
         self._generation = 0
         self._committed_by = (0, 1)  # the generation and the size of the last commit
         self._broken = False
+        self._copy_is_due = False
+        """Some edits may not have reached the members."""
         self._before_callbacks: list[Any] | None = None
         self._durations: deque[float] = deque(maxlen=51)
         self.members: list[Member] = []
@@ -67,24 +75,29 @@ class Team:
         if self.members and self._before_callbacks is None:
             self._before_callbacks = self._prepared.shared.snapshot()
 
-    def step(self, step: int, round_number: int, index: int) -> Any:
-        batch, code = self._prepared.batches.batch(self._seed, round_number, index), self._prepared.step
+    def step(self, batch: Batch, step: int, round_number: int, index: int) -> Any:
+        code = self._prepared.step
         if not isinstance(code, SplitStep):
             return code.run(batch)
+        if not batch.has_rows:
+            raise ValueError("The arrays of a batch differ in their first dimension, so it cannot be split.")
         began, failures = time.monotonic(), 0
-        edits = self._take_edits()
+        edits, spans = self._take_edits(), code.spans(len(batch))
+        totals = code.totals(batch, spans)
+        command = {"seed": self.seed, "step": step, "round": round_number, "index": index, "edits": edits}
         while True:
             count = len(self.members)
             try:
-                if self._broken or self._change_is_due(began):
+                if self._broken or self._copy_is_due or self._change_is_due(began):
                     self._regroup(step, code.parts)
-                self._tell_all(
-                    "step", seed=self._seed, step=step, round=round_number, index=index, edits=edits
-                )
+                self._hand_out(batch, spans, command | {"totals": totals.tolist()})
                 self._send_state(edits)
-                subtrees, reports = code.compute(batch, self._seed, step, len(self.members) + 1, 0)
+                subtrees, reports = code.compute(batch, self.seed, step, totals, len(self.members) + 1, 0)
                 if self._engine is not None:
-                    reports = np.concatenate([reports, *self._await_reports(code.report_length)])
+                    replies = self._await_results()
+                    reports = np.concatenate(
+                        [reports, *(each.reshape(-1, code.report_length) for each in replies if each.size)]
+                    )
                     self._tell_all("reduce")
                     subtrees = [finish_sum(code.parts, subtrees, self._engine)]
                 break
@@ -94,12 +107,31 @@ class Team:
                 if failures > _MAX_UNEXPLAINED_FAILURES and self.members:
                     self._dismiss(self.members[-1], "decline", reason=f"its workers cannot connect ({error})")
                     failures = 0
-        rows = [
-            stop - start for start, stop in (share_of(len(batch), code.parts, p) for p in range(code.parts))
-        ]
-        logs = code.commit(subtrees[0], code.merge(reports, rows))
+        logs = code.commit(subtrees[0], code.merge(reports, spans))
         self._note_commit(step, time.monotonic() - began)
         return logs
+
+    def measure(self, code: ValidationStep, batches: Iterator[Batch]) -> Iterator[Vector]:
+        """What each validation batch adds to the metrics, in order. Members take whole batches in turn."""
+        edits = self._take_edits()
+        self.watch_for_edits()
+        while group := list(itertools.islice(batches, len(self.members) + 1)):
+            if self._broken or any(member.leaving_since for member in self.members):
+                self._copy_is_due |= bool(edits)
+                yield from map(code.measure, group)
+                continue
+            try:
+                for rank, member in enumerate(self.members, 1):
+                    payload, sizes = serialize(group[rank].rows() if rank < len(group) else [])
+                    self._tell(member, "measure", payload, sizes=sizes, edits=edits)
+                self._send_state(edits)
+                measured = [code.measure(group[0]), *self._await_results()][: len(group)]
+                edits = []
+            except LinkError:
+                self._engine, self._broken, self._copy_is_due = None, True, True
+                measured = [code.measure(batch) for batch in group]
+            yield from measured
+        self._copy_is_due |= bool(edits)
 
     def disband(self) -> None:
         self._engine = None
@@ -141,7 +173,7 @@ class Team:
             def swap_addresses(own: bytes) -> list[bytes]:
                 nonlocal copy
                 replies = self._await_all("address")
-                copy = any(reply.fields["step"] != step for reply in replies)
+                copy = self._copy_is_due or any(reply.fields["step"] != step for reply in replies)
                 addresses = [own, *(bytes(reply.payload) for reply in replies)]
                 self._tell_all("addresses", addresses=[address.hex() for address in addresses], copy=copy)
                 return addresses
@@ -149,19 +181,29 @@ class Team:
             self._engine = GlooEngine(0, size, self._lobby.host, swap_addresses, silence_seconds())
             if copy:
                 self._send_state(self._prepared.shared.everything)
-        self._broken = False
+        self._broken = self._copy_is_due = False
+
+    def _hand_out(self, batch: Batch, spans: list[tuple[int, int]], command: dict[str, Any]) -> None:
+        for rank, member in enumerate(self.members, 1):
+            if self._prepared.batches.is_addressable:
+                self._tell(member, "step", **command)
+            else:
+                first, end = share_of(len(spans), len(self.members) + 1, rank)
+                start, stop = spans[first][0], spans[end - 1][1]
+                payload, sizes = serialize(batch.rows(start, stop))
+                self._tell(member, "step", payload, sizes=sizes, rows=len(batch), first_row=start, **command)
 
     def _send_state(self, indexes: Iterable[int]) -> None:
         if self._engine is not None and indexes:
             values = self._prepared.shared.snapshot()
             self._engine.broadcast(pack(values[index] for index in indexes))
 
-    def _await_reports(self, length: int) -> list[Any]:
+    def _await_results(self) -> list[Vector]:
         replies = self._await_all("computed")
         for member, reply in zip(self.members, replies, strict=True):
             if reply.fields["leaving"] and not member.leaving_since:
                 member.leaving_since = time.monotonic()
-        return [np.frombuffer(reply.payload).reshape(reply.fields["parts"], length) for reply in replies]
+        return [np.frombuffer(reply.payload) for reply in replies]
 
     def _await_all(self, kind: str) -> list[Message]:
         """One reply from each member. A member that is computing beats, so a slow step is not silence."""
@@ -202,9 +244,9 @@ class Team:
         for member in self.members:
             self._tell(member, kind, **fields)
 
-    def _tell(self, member: Member, kind: str, **fields: Any) -> None:
+    def _tell(self, member: Member, kind: str, payload: bytes = b"", **fields: Any) -> None:
         try:
-            member.channel.send(kind, generation=self._generation, **fields)
+            member.channel.send(kind, payload, generation=self._generation, **fields)
         except LinkError:
             self._drop(member)
             raise

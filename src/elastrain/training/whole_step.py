@@ -22,4 +22,4 @@ class WholeStep:
                 raise NotElastic(f"its step uses {node.op}, whose state cannot be saved")
 
     def run(self, batch: Batch) -> Any:
-        return internals.call_flat(self._step, batch.tensors(0, len(batch)))
+        return internals.call_flat(self._step, batch.tensors())

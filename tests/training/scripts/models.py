@@ -93,8 +93,8 @@ def several_inputs_outputs_and_regularizers(rng):
     model = keras.Model(
         inputs, {"p": layers.Dense(1, name="p")(hidden), "q": layers.Dense(2, name="q")(hidden)}
     )
-    x = {"a": rng.normal(size=(21, 5)), "b": rng.normal(size=(21, 2))}
-    y = {"p": rng.normal(size=(21, 1)), "q": rng.normal(size=(21, 2))}
+    x = {"a": rng.normal(size=(24, 5)), "b": rng.normal(size=(24, 2))}
+    y = {"p": rng.normal(size=(24, 1)), "q": rng.normal(size=(24, 2))}
     return _compiled(model, {"p": "mse", "q": "mae"}, loss_weights={"p": 1.0, "q": 0.3}), {"x": x, "y": y}
 
 
@@ -180,6 +180,89 @@ def early_stopping_and_plateau(rng):
         keras.callbacks.ReduceLROnPlateau("loss", min_delta=1, patience=1),
     ]
     return _compiled(_dense()), _regression(rng) | {"callbacks": callbacks, "epochs": 9}
+
+
+def _dataset(rng, rows=21):
+    return tf.data.Dataset.from_tensor_slices(
+        tuple(a.astype("float32") for a in _regression(rng, rows).values())
+    )
+
+
+def shuffled_dataset_with_a_validation_dataset(rng):
+    dataset = _dataset(rng).map(lambda x, y: (2 * x, y)).cache().shuffle(21, seed=1).batch(8).prefetch(2)
+    return _compiled(_dense(), metrics=["mae"]), {"x": dataset, "validation_data": _dataset(rng, 17).batch(4)}
+
+
+def dataset_of_unknown_length(rng):
+    dataset = _dataset(rng, 40).filter(lambda x, y: x[0] > 0).batch(8)
+    return _compiled(_dense()), {"x": dataset, "epochs": 3, "class_weight": {0: 1.0, 1: 2.0}}
+
+
+def repeated_dataset(rng):
+    validation = {"validation_data": _dataset(rng).batch(4).repeat(), "validation_steps": 3}
+    return _compiled(_dense()), {"x": _dataset(rng).repeat().batch(8), "steps_per_epoch": 4, **validation}
+
+
+def padded_batches_of_text(rng):
+    texts = [" ".join(rng.choice(list("abcdef"), size=rng.integers(1, 7))) for _ in range(21)]
+    lookup = layers.StringLookup(vocabulary=list("abcdef"), mask_token="")
+    model = keras.Sequential(
+        [
+            keras.Input((None,), dtype="string"),
+            lookup,
+            layers.Embedding(8, 4, mask_zero=True),
+            layers.GRU(3),
+            layers.Dense(1),
+        ]
+    )
+    dataset = tf.data.Dataset.from_tensor_slices((texts, rng.normal(size=21).astype("float32")))
+    return _compiled(model), {"x": dataset.map(lambda text, y: (tf.strings.split(text), y)).padded_batch(8)}
+
+
+class Rolling(keras.utils.PyDataset):
+    def __init__(self, x, y):
+        super().__init__(workers=2)
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return self.x[8 * index : 8 * index + 8], self.y[8 * index : 8 * index + 8]
+
+    def on_epoch_end(self):
+        self.x, self.y = np.roll(self.x, 3, axis=0), np.roll(self.y, 3, axis=0)
+
+
+def py_dataset_that_changes_each_epoch(rng):
+    arguments = {
+        "x": Rolling(**_regression(rng)),
+        "validation_data": Rolling(**_regression(rng)),
+        "shuffle": True,
+    }
+    return _compiled(_dense()), arguments
+
+
+def _batches(rng):
+    while True:
+        yield tuple(_regression(rng, 8).values())
+
+
+def generator(rng):
+    return _compiled(_dense()), {"x": _batches(rng), "steps_per_epoch": 3}
+
+
+def grain_dataset(rng):
+    import grain
+
+    rows = list(zip(*_regression(rng).values(), strict=True))
+    return _compiled(_dense()), {"x": grain.MapDataset.source(rows).shuffle(1).batch(8)}
+
+
+def generator_with_sparse_validation(rng):
+    x, y = _regression(rng).values()
+    model = _compiled(keras.Sequential([layers.Dense(1)]))
+    return model, generator(rng)[1] | {"validation_data": (tf.sparse.from_dense(x.astype("float32")), y)}
 
 
 def dice_loss(rng):
