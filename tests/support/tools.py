@@ -10,9 +10,11 @@ SEARCH_PATH = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], "/u
 
 
 def require(program):
-    if found := shutil.which(program, path=SEARCH_PATH):
-        return found
-    (pytest.fail if os.getenv("CI") == "true" else pytest.skip)(f"needs {program}")
+    return shutil.which(program, path=SEARCH_PATH) or lacking(program)
+
+
+def lacking(what):
+    (pytest.fail if os.getenv("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def free_port():

@@ -1,14 +1,18 @@
 """The promise, with real processes: nothing that the cluster does changes a job's bits."""
 
 import hashlib
+import json
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from tests.support.cluster import log_of, succeeded, until
 from tests.support.gate import GatedJob
+from tests.support.tools import ROOT, SEARCH_PATH, lacking, require
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -177,3 +181,25 @@ def test_training_outlives_every_service_and_moves_between_nodes(machine, undist
     assert len(after.resizes) == 1
     assert result_of(gated, tmp_path / "outputs") == undisturbed
     assert log_of(gated.job).count("Epoch 3/4") == 1
+
+
+def test_two_hosts_with_no_shared_folder_train_through_a_cut_cable(undisturbed, tmp_path):
+    require("ip"), require("nsenter")
+    own_network = [require("unshare"), "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if subprocess.run([*own_network, "true"], capture_output=True).returncode:
+        lacking("permission to make a network namespace")
+
+    result = subprocess.run(
+        [*own_network, sys.executable, "-m", "tests.training.two_hosts", tmp_path],
+        cwd=ROOT,
+        env=os.environ | {"PATH": SEARCH_PATH},
+        capture_output=True,
+        text=True,
+    )
+
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == {
+        "sha256": undisturbed["sha256"],
+        "hosts": {"near": "10.77.0.1", "far": "10.77.0.2"},
+        "nodes": [["near", "far"]] * 2,
+    }

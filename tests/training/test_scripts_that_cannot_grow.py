@@ -23,6 +23,7 @@ def test_a_failed_script_shows_its_own_traceback_once(cluster):
     assert shown.count("Traceback") == shown.count("ValueError: the user's own mistake") == 1
     assert "in on_epoch_end" in shown
     assert "elastrain/training" not in shown
+    assert "sitecustomize" not in shown
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """One worker's life on this node, from fetching its files to reporting its end. Each has a thread."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -76,15 +77,28 @@ class Worker:
         return self.is_stale or self._must_stop or self._assignment.stop
 
     def _run(self) -> None:
-        try:
-            end = self._start() or self._watch()
+        with contextlib.suppress(_Detached):
+            end = self._live()
             if not self.is_stale:
-                if self._assignment.rank == 0 and self._tree.was_started:
-                    self._store_files(end)
                 self._report(pb.ReportWorkerRequest(exit=end))
             _remove(self._folder)
+
+    def _live(self) -> pb.WorkerExit:
+        try:
+            end = self._start() or self._watch()
+            if not self.is_stale and self._assignment.rank == 0 and self._tree.was_started:
+                self._store_files(end)
         except _Detached:
-            pass
+            raise
+        except Exception as error:  # without a report, the job would hold its devices for ever
+            if self._node.detaching.is_set():
+                raise _Detached from None
+            log.exception("Worker %s could not be looked after", self._assignment.worker_id)
+            while self._tree.is_alive():
+                self._tree.stop()
+                self._rest(_POLL_SECONDS)
+            return pb.WorkerExit(node_error=f"Its node failed to look after it: {error!r}.")
+        return end
 
     def _start(self) -> pb.WorkerExit | None:
         """None once the process exists."""

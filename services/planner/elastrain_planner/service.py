@@ -22,6 +22,7 @@ class Planner:
     def __init__(self, job_manager: Connection, vm_types: Sequence[VmType]) -> None:
         self._scheduling = SchedulingServiceStub(job_manager.channel)
         self._vm_types = vm_types
+        self._searching = asyncio.Semaphore(2)  # a search holds a thread for up to its time limit
         self._quoted: tuple[Task, ...] = ()
 
     async def PlanLeases(
@@ -34,7 +35,8 @@ class Planner:
 
             return plan_leases(request)
 
-        return await asyncio.to_thread(plan)
+        async with self._searching:
+            return await asyncio.to_thread(plan)
 
     def quote_queue(self) -> None:
         if not self._vm_types:

@@ -1,5 +1,6 @@
 """The command's entry point: its subcommands, and how errors become exit codes."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -49,6 +50,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name must print in any locale
     arguments, command = sys.argv[1:], None
     if arguments[:1] in (["submit"], ["run"]) and "--" in arguments:
         # The parser drops "--", and could then not tell a job file from a command.
@@ -64,4 +67,7 @@ def main() -> None:
         sys.exit(2)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        say(f"error: {error}")
         sys.exit(1)

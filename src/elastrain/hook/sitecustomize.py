@@ -63,9 +63,12 @@ def _take_over_fit(trainer_module: Any) -> None:
             from elastrain.training import takeover
         except ImportError as error:
             print(f"elastrain: this fit is plain Keras, on one worker: {error}", file=sys.stderr)
-        else:
+            return keras_fit(self, *args, **kwargs)
+        try:
             return takeover.fit(keras_fit, self, args, kwargs)
-        return keras_fit(self, *args, **kwargs)
+        except Exception as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave out this frame
+            raise
 
     import functools
 

@@ -30,7 +30,7 @@ class Augmenting(models.Rolling):
 def py_dataset_that_augments(rng):
     model, _ = models.nine_rows_in_batches_of_eight(rng)
     x, y = rng.normal(size=(21, 5)), rng.uniform(size=(21, 1))
-    draws_too = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: np.random.normal())
+    draws_too = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: np.random.normal())
     return model, {"x": Augmenting(x, y), "validation_data": Augmenting(x, y), "callbacks": [draws_too]}
 
 
