@@ -12,7 +12,7 @@ import elastrain
 twist = sys.argv[1] if len(sys.argv) > 1 else ""
 x, y = np.random.normal(size=(80, 5)), np.random.uniform(size=(80, 1))
 if twist == "unrepeatable-data":
-    x += os.getpid()
+    x[0, 0] = os.getpid() / 1e7
 if twist == "chief-only":
     assert elastrain.is_chief(), "only the chief gets this far"
 
