@@ -204,6 +204,7 @@ def test_listing_jobs_imports_nothing_heavy(cluster):
     assert "grpc" in imported
     assert not imported & {
         "numpy",
+        "pydantic",
         "tensorflow",
         "sqlalchemy",
         "opentelemetry",

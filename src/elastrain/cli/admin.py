@@ -13,8 +13,8 @@ from elastrain.units import format_size
 if TYPE_CHECKING:
     from elastrain.client import User
 
-nodes_app = typer.Typer()
-users_app = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
+nodes = typer.Typer()
+users = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
 Quota = Annotated[
@@ -23,8 +23,8 @@ Quota = Annotated[
 _WEIGHT_HELP = "Fair shares are in proportion to it."
 
 
-@nodes_app.callback(invoke_without_command=True)
-def nodes(context: typer.Context, as_json: JsonFlag = False) -> None:
+@nodes.callback(invoke_without_command=True)
+def list_nodes(context: typer.Context, as_json: JsonFlag = False) -> None:
     """List nodes, their devices, and who holds each."""
     if context.invoked_subcommand:
         return None
@@ -45,14 +45,14 @@ def nodes(context: typer.Context, as_json: JsonFlag = False) -> None:
     return print_table(["NODE", "STATE", "CPUS", "DEVICE", "TYPE", "MEMORY", "HELD BY"], rows)
 
 
-@nodes_app.command()
+@nodes.command()
 def token() -> None:
     """Print the token with which a machine joins."""
     with connect() as client:
         print(client.join_token())
 
 
-@users_app.command()
+@users.command()
 def add(
     name: Name,
     quota: Quota = None,
@@ -70,7 +70,7 @@ def add(
     return print(new_token)
 
 
-@users_app.command("list")
+@users.command("list")
 def list_users(as_json: JsonFlag = False) -> None:
     """List users."""
     with connect() as client:
@@ -78,7 +78,7 @@ def list_users(as_json: JsonFlag = False) -> None:
     return print_json(found) if as_json else _print_users(found)
 
 
-@users_app.command("set")
+@users.command("set")
 def set_user(
     name: Name,
     quota: Quota = None,
@@ -97,7 +97,7 @@ def set_user(
     return print_json(user) if as_json else _print_users([user])
 
 
-@users_app.command()
+@users.command()
 def revoke(name: Name, as_json: JsonFlag = False) -> None:
     """End a user's token. Their jobs go on."""
     with connect() as client:
@@ -133,7 +133,7 @@ def _quota(text: str | None) -> int | None:
     return int(text)
 
 
-def _print_users(users: "list[User]") -> None:
+def _print_users(found: "list[User]") -> None:
     rows = [
         [
             u.name,
@@ -141,6 +141,6 @@ def _print_users(users: "list[User]") -> None:
             f"{u.weight:g}",
             "revoked" if u.revoked else "admin" if u.admin else "user",
         ]
-        for u in users
+        for u in found
     ]
     print_table(["NAME", "QUOTA", "WEIGHT", "ROLE"], rows)

@@ -1,37 +1,54 @@
 """The command's entry point: its subcommands, and how errors become exit codes."""
 
+import atexit
+import gc
+import importlib
 import io
 import os
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import elastrain
-from elastrain.cli import admin, demo, doctor, jobs, local, plan, serve, submit, verify
 from elastrain.cli.output import say
 from elastrain.errors import ElastrainError, InvalidInputError
 
-app = typer.Typer(
-    help="A shared GPU cluster where Keras jobs grow and shrink, and end with the same bits.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Run jobs": [submit.submit, submit.run, jobs.wait, jobs.cancel, jobs.pause, jobs.resume, jobs.resize],
-    "Look at jobs": [jobs.jobs, jobs.status, jobs.logs, jobs.outputs, jobs.events],
-    "Run a cluster": [local.up, local.down, serve.join, admin.login, doctor.doctor],
-    "More": [verify.verify, plan.plan, demo.demo],
+# Each command, and the module that has a function or a Typer group of its name.
+_COMMANDS = {
+    "Run jobs": {
+        **dict.fromkeys(["submit", "run"], "submit"),
+        **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize"], "jobs"),
+    },
+    "Look at jobs": dict.fromkeys(["jobs", "status", "logs", "outputs", "events"], "jobs"),
+    "Run a cluster": {
+        **dict.fromkeys(["up", "down"], "local"),
+        **dict.fromkeys(["join", "serve"], "serve"),
+        **dict.fromkeys(["login", "nodes", "users"], "admin"),
+        "doctor": "doctor",
+    },
+    "More": {name: name for name in ["verify", "plan", "demo"]},
 }
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-for _name, _group in [("nodes", admin.nodes_app), ("users", admin.users_app), ("serve", serve.app)]:
-    app.add_typer(_group, name=_name, rich_help_panel="Run a cluster")
+
+
+def _build_app(asked_for: str) -> typer.Typer:
+    """With only the command that was asked for, if there is one: building the others would slow it down."""
+    app = typer.Typer(
+        help="A shared GPU cluster where Keras jobs grow and shrink, and end with the same bits.",
+        callback=_options,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    everything = [(panel, *command) for panel, commands in _COMMANDS.items() for command in commands.items()]
+    for panel, name, module_name in [each for each in everything if each[1] == asked_for] or everything:
+        command = getattr(importlib.import_module(f"elastrain.cli.{module_name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            app.command(rich_help_panel=panel)(command)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -40,7 +57,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
@@ -50,6 +66,9 @@ def _options(
 
 
 def main() -> None:
+    # Most commands live for a fifth of a second, and make little garbage but many objects by importing.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name must print in any locale
     arguments, command = sys.argv[1:], None
@@ -58,7 +77,7 @@ def main() -> None:
         cut = arguments.index("--")
         arguments, command = arguments[:cut], arguments[cut + 1 :]
     try:
-        app(arguments, prog_name="elastrain", obj=command)
+        _build_app(arguments[0] if arguments else "")(arguments, prog_name="elastrain", obj=command)
     except ElastrainError as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, InvalidInputError) else 1)

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,17 +51,20 @@ def console(*, stderr: bool = False) -> "Console":
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns. In a terminal that is too narrow, the last column wraps."""
-    import shutil
-    import textwrap
-
-    from rich.cells import cell_len
-
     cells = [list(header), *([plain(str(cell)).replace("\n", " ") for cell in row] for row in rows)]
-    widths = [max(cell_len(row[column]) for row in cells) + 2 for column in range(len(header) - 1)]
+    widths = [max(_width(row[column]) for row in cells) + 2 for column in range(len(header) - 1)]
     room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 0
     for *first, last in cells:
         start = "".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(first, widths, strict=True)
+            cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=True)
         )
         lines = textwrap.wrap(last, room) if room >= 20 else [last]
         print((start + ("\n" + " " * sum(widths)).join(lines)).rstrip())
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from elastrain.bus import Bus
     from elastrain_node_daemon.service import NodeOptions
 
-app = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
+serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
 
 DEFAULT_PORT = 7410
 NODE_TIMEOUT = "30s"
@@ -61,7 +61,7 @@ def cluster_folder() -> Path:
     return home() / "cluster"
 
 
-@app.command("job-manager")
+@serve.command("job-manager")
 def job_manager(
     listen: Listen = _JOB_MANAGER,
     nats: Nats = "",
@@ -76,7 +76,7 @@ def job_manager(
     _serve("job-manager", nats, lambda bus: running(cluster_folder(), listen, bus, timeout))
 
 
-@app.command("gpu-expander")
+@serve.command("gpu-expander")
 def gpu_expander(
     listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 1}",
     job_manager: JobManager = _JOB_MANAGER,
@@ -93,7 +93,7 @@ def gpu_expander(
     )
 
 
-@app.command("mem-controller")
+@serve.command("mem-controller")
 def mem_controller(
     listen: Listen = _MEM_CONTROLLER,
     job_manager: JobManager = _JOB_MANAGER,
@@ -107,7 +107,7 @@ def mem_controller(
     _serve("mem-controller", nats, lambda bus: running(listen, job_manager, token, bus, seconds))
 
 
-@app.command()
+@serve.command()
 def planner(
     listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 3}",
     job_manager: JobManager = _JOB_MANAGER,
@@ -122,7 +122,7 @@ def planner(
     _serve("planner", nats, lambda bus: running(listen, job_manager, token, bus, seconds, prices or []))
 
 
-@app.command()
+@serve.command()
 def node(
     job_manager: JobManager = _JOB_MANAGER,
     slots: Slots = None,
