@@ -19,6 +19,8 @@ from benchmarks.bench import MODELS, WORKLOAD, Commits, await_size, cluster, wai
 from elastrain import Client, Job
 
 WARM_UP_STEPS = 5
+FREQUENT_SECONDS = 4
+DEFAULT_INTERVAL_SECONDS = 30
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -57,6 +59,21 @@ def elastic(client: Client, model: str, steps: int, logical_workers: int) -> tup
     return one, two, commits.times()[0] - began
 
 
+def checkpoint_seconds(client: Client, model: str, steps: int) -> float:
+    """What one checkpoint adds: all time beyond the median step, with one due every few seconds."""
+    commits = Commits()
+    command = ["python", "train.py", model, str(commits.path)]
+    job = client.submit(
+        command, workdir=WORKLOAD, logical_workers=4, checkpoint_interval=f"{FREQUENT_SECONDS}s"
+    )
+    commits.await_more(job, WARM_UP_STEPS)
+    began = time.time()
+    wait_for(job, lambda: len(commits.times(began)) > steps and time.time() - began > 4 * FREQUENT_SECONDS)
+    gaps = commits.gaps(began)
+    job.cancel()
+    return (sum(gaps) - len(gaps) * statistics.median(gaps)) / (sum(gaps) / FREQUENT_SECONDS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -68,6 +85,7 @@ def main() -> None:
     with cluster(slots=2) as client:
         plain, plain_start = plain_fit(args.model, args.steps)
         one, two, start = elastic(client, args.model, args.steps, logical_workers=4)
+        checkpoint = checkpoint_seconds(client, args.model, args.steps)
         strategy = mirrored(client, args.model, args.steps)
 
     print(f"{args.model}, on CPU slots, with 4 logical workers; median steps of {args.steps}")
@@ -78,6 +96,8 @@ def main() -> None:
         ("to first step / plain fit", start, plain_start),
     ]:
         print(f"  {name:<28} {ours * 1000:7.0f} ms / {baseline * 1000:5.0f} ms = {ours / baseline:.2f}")
+    share = checkpoint / DEFAULT_INTERVAL_SECONDS
+    print(f"  a checkpoint adds {checkpoint * 1000:.0f} ms: {share:.1%} at the default interval")
 
 
 if __name__ == "__main__":

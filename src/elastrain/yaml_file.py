@@ -80,6 +80,8 @@ def read_yaml(path: Path) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            hint += " The file has no-break spaces, as from a web page. Replace them with plain ones."
         raise InvalidInputError(f"{path}:{line}: this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InvalidInputError(f"{path} is not a text file.") from None

@@ -104,6 +104,7 @@ def test_the_working_directory_is_relative_to_the_file(tmp_path):
         ("after: [first]", "not a job id"),
         ("workdir: nowhere", "is not a folder"),
         ("command: again", "given twice"),
+        ("workers:\xa02\nseed: 1", "no-break spaces"),
         ("env:\n\tA: 1", "Indent with spaces"),
         ('name: "two\\nlines"', "use one line"),
         ("env: " + "[" * 5000, "nests deeper"),

@@ -76,3 +76,15 @@ def test_unpacking_never_leaves_its_folder(cluster, tmp_path, entries):
         blobs.unpack([FolderEntry(**entry) for entry in entries], tmp_path / "root")
 
     assert not (tmp_path / "escaped").exists()
+
+
+def test_a_damaged_blob_is_refused_and_can_be_sent_again(cluster):
+    blobs, content = Blobs(cluster.admin._connection, "users/me"), b"precious"
+    blobs.send({digest_of(content): content})
+    (cluster.home / "cluster/blobs/users/admin" / digest_of(content)).write_bytes(b"precions")
+
+    with pytest.raises(elastrain.ElastrainError, match="damaged"):
+        blobs.read(digest_of(content))
+    blobs.send({digest_of(content): content})
+
+    assert blobs.read(digest_of(content)) == content

@@ -82,6 +82,9 @@ class ProcessTree:
         if ended := self._read("exit.json"):
             return WorkerExit(code=ended["code"], stopped=ended["stopped"])
         self._kill_orphans()
+        lock = self._folder / "keeper.lock"
+        if complaint := lock.read_text(errors="replace").strip() if lock.exists() else "":
+            return WorkerExit(node_error=f"Its keeper on the node failed: {complaint.splitlines()[-1]}")
         return WorkerExit(lost=True)
 
     def _kill_orphans(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from elastrain.errors import ElastrainError, PermissionDeniedError
-from elastrain.files.transfer import chunks_of
 from elastrain.v1 import blob_service_pb2 as pb
 from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
@@ -51,11 +50,9 @@ class BlobApi:
     ) -> AsyncIterator[pb.ReadBlobsResponse]:
         parent = await self._open(request.parent, caller, writing=False)
         for digest in request.digests:
-            self._blobs.require(parent, [digest])
-            with self._blobs.path(parent, digest).open("rb") as file:
-                chunks = chunks_of(digest, file)
-                while chunk := await asyncio.to_thread(next, chunks, None):
-                    yield pb.ReadBlobsResponse(chunk=chunk)
+            chunks = self._blobs.chunks(parent, digest)
+            while chunk := await asyncio.to_thread(next, chunks, None):
+                yield pb.ReadBlobsResponse(chunk=chunk)
 
     async def _open(self, parent: str, caller: Caller, *, writing: bool) -> str:
         allowed = await self._database.read(lambda tx: _allowed_parent(tx, parent, caller, writing))

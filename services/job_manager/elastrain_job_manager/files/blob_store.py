@@ -5,10 +5,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from elastrain.errors import InvalidInputError, NotFoundError
+from elastrain.files.transfer import chunks_of
+from elastrain.v1.blob_service_pb2 import BlobChunk
 from elastrain.v1.folder_pb2 import Folder, FolderEntry
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -40,9 +44,18 @@ class BlobStore:
         for digest in digests:
             self.path(parent, digest).unlink(missing_ok=True)
 
-    def entries(self, parent: str, digest: str) -> Sequence[FolderEntry]:
-        from google.protobuf.message import DecodeError
+    def chunks(self, parent: str, digest: str) -> Iterator[BlobChunk]:
+        """A blob that turns out to be damaged is set aside, so that it can be sent again."""
+        self.require(parent, [digest])
+        path, hasher = self.path(parent, digest), hashlib.sha256()
+        with path.open("rb") as file:
+            for chunk in chunks_of(digest, file):
+                hasher.update(chunk.data)
+                if chunk.last and hasher.hexdigest() != digest:
+                    path.replace(path.with_suffix(".damaged"))
+                yield chunk
 
+    def entries(self, parent: str, digest: str) -> Sequence[FolderEntry]:
         self.require(parent, [digest])
         try:
             if self.path(parent, digest).stat().st_size <= _MAX_FOLDER_BYTES:
