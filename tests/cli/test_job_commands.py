@@ -83,6 +83,26 @@ def test_outputs_are_what_the_job_made_or_changed(cluster, tmp_path):
     assert sizes == {"changed": 3, "empty/big": 5000000, "result": 2}
 
 
+def test_outputs_of_every_start_are_kept_and_a_link_between_folders_becomes_its_file(cluster, tmp_path):
+    job = cluster.submit(
+        'if mkdir "$ELASTRAIN_CHECKPOINT_DIR/begun"; then echo 1 > first; exit 1; fi; '
+        'echo 2 > second; ln -s "$PWD/second" "$ELASTRAIN_OUTPUT_DIR/best"',
+        retries=1,
+    )
+    assert job.wait().state == "succeeded"
+    files = {path.name: path.read_text() for path in job.download_outputs(tmp_path / "out")}
+    assert files == {"first": "1\n", "second": "2\n", "best": "2\n"}
+
+
+def test_run_saves_the_outputs_elsewhere_if_their_folder_cannot_be_written(cluster, tmp_path):
+    (tmp_path / "taken").touch()
+    result = cluster.cli(
+        "run", "--outputs", tmp_path / "taken", "--", "touch", "made", env={"TMPDIR": str(tmp_path)}
+    )
+    (saved,) = tmp_path.glob("elastrain-outputs-*/made")
+    assert str(saved.parent) in result.stderr
+
+
 def test_logs_are_bytes_and_a_follower_sees_a_line_without_an_end(cluster, tmp_path):
     go = tmp_path / "go"
     job = cluster.submit(f"printf '\\200 10%%\\r'; until [ -e {go} ]; do sleep 0.02; done; echo é >&2")

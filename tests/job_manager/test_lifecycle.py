@@ -75,12 +75,28 @@ def test_a_killed_job_that_cannot_resume_fails():
 
 
 def test_a_chief_that_is_killed_again_and_again_without_progress_fails_at_last():
-    job = started(in_fit=True)
+    job = started(2, in_fit=True)
     for _ in range(lifecycle.MAX_KILLS):
         end(job, 0, KILLED)
-        assert (job.state, job.chief.device_ids) == ("running", ["n/0"])
+        progress.apply_report(job, ReportProgressRequest(resumable=True, member_ids=[2]), 2.0)
+        assert (job.next_state, job.chief.device_ids) == (None, ["n/0"])
     end(job, 0, KILLED)
-    assert job.state == "failed"
+    assert job.next_state == "failed"
+
+
+def test_an_added_worker_that_leaves_before_it_joins_is_not_tried_for_ever():
+    job = started(2, in_fit=True)
+    end(job, 1, WorkerExit(code=0))
+    assert (lifecycle.usable_range(job), job.error_output) == ((1, 1), "output")
+
+
+def test_a_time_limit_also_ends_a_worker_that_outlives_the_others():
+    job = started(2, resize_mode=JobSpec.RESIZE_MODE_RESTART, time_limit={"seconds": 5})
+    end(job, 0, WorkerExit(code=0))
+    assert job.reason == "It waits for worker 1 to end."
+    lifecycle.enforce_time_limit(job, 10.0)
+    end(job, 0, WorkerExit(code=-15, stopped=True))
+    assert (job.state, job.exit_code) == ("failed", None)
 
 
 def test_in_restart_mode_the_first_failure_is_the_cause_even_after_a_success():

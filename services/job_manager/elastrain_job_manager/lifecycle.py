@@ -166,7 +166,8 @@ def worker_ended(job: JobRecord, worker: WorkerRecord, end: WorkerExit, output: 
     elif live and not worker.is_chief:
         _newcomer_ended(job, end, code, was_member, output)
     elif finished:
-        job.exit_code, job.next_state, job.reason = 0, State.SUCCEEDED, "It finished."
+        job.exit_code, job.next_state = 0, State.SUCCEEDED
+        job.reason = f"It waits for worker {job.workers[0].rank} to end." if job.workers else "It finished."
     elif end.lost or end.stopped:
         _stop(job, State.QUEUED, f"It lost its worker on {worker.node}, and will start again.", now)
     elif end.node_error:
@@ -185,7 +186,7 @@ def worker_ended(job: JobRecord, worker: WorkerRecord, end: WorkerExit, output: 
 
 def _newcomer_ended(job: JobRecord, end: WorkerExit, code: int, was_member: bool, output: str) -> None:
     """The chief trains on. Another newcomer is tried unless it would only fail the same way."""
-    if end.lost or end.stopped or (code == 0 and not end.node_error):
+    if end.lost or end.stopped or (code == 0 and was_member):  # behind a pipe, a kill ends in 0
         return
     if code in _KILL_CODES and not end.node_error:
         job.kills += not was_member
@@ -234,7 +235,8 @@ def _describe_exit(code: int) -> str:
 def enforce_time_limit(job: JobRecord, now: float) -> None:
     limit = job.spec.time_limit.ToMilliseconds() / 1000
     held = job.held_seconds + (now - job.held_since if job.held_since else 0)
-    if limit and held > limit and job.workers and job.next_state not in ENDED:
+    if limit and held > limit and any(worker.state != WorkerState.STOPPING for worker in job.workers):
+        job.exit_code = None
         _stop(job, State.FAILED, f"It ran past its time limit of {format_duration(limit)}.", now)
 
 

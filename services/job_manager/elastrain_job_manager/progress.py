@@ -35,8 +35,6 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
         elif worker.state == WorkerState.RESERVED and not report.single_worker_reason:
             worker.state = WorkerState.STARTING
         elif worker.state in _JOINING and worker.id in report.member_ids:
-            if worker.state != WorkerState.RUNNING:
-                job.kills = 0
             worker.state = WorkerState.RUNNING
         elif worker.state in _JOINING:
             worker.state = WorkerState.READY if worker.id in report.ready_ids else WorkerState.WARMING_UP

@@ -73,7 +73,7 @@ class JobRecord:
     device_type: str = ""
     failures: int = 0
     kills: int = 0
-    """Since the job last made lasting progress."""
+    """Since its last checkpoint."""
 
     # What the chief reports.
     reached_fit: bool = False

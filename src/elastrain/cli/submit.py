@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -226,5 +227,11 @@ def _fetch_outputs(job: "Job", status: "JobStatus", folder: Path | None) -> None
     if folder is None:
         names = (f"job-{status.id}" + (f".{n}" if n > 1 else "") for n in itertools.count(1))
         folder = next(path for name in names if not (path := Path(OUTPUTS_FOLDER, name)).exists())
-    if files := job.download_outputs(folder):
+    try:
+        files = job.download_outputs(folder)
+    except InvalidInputError as error:  # a temporary cluster is about to take the only copy with it
+        say(str(error))
+        folder = Path(tempfile.mkdtemp(prefix=f"{OUTPUTS_FOLDER}-"))
+        files = job.download_outputs(folder)
+    if files:
         say(f"Saved {count_of(len(files), 'output')} in {folder}.")

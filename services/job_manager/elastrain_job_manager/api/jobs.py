@@ -141,8 +141,8 @@ class JobApi:
 
     async def GetOutputs(self, request: pb.GetOutputsRequest, caller: Caller) -> Folder:
         job, chiefs = await self._job_and_chiefs(request.name, caller)
-        if job.state == State.SUCCEEDED and job_spec.is_live(job.spec):
-            chiefs = chiefs[-1:]  # it ran or replayed the whole script, so it left all that there is
+        if job.state == State.SUCCEEDED and job.resumable:
+            chiefs = chiefs[-1:]  # it got the earlier ones' files from its checkpoint
         digests = [chief.files_digest for chief in chiefs if chief.files_digest]
         return await asyncio.to_thread(
             merge_outputs, (self._blobs.entries(f"jobs/{job.id}", digest) for digest in digests)

@@ -115,7 +115,7 @@ class NodeApi:
                     case "exit":
                         if request.exit.files_digest:
                             self._blobs.require(f"jobs/{job.id}", [request.exit.files_digest])
-                        output = self._logs.last_words(job.id, worker.id) if request.exit.code else ""
+                        output = self._logs.last_words(job.id, worker.id)
                         lifecycle.worker_ended(job, worker, request.exit, output, tx.now)
 
         await self._database.write(report)

@@ -1,5 +1,6 @@
 """A job's outputs, from the folders that its chiefs left."""
 
+import posixpath
 from collections.abc import Iterable, Sequence
 
 from elastrain.files.job_folders import OUTPUT, WORK, under
@@ -13,7 +14,7 @@ def merge_outputs(left_by_chiefs: Iterable[Sequence[FolderEntry]]) -> Folder:
     """
     work: dict[str, FolderEntry] = {}
     output: dict[str, FolderEntry] = {}
-    for entries in left_by_chiefs:
+    for entries in map(_without_crossing_links, left_by_chiefs):
         work |= {entry.path: entry for entry in under(WORK, entries)}
         output |= {entry.path: entry for entry in under(OUTPUT, entries)}
     work_folders = {path.rsplit("/", up)[0] for path in work for up in range(1, path.count("/") + 1)}
@@ -25,3 +26,16 @@ def merge_outputs(left_by_chiefs: Iterable[Sequence[FolderEntry]]) -> Folder:
             entry.path = f"workdir/{entry.path}"
     merged = {entry.path: entry for entry in [*work.values(), *output.values()]}
     return Folder(entries=[merged[path] for path in sorted(merged)])
+
+
+def _without_crossing_links(entries: Sequence[FolderEntry]) -> list[FolderEntry]:
+    """A link from one folder to another would lead out of the merged tree, so its file takes its place."""
+    files = {entry.path: entry for entry in entries if entry.digest}
+    kept = []
+    for entry in entries:
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(entry.path), entry.link_target))
+        if not entry.link_target or target.split("/")[0] == entry.path.split("/")[0]:
+            kept.append(entry)
+        elif file := files.get(target):
+            kept.append(FolderEntry(path=entry.path, digest=file.digest, size_bytes=file.size_bytes))
+    return kept
