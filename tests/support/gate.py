@@ -1,5 +1,6 @@
 """Holds a training script at chosen steps, so that faults come at a step and not at a time."""
 
+import shlex
 import shutil
 import time
 
@@ -12,13 +13,16 @@ SCRIPTS = ROOT / "tests/training/scripts"
 class GatedJob:
     """A script that uses `scripts/gate.py`, held after its first step."""
 
-    def __init__(self, cluster, script="two_fits.py", *arguments, env=None, **keys):
+    def __init__(self, cluster, script="two_fits.py", *arguments, env=None, piped=False, **keys):
         shutil.copytree(SCRIPTS, cluster.workdir, dirs_exist_ok=True)
         self._file = cluster.workdir.parent / f"gate-{time.monotonic_ns()}"
         self._allow(1)
         keys = {"seed": 7, "logical_workers": 4} | keys
+        command = ["python", script, *arguments]
         self.job = cluster.submit(
-            ["python", script, *arguments], env={"GATE": self._file, **(env or {})}, **keys
+            f"{shlex.join(command)} 2>&1 | cat" if piped else command,
+            env={"GATE": self._file, **(env or {})},
+            **keys,
         )
 
     def run_to(self, step):

@@ -21,7 +21,7 @@ def carry(before, after):
 
     states = json.dumps(before.capture(lambda value: plain_values.encode(value, keep, "/old")))
     CallbackState([after]).restore(
-        json.loads(states), lambda value: plain_values.decode(value, blobs.get, "/new")
+        json.loads(states), lambda value, present: plain_values.decode(value, blobs.get, "/new", present)
     )
 
 
@@ -58,3 +58,30 @@ def test_plain_attributes_are_kept_and_one_that_cannot_be_is_named(capsys):
     warning = capsys.readouterr().err
     assert "Mine.opaque" in warning
     assert "Mine.rule" not in warning
+
+
+def test_variables_layers_and_generators_are_restored_in_place_and_files_follow_a_new_path(tmp_path):
+    import keras
+    import tensorflow as tf
+
+    from elastrain.training.callback_state import CallbackState
+
+    class Averager(keras.callbacks.Callback):
+        def __init__(self, path):
+            super().__init__()
+            self.path, self.sums, self.rng = path, [tf.Variable(0.0)], np.random.default_rng(1)
+            self.shadow = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+
+    old, new = Averager(str(tmp_path / "monday.h5")), Averager(str(tmp_path / "tuesday/best.h5"))
+    state, held_by_script = CallbackState([old]), new.sums[0]
+    Path(old.path).write_text("best")
+    old.sums[0].assign(6.0)
+    old.rng.random(3)
+
+    carry(state, new)
+
+    assert float(held_by_script) == 6.0
+    assert new.rng.random() == old.rng.random()
+    assert new.shadow.get_weights()[0] == old.shadow.get_weights()[0]
+    assert (tmp_path / "tuesday/best.h5").read_text() == "best"
+    assert new.path.endswith("tuesday/best.h5")

@@ -23,9 +23,9 @@ if __name__ == "__main__":
 """
 
 
-def python(*arguments, seed=1, also_on_path=()):
+def python(*arguments, seed=1, also_on_path=(), **variables):
     path = os.pathsep.join(map(str, [Path(hook.__file__).parent, *also_on_path]))
-    env = os.environ | {"PYTHONPATH": path, "ELASTRAIN_SEED": str(seed)}
+    env = os.environ | {"PYTHONPATH": path, "ELASTRAIN_SEED": str(seed)} | variables
     return subprocess.check_output([sys.executable, *arguments], env=env, text=True).split()
 
 
@@ -33,6 +33,12 @@ def test_the_global_generators_follow_the_jobs_seed():
     first, again, other = (python("-c", DRAWS, seed=seed) for seed in (1, 1, 2))
     assert first == again
     assert not set(first) & set(other)
+
+
+def test_a_script_that_a_job_starts_again_draws_other_numbers(tmp_path):
+    first, second = (python("-c", DRAWS, ELASTRAIN_WORKER_DIR=str(tmp_path)) for _ in range(2))
+    assert first == python("-c", DRAWS)
+    assert not set(first) & set(second)
 
 
 def test_the_processes_of_a_pool_draw_different_numbers(tmp_path):

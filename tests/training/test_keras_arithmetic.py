@@ -86,6 +86,7 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
         "py_dataset_that_changes_each_epoch",
         "generator",
         "grain_dataset",
+        "steps_to_the_end",
     ],
 )
 def test_training_in_parts_agrees_with_keras(cases, name):
@@ -106,6 +107,9 @@ def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
         ("teacher_that_follows_the_update", "changes state"),
         ("metric_of_a_whole_batch", 'metric "spread"'),
         ("generator_with_sparse_validation", "plain Keras"),
+        ("layer_frozen_by_a_callback", ".trainable before the first step"),
+        ("compiled_again_by_a_callback", "compiled the model again"),
+        ("batch_norm_with_one_row_a_part", "two rows in each of 4 parts"),
         ("stateful_recurrence", "fails on a part of a batch"),
     ],
 )
@@ -153,13 +157,22 @@ def test_each_part_of_each_step_has_its_own_draws(cases, layer):
     assert model.get_weights()[0].std() == pytest.approx(1.0, abs=0.15)
 
 
+def test_a_dataset_whose_draws_would_repeat_is_pointed_out(cases, capsys):
+    model, arguments = cases.repeated_dataset(np.random.default_rng(0))
+    noisy = arguments["x"].map(lambda x, y: (x + cases.tf.random.normal(()), y)).prefetch(1)
+    for dataset, is_pointed_out in [(arguments["x"], False), (noisy, True)]:
+        elastrain.fit(model, dataset, steps_per_epoch=1, verbose=0)
+        assert ("repeats those draws" in capsys.readouterr().err) == is_pointed_out
+
+
 def test_batch_norm_takes_one_update_a_step_and_none_from_an_empty_part(cases):
     keras = cases.keras
     model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(momentum=0.5)])
     model.compile("sgd", "mse")
-    x = np.array([[1.0, 2.0], [3.0, 8.0], [5.0, 2.0]])
+    x = np.random.default_rng(0).normal(size=(11, 2))
 
-    elastrain.fit(model, x, x, batch_size=8, verbose=0, logical_workers=4)
+    elastrain.fit(model, x, x, batch_size=8, shuffle=False, verbose=0, logical_workers=4)
 
-    np.testing.assert_allclose(model.layers[0].moving_mean.numpy(), x.mean(axis=0) / 2, rtol=1e-6)
+    expected = x[:8].mean(axis=0) / 4 + x[8:].mean(axis=0) / 2
+    np.testing.assert_allclose(model.layers[0].moving_mean.numpy(), expected, rtol=1e-5)
     assert np.isfinite(np.concatenate(model.get_weights())).all()

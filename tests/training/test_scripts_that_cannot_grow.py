@@ -63,7 +63,7 @@ def test_a_second_user_suspends_a_job_that_can_resume_and_both_finish(machine):
     machine.up("--slots", "2")
     bob, _ = machine.new_user()
     first = machine.submit("sleep 600")
-    gated = GatedJob(machine, "small.py", workers=1)
+    gated = GatedJob(machine, "small.py", "chatty", workers=1, piped=True)
     gated.run_to(2)
 
     newcomer = machine.submit("echo hi", client=bob)

@@ -14,8 +14,8 @@ from elastrain.job_status import NodeStatus, Resize
 SLOTS = 4
 
 _SCRIPT_FOLDER = Path(__file__).parent / "script"
-_DIGITS_EPOCHS = {"alice": 130, "bob": 12}
-_FASHION_EPOCHS = {"alice": 3, "bob": 1}
+_DIGITS_EPOCHS = {"alice": 250, "bob": 10}
+_FASHION_EPOCHS = {"alice": 4, "bob": 1}
 
 
 @dataclass(frozen=True)

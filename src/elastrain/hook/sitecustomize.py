@@ -84,14 +84,29 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-def _install(seed: int) -> None:
+def _seed_of_this_process(job_seed: int, arguments: list[str]) -> int:
+    """A script's first start has the job's seed. Its later ones, as in a shell loop, each have another."""
+    program = next((word for word in arguments if word == "-c" or not word.startswith("-")), "")
+    try:
+        path = os.path.join(os.environ["ELASTRAIN_WORKER_DIR"], f"starts-of-{os.path.basename(program)}")
+        with open(path, "ab", buffering=0) as starts:
+            starts.write(b".")
+            earlier = starts.tell() - 1
+    except (KeyError, OSError):
+        return job_seed
+    return random.Random(f"{job_seed} {earlier}").getrandbits(31) if earlier else job_seed
+
+
+def _install(job_seed: int) -> None:
     actions: dict[str, Callable[[Any], None]] = {"keras.src.backend.tensorflow.trainer": _take_over_fit}
-    # The processes of a pool are meant to draw different numbers.
-    arguments = " ".join(getattr(sys, "orig_argv", [])[1:6])
-    if "from multiprocessing." not in arguments and "loky.backend" not in arguments:
+    arguments = getattr(sys, "orig_argv", [])[1:]
+    # The processes of a pool are meant to draw different numbers, whether they are spawned or forked.
+    if not any("from multiprocessing." in word or "loky.backend" in word for word in arguments):
+        seed = _seed_of_this_process(job_seed, arguments)
         random.seed(seed)
         actions["numpy.random"] = lambda module: _seed_numpy(module, seed)
         actions["tensorflow"] = lambda module: module.random.set_seed(seed)
+        os.register_at_fork(after_in_child=lambda: actions.pop("numpy.random", None))
     sys.meta_path.insert(0, _AfterImport(actions))
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 import keras
@@ -22,19 +25,25 @@ class CallbackState:
     def capture(self, encode: Callable[[Any], Any]) -> list[dict[str, Any]]:
         states = []
         for callback, as_built in zip(self._callbacks, self._as_built, strict=True):
-            attributes = {}
+            attributes: dict[str, Any] = {}
+            given_text: dict[str, Any] = {}
             for name, value in list(vars(callback).items()):
                 if name in _SET_BY_KERAS or _is_csv_bookkeeping(callback, name):
                     continue
+                is_as_built = value is as_built.get(name)
                 try:
-                    attributes[name] = encode(value)
+                    kept = given_text if is_as_built and isinstance(value, str | PurePath) else attributes
+                    kept[name] = encode(value)
                 except NotPlain:
-                    if value is not as_built.get(name) or isinstance(value, list | dict | set):
-                        self._warn(callback, name, value)
-            states.append({"type": type(callback).__name__, "attributes": attributes})
+                    is_scripts_own = type(value).__module__ == "__main__"
+                    if not is_as_built or is_scripts_own or isinstance(value, list | dict | set):
+                        self._warn(callback, name, type(value).__name__)
+            states.append(
+                {"type": type(callback).__name__, "attributes": attributes, "given_text": given_text}
+            )
         return states
 
-    def restore(self, states: list[dict[str, Any]], decode: Callable[[Any], Any]) -> None:
+    def restore(self, states: list[dict[str, Any]], decode: Callable[[Any, Any], Any]) -> None:
         """By type and then by order, since `is_chief()` may have kept some callbacks from this worker."""
         unused = list(states)
         for callback in self._callbacks:
@@ -42,8 +51,15 @@ class CallbackState:
             if state is None:
                 continue
             unused.remove(state)
+            for name, encoded in state["given_text"].items():
+                _follow_path(decode(encoded, None), vars(callback).get(name))
             for name, encoded in state["attributes"].items():
-                value, present = decode(encoded), vars(callback).get(name)
+                present = vars(callback).get(name)
+                try:
+                    value = decode(encoded, present)
+                except NotPlain:
+                    self._warn(callback, name, "layer or generator that is made later")
+                    continue
                 # In place where possible, since the script may hold the same list or dictionary.
                 if isinstance(present, list) and isinstance(value, list):
                     present[:] = value
@@ -64,16 +80,27 @@ class CallbackState:
         for logger, append in zip(loggers, before, strict=True):
             logger.append = append
 
-    def _warn(self, callback: Any, name: str, value: Any) -> None:
+    def _warn(self, callback: Any, name: str, kind: str) -> None:
         label = f"{type(callback).__name__}.{name}"
         is_built_in = type(callback).__module__.startswith("keras.")
-        if not (is_built_in or isinstance(value, io.IOBase) or label in self._warned):
+        if not (is_built_in or isinstance(vars(callback).get(name), io.IOBase) or label in self._warned):
             self._warned.add(label)
             print(
-                f"elastrain: checkpoints cannot keep {label}, a {type(value).__name__}. If the job resumes, "
+                f"elastrain: checkpoints cannot keep {label}, a {kind}. If the job resumes, "
                 "it starts afresh. Keep such state in numbers, text, arrays, lists and dictionaries.",
                 file=sys.stderr,
             )
+
+
+def _follow_path(then: str | PurePath, now: object) -> None:
+    """A script that names its folder by the time looks for its files under the new name."""
+    if (
+        isinstance(now, str | PurePath)
+        and os.path.isfile(then)
+        and Path(then).resolve() != Path(now).resolve()
+    ):
+        Path(now).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(then, now)
 
 
 def _is_csv_bookkeeping(callback: Any, name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+import elastrain
 from elastrain.errors import ElastrainError
 from elastrain.files.listing import Source, digest_of
 from elastrain.files.transfer import Blobs
@@ -21,6 +22,7 @@ FORMAT = 1
 
 @dataclass
 class Entry:
+    release: str
     finished: bool
     seed: int
     position: dict[str, int]
@@ -96,6 +98,7 @@ def capture(
     callbacks = loop.callback_state.capture(encode)
     file_entries, copies = files.capture()
     entry = Entry(
+        release=elastrain.__version__,
         finished=finished,
         seed=seed,
         position=asdict(loop.position),
@@ -114,16 +117,17 @@ def capture(
 
 def what_differs(entry: Entry, prepared: Prepared) -> str:
     """Empty if this call is the one that the entry was made in."""
-    return mismatch(prepared.fingerprint, entry.fingerprint) or (
-        "model" if entry.layout != prepared.saved.layout else ""
-    )
+    present = dict(prepared.fingerprint)
+    if entry.release != elastrain.__version__:
+        del present["step"]  # its graph holds our own operations too, which another release may change
+    return mismatch(present, entry.fingerprint) or ("model" if entry.layout != prepared.saved.layout else "")
 
 
 def restore(entry: Entry, prepared: Prepared, loop: FitLoop, blobs: Blobs, root: str) -> None:
     """Everything but the files."""
 
-    def decode(encoded: Any) -> Any:
-        return plain_values.decode(encoded, blobs.read, root)
+    def decode(encoded: Any, present: Any = None) -> Any:
+        return plain_values.decode(encoded, blobs.read, root, present)
 
     prepared.saved.unpack(np.frombuffer(blobs.read(entry.variables), np.uint8), prepared.saved.everything)
     loop.callback_state.restore(entry.callbacks, decode)

@@ -58,7 +58,16 @@ class Chief:
             raise
 
     def _fit_prepared(self, index: int, prepared: Prepared, entry: Entry | None) -> Any:
-        model, loop = prepared.call.model, FitLoop(prepared)
+        def on_plain(why: str) -> None:
+            reason = (
+                f"This fit call goes on as plain Keras, on one worker and without checkpoints, because {why}."
+            )
+            _say(reason)
+            self._unjournalled = self._unjournalled or f"in fit call {index + 1} {why}"
+            self._progress.fall_back(reason)
+            self._reporter.nudge()
+
+        model, loop = prepared.call.model, FitLoop(prepared, on_plain)
         seed = entry.seed if entry else fit_seeds.seed_of_fit()
         fit_seeds.seed_step_generator(seed)
         if entry:
@@ -102,7 +111,7 @@ class Chief:
         team = Team(prepared, seed, lobby, on_regrouped)
 
         def save(finished: bool) -> None:
-            if resumable:
+            if not self._unjournalled:
                 journal.save(
                     prepared, loop, seed, progress.steps_before + loop.position.step, finished=finished
                 )

@@ -23,6 +23,10 @@ class Input:
     class_weight: Any = None
     shuffle: Any = False
 
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.steps <= 0:  # Keras reads to the end
+            self.steps = None
+
 
 class FitCall:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import keras
 from elastrain.training import internals
 from elastrain.training.batches import Batch
 from elastrain.training.callback_state import CallbackState
+from elastrain.training.model_watch import ModelWatch
 from elastrain.training.preparation import Prepared, Validation
 from elastrain.training.team import Team
 
@@ -39,12 +40,15 @@ class Position:
 
 
 class FitLoop:
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, on_plain: Callable[[str], None] = lambda why: None) -> None:
+        """`on_plain` is told if the rest of the call has to use Keras's own steps, on this worker alone."""
         self._call, self._model = prepared.call, prepared.call.model
         self._batches, self._validation = prepared.batches, prepared.validation
         self._steps_in_epoch = self._call.training.steps or self._batches.count
         self.position = Position(epoch=self._call.initial_epoch)
         self.logs: Any = {}
+        self._watch: ModelWatch | None = ModelWatch(self._model)
+        self._on_plain = on_plain
         self.callbacks = self._call.callbacks
         if not isinstance(self.callbacks, keras.callbacks.CallbackList):
             self.callbacks = keras.callbacks.CallbackList(
@@ -82,6 +86,7 @@ class FitLoop:
         """Let the callbacks set themselves up. The caller then restores their state, and the model's."""
         with self.callback_state.continuing_files():
             self.begin()
+        internals.forget_first_epoch(self._model)  # a backup that it found is older than the checkpoint
         self.position = position
         self.callbacks.on_epoch_begin(position.epoch)
 
@@ -106,6 +111,7 @@ class FitLoop:
         if isinstance(model.optimizer, keras.optimizers.Optimizer) and self._call.epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         self.callbacks.on_train_end(logs=epoch_logs)
+        self._is_plain(team)
         return model.history
 
     def _run_epoch(self, team: Team, after_step: Callable[[], None]) -> None:
@@ -118,7 +124,11 @@ class FitLoop:
                 position.round, position.index = position.round + 1, 0
                 return
             self.callbacks.on_train_batch_begin(position.batch)
-            self.logs = team.step(batch, position.step, position.round, position.index)
+            if self._is_plain(team):
+                self._model.make_train_function()
+                self.logs = self._model.train_function([self._batches.layout.pack(batch.tensors())])
+            else:
+                self.logs = team.step(batch, position.step, position.round, position.index)
             position.step, position.batch, position.index = (
                 position.step + 1,
                 position.batch + 1,
@@ -127,9 +137,17 @@ class FitLoop:
             if self._may_edit_each_step:
                 team.watch_for_edits()
             self.callbacks.on_train_batch_end(position.batch - 1, self.logs)
+            self._is_plain(team)  # before a checkpoint could be taken
             if self._model.stop_training:
                 return
             after_step()
+
+    def _is_plain(self, team: Team) -> bool:
+        if self._watch and (why := self._watch.change(is_first_step=self.position.step == 0)):
+            self._watch = None
+            team.disband()
+            self._on_plain(why)
+        return self._watch is None
 
     def _validate(self, team: Team) -> dict[str, Any]:
         model, validation, epoch = self._model, self._validation, self.position.epoch
@@ -140,12 +158,17 @@ class FitLoop:
         model.reset_metrics()
         validation.batches.begin_epoch(team.seed)
         batches = self._validation_batches(validation, team.seed)
-        spread = validation.step.can_be_spread and not self._may_edit_in_validation
+        is_plain = self._is_plain(team)
+        spread = validation.step.can_be_spread and not (is_plain or self._may_edit_in_validation)
         work: Iterator[Any] = team.measure(validation.step, batches) if spread else batches
         logs = {}
         for index, item in enumerate(work):
             self.callbacks.on_test_batch_begin(index)
-            logs = validation.step.add(item) if spread else validation.step.run(item)
+            if is_plain:
+                model.make_test_function()
+                logs = model.test_function([validation.batches.layout.pack(item.tensors())])
+            else:
+                logs = validation.step.add(item) if spread else validation.step.run(item)
             self.callbacks.on_test_batch_end(index, logs)
             if model.stop_evaluating:
                 break

@@ -65,6 +65,10 @@ def build_symbolically(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
 def uses_strategy(model: Any) -> bool:
     return model._distribute_strategy is not None or tf.distribute.has_strategy()
 
@@ -80,6 +84,10 @@ def epoch_logs(model: Any, last_logs: Any) -> dict[str, Any]:
 def first_epoch(model: Any, asked: int) -> int:
     """BackupAndRestore sets its own."""
     return int(model._initial_epoch or asked)
+
+
+def forget_first_epoch(model: Any) -> None:
+    model._initial_epoch = None
 
 
 def make_synchronous(callbacks: Any) -> None:
@@ -112,6 +120,14 @@ def adapter_for(given: Any, in_parallel: bool) -> Any:
     if not in_parallel and isinstance(adapter, data_adapters.PyDatasetAdapter):
         adapter.enqueuer = None  # its threads would draw from the global generators in any order
     return adapter
+
+
+def functions_of(dataset: Any) -> Iterator[Any]:
+    """The concrete functions of a tf.data pipeline."""
+    for wrapper in dataset._functions():
+        yield wrapper.function
+    for upstream in dataset._inputs():
+        yield from functions_of(upstream)
 
 
 def is_repeatable(adapter: Any) -> bool:

@@ -1,5 +1,7 @@
 """Python values as JSON and blobs. Nothing is pickled, so a checkpoint runs no code and outlives versions."""
 
+import itertools
+import random
 import sys
 import types
 from collections import deque
@@ -7,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -44,14 +47,26 @@ def encode(value: Any, keep: Callable[[bytes], str], root: str, depth: int = 0) 
         return {"scalar": [value.dtype.name, value.tobytes().hex()]}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": [value.dtype.name, value.shape, keep(value.tobytes())]}
+    if isinstance(value, tf.Variable | keras.Variable):
+        return {"variable": inner(np.asarray(value.numpy()))}
+    if isinstance(value, keras.Layer | keras.Metric):
+        return {"variables_of": inner(list(value.variables))}
+    if isinstance(value, np.random.Generator):
+        return {"numpy_generator": inner(value.bit_generator.state)}
+    if isinstance(value, np.random.RandomState | random.Random):
+        return {
+            "generator": inner(value.getstate() if isinstance(value, random.Random) else value.get_state())
+        }
     if isinstance(value, types.FunctionType) and _function(value.__module__, value.__name__) is value:
         return {"function": [value.__module__, value.__name__]}
     raise NotPlain
 
 
-def decode(encoded: Any, read: Callable[[str], bytes], root: str) -> Any:
-    def inner(item: Any) -> Any:
-        return decode(item, read, root)
+def decode(encoded: Any, read: Callable[[str], bytes], root: str, present: Any = None) -> Any:
+    """Variables, layers and generators are set in place, so `present` has to hold them. Raises NotPlain."""
+
+    def inner(item: Any, present: Any = None) -> Any:
+        return decode(item, read, root, present)
 
     if not isinstance(encoded, dict):
         return encoded
@@ -62,7 +77,8 @@ def decode(encoded: Any, read: Callable[[str], bytes], root: str) -> Any:
         case "deque":
             return deque(inner(content[0]), content[1])
         case "dict":
-            return {inner(key): inner(item) for key, item in content}
+            by_key = present if isinstance(present, dict) else {}
+            return {inner(key): inner(item, by_key.get(inner(key))) for key, item in content}
         case "path":
             return Path(inner(content))
         case "tensor":
@@ -73,7 +89,27 @@ def decode(encoded: Any, read: Callable[[str], bytes], root: str) -> Any:
             return np.frombuffer(read(content[2]), content[0]).reshape(content[1]).copy()
         case "function":
             return _function(*content)
-    return _CONTAINERS[kind](map(inner, content))
+        case "variable" if isinstance(present, tf.Variable | keras.Variable):
+            present.assign(inner(content))
+            return present
+        case "variable":
+            return tf.Variable(inner(content), trainable=False)
+        case "variables_of" if (
+            len(getattr(present, "variables", [None])) == len(content["list"]) and present is not None
+        ):
+            inner(content, list(present.variables))
+            return present
+        case "numpy_generator":
+            generator = present if isinstance(present, np.random.Generator) else np.random.default_rng(0)
+            generator.bit_generator.state = inner(content)
+            return generator
+        case "generator" if isinstance(present, np.random.RandomState | random.Random):
+            (present.setstate if isinstance(present, random.Random) else present.set_state)(inner(content))
+            return present
+        case "variables_of" | "generator":
+            raise NotPlain
+    known = itertools.chain(present if isinstance(present, list | tuple) else [], itertools.repeat(None))
+    return _CONTAINERS[kind](map(inner, content, known))
 
 
 def _function(module: str, name: str) -> Any:

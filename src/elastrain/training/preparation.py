@@ -79,7 +79,8 @@ def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
         "library versions": f"{tf.__version__} {keras.__version__} {np.__version__}" if exact else "",
         "instruction set": _instruction_set() if exact else "",
         "data": " ".join(each.fingerprint() for each in (batches, held_out) if each),
-        "model": f"{step.parts} {graphs.fingerprint_of(functions) if exact else ''} {len(saved.layout)}",
+        "model": f"{step.parts} parts, {len(saved.layout)} variables",
+        "step": graphs.fingerprint_of(functions) if exact else "",
     }
     reason = f"This fit call has one logical worker, because {why}." if why else ""
     return Prepared(call, batches, step, validation, reads, exact, shared, saved, reason, fingerprint)
@@ -97,6 +98,12 @@ def _try_to_split(
     """The step, or why there is none."""
     if not sample.has_rows:
         return None, "the arrays of a batch differ in their first dimension"
+    normalizes = any(
+        isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for layer in internals.all_layers(model)
+    )
+    if normalizes and len(sample) < 2 * parts:
+        return None, f"BatchNorm needs two rows in each of {parts} parts, and a batch has {len(sample)}"
     try:
         step = SplitStep(model, layout, parts, jit_compile)
         probe(model, step, layout, sample, _variables_of(model, step.functions)[1])

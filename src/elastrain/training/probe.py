@@ -1,7 +1,7 @@
 """Tries a few rows whole and in parts, before training, to see that parts keep the step's meaning."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from elastrain.training import randomness
 from elastrain.training.batches import Batch, Layout
 from elastrain.training.interception import Unsplittable, run_intercepted
-from elastrain.training.internals import replaced
+from elastrain.training.internals import all_layers, replaced
 from elastrain.training.split_step import ROW, SCALAR, SplitStep, flatten, unflatten
 from elastrain.training.tree_sum import Vector
 from elastrain.training.variables import Variables
@@ -35,7 +35,7 @@ def probe(model: Any, step: SplitStep, layout: Layout, sample: Batch, variables:
     batch = sample.every(max(len(sample) // _ROWS, 1), _ROWS)
     cut = max(len(batch) // 3, 1)  # unlike sizes tell a mean over parts from a mean over rows
     spans = [(start, stop) for start, stop in [(0, cut), (cut, len(batch))] if start < stop]
-    tolerance = 5e-2 if any("16" in str(layer.compute_dtype) for layer in _layers(model)) else 1e-3
+    tolerance = 5e-2 if any("16" in str(layer.compute_dtype) for layer in all_layers(model)) else 1e-3
     trial = _trace_with_independent_rows(model, layout)
     before = variables.snapshot()
     try:
@@ -131,12 +131,6 @@ def _entries_by_metric(variables: Sequence[Any]) -> list[list[int]]:
         entries.setdefault(variable.name.rpartition("/")[0], []).extend(range(offset, offset + size))
         offset += size
     return list(entries.values())
-
-
-def _layers(layer: Any) -> Iterator[Any]:
-    yield layer
-    for inner in getattr(layer, "layers", []):
-        yield from _layers(inner)
 
 
 def _values(variables: Sequence[Any]) -> Vector:

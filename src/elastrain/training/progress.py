@@ -50,6 +50,11 @@ class Progress:
             if resized.from_workers != resized.to_workers:
                 self._resizes.append(resized._replace(step=self.steps_before + resized.step))
 
+    def fall_back(self, reason: str) -> None:
+        with self._lock:
+            self._fit.resumable, self._fit.single_worker_reason = False, reason
+            self._member_ids, self._lobby = [], None
+
     def end_fit(self, loop: FitLoop, weights_sha256: str) -> None:
         with self._lock:
             self._member_ids = []

@@ -31,7 +31,12 @@ def fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logical_worke
                 warnings.warn(prepared.single_worker_reason, stacklevel=3)
             seed = fit_seeds.seed_of_fit()
             fit_seeds.seed_step_generator(seed)
-            loop = FitLoop(prepared)
+            loop = FitLoop(
+                prepared,
+                lambda why: warnings.warn(
+                    f"This fit call goes on as plain Keras, because {why}.", stacklevel=1
+                ),
+            )
             loop.begin()
             history = loop.run(Team(prepared, seed), after_step=lambda: None)
             fit_seeds.reseed_after_fit(seed)

@@ -1,7 +1,9 @@
 """SIGTERM inside `fit` is a request to stop at the end of a step."""
 
+import contextlib
 import os
 import signal
+import stat
 import sys
 import threading
 from typing import Any, NoReturn, Self
@@ -26,6 +28,11 @@ class StopSignal:
         self.received = True
         if os.getpid() != self._pid:  # a forked child inherited the handler
             exit_as_stopped()
+        # In `python train.py | tee log`, tee has been signalled too, and a write must not end the step.
+        for descriptor in (1, 2):
+            with contextlib.suppress(OSError):
+                if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def exit_as_stopped() -> NoReturn:

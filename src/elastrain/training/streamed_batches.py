@@ -7,13 +7,14 @@ be saved. So a checkpoint holds a log of the reads, which a resumed job repeats.
 import contextlib
 import itertools
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from elastrain.training import internals
+from elastrain.training import graphs, internals, randomness
 from elastrain.training.batches import Batch, Layout, digest_of_arrays, leaves_of
 from elastrain.training.fit_call import Input, NotElastic
 from elastrain.training.seeds import derive
@@ -59,7 +60,16 @@ class StreamedBatches:
         self._adapter = given.x = internals.adapter_for(given, in_parallel=not exact)
         if not internals.is_repeatable(self._adapter):
             raise NotElastic("its input is of a kind that cannot be read again in the same order")
-        specs = self._adapter.get_tf_dataset().element_spec
+        dataset = self._adapter.get_tf_dataset()
+        specs = dataset.element_spec
+        nodes = (node for function in internals.functions_of(dataset) for node in graphs.nodes_of(function))
+        if any(node.op in randomness.STATEFUL_RANDOM_OPS for node in nodes):
+            print(
+                f"elastrain: the {name} dataset calls tf.random or tf.image.random_*. Under a global seed, "
+                "which every job has, TensorFlow repeats those draws in each epoch. "
+                "Keras's random layers do not.",
+                file=sys.stderr,
+            )
         if not all(type(spec) is tf.TensorSpec for spec in leaves_of(specs)):
             raise NotElastic("its input is ragged or sparse, or has a part that is None")
         self.layout = Layout.of(specs)

@@ -265,6 +265,39 @@ def generator_with_sparse_validation(rng):
     return model, generator(rng)[1] | {"validation_data": (tf.sparse.from_dense(x.astype("float32")), y)}
 
 
+def steps_to_the_end(rng):
+    return _compiled(_dense()), {"x": _dataset(rng).batch(8), "steps_per_epoch": -1}
+
+
+class Freezing(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.model.layers[1].trainable = False
+
+
+def layer_frozen_by_a_callback(rng):
+    return _compiled(_dense(), optimizer="sgd"), _regression(rng) | {"callbacks": [Freezing()]}
+
+
+class Unfreezing(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 1:
+            self.model.layers[1].trainable = True
+            self.model.compile(keras.optimizers.Adam(0.01), "mse")
+            self.model.make_train_function(force=True)
+
+
+def compiled_again_by_a_callback(rng):
+    model = _dense()
+    model.layers[1].trainable = False
+    arguments = {"callbacks": [Unfreezing()], "validation_split": 0.2, "epochs": 3}
+    return _compiled(model), _regression(rng) | arguments
+
+
+def batch_norm_with_one_row_a_part(rng):
+    model = keras.Sequential([layers.Dense(3), layers.BatchNormalization(), layers.Dense(1)])
+    return _compiled(model), _regression(rng, 20) | {"batch_size": 4}
+
+
 def dice_loss(rng):
     return _compiled(_dense(), "dice"), _regression(rng)
 

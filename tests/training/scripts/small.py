@@ -18,6 +18,10 @@ if twist == "chief-only":
 
 
 class Broken(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        if twist == "chatty":
+            print(batch)
+
     def on_epoch_end(self, epoch, logs=None):
         if twist == "broken":
             raise ValueError("the user's own mistake")

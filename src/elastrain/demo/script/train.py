@@ -45,16 +45,15 @@ parser.add_argument("--data", type=Path)
 args = parser.parse_args()
 
 (x, y), (x_test, y_test) = load_fashion_mnist(args.data) if args.fashion_mnist else load_digits()
-width = 16 if args.fashion_mnist else 48
 
 model = keras.Sequential(
     [
         keras.Input(x.shape[1:]),
         layers.Reshape((*x.shape[1:], 1)),
-        layers.Conv2D(width, 3, padding="same"),
+        layers.Conv2D(16, 3, padding="same"),
         layers.BatchNormalization(momentum=0.9),
         layers.ReLU(),
-        layers.Conv2D(2 * width, 3, padding="same", strides=2 if args.fashion_mnist else 1),
+        layers.Conv2D(32, 3, padding="same", strides=2 if args.fashion_mnist else 1),
         layers.BatchNormalization(momentum=0.9),
         layers.ReLU(),
         layers.MaxPooling2D(),
