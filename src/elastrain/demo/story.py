@@ -14,7 +14,7 @@ from elastrain.job_status import NodeStatus, Resize
 SLOTS = 4
 
 _SCRIPT_FOLDER = Path(__file__).parent / "script"
-_DIGITS_EPOCHS = {"alice": 250, "bob": 10}
+_DIGITS_EPOCHS = {"alice": 210, "bob": 10}
 _FASHION_EPOCHS = {"alice": 4, "bob": 1}
 
 
