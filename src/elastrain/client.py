@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from elastrain import tracing
+from elastrain import job_spec, tracing
 from elastrain.errors import InvalidInputError, UnavailableError
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
@@ -138,6 +138,15 @@ class Client:
         pages = self._pages(self._cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
         return [node_status(node) for page in pages for node in page.nodes]
 
+    def drain(self, node: str) -> NodeStatus:
+        """Start no more workers on the node, and move off it those jobs that lose no work by that."""
+        request = cluster_service_pb2.DrainNodeRequest(name=f"nodes/{node}")
+        return node_status(self._call(self._cluster.DrainNode, request))
+
+    def undrain(self, node: str) -> NodeStatus:
+        request = cluster_service_pb2.UndrainNodeRequest(name=f"nodes/{node}")
+        return node_status(self._call(self._cluster.UndrainNode, request))
+
     def join_token(self) -> str:
         return self._call(self._cluster.GetJoinToken, cluster_service_pb2.GetJoinTokenRequest()).token
 
@@ -235,6 +244,13 @@ class Job:
         low, high = read_workers(Value(str(workers), "workers"))
         request = job_service_pb2.ResizeJobRequest(name=self._name, min_workers=low, max_workers=high)
         return job_status(self._client._call(self._stub.ResizeJob, request))
+
+    def set_priority(self, priority: str) -> JobStatus:
+        """`low`, `normal`, `high` or, from an admin, `urgent`."""
+        if (value := job_spec.PRIORITIES.get(priority.strip().lower())) is None:
+            raise InvalidInputError(f'"{priority}" is not a priority. Write low, normal, high or urgent.')
+        request = job_service_pb2.PrioritizeJobRequest(name=self._name, priority=value)
+        return job_status(self._client._call(self._stub.PrioritizeJob, request))
 
     def logs(self, *, follow: bool = False) -> Iterator[bytes]:
         """The job's output in chunks. `follow` goes on until the job ends."""

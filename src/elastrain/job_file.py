@@ -22,7 +22,6 @@ KEYS = (
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 _RESIZE_MODES = {"live": JobSpec.RESIZE_MODE_LIVE, "restart": JobSpec.RESIZE_MODE_RESTART}
-_PRIORITIES = {"low": JobSpec.PRIORITY_LOW, "normal": JobSpec.PRIORITY_NORMAL, "high": JobSpec.PRIORITY_HIGH}
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
         case "resize":
             spec.resize_mode = _choice(value, _RESIZE_MODES)
         case "priority":
-            spec.priority = _choice(value, _PRIORITIES)
+            spec.priority = _choice(value, job_spec.PRIORITIES)
         case "exact":
             spec.exact = _choice(value, _BOOLEANS)
         case "gpu_memory" if value.text().strip().lower() == "auto":

@@ -14,6 +14,12 @@ MAX_NAME_CHARACTERS = 100
 MAX_SPEC_BYTES = 128 * 1024
 MAX_DURATION_SECONDS = 3650 * 86400
 DEFAULT_CHECKPOINT_SECONDS = 30
+PRIORITIES = {
+    "low": JobSpec.PRIORITY_LOW,
+    "normal": JobSpec.PRIORITY_NORMAL,
+    "high": JobSpec.PRIORITY_HIGH,
+    "urgent": JobSpec.PRIORITY_URGENT,
+}
 
 
 class SpecError(Exception):

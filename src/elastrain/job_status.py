@@ -52,6 +52,10 @@ class JobStatus:
     submitted_at: str | None
     started_at: str | None
     ended_at: str | None
+    queue_place: int | None
+    """From 1, while it waits for devices."""
+    expected_end_at: str | None
+    """Of its present fit call, at its present speed."""
 
     @property
     def ended(self) -> bool:
@@ -79,6 +83,7 @@ class NodeStatus:
     name: str
     host: str
     online: bool
+    draining: bool
     cpus: int
     booked_cpus: int
     devices: list[DeviceStatus]
@@ -119,6 +124,8 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         submitted_at=_time(job.create_time),
         started_at=_time(job.start_time),
         ended_at=_time(job.end_time),
+        queue_place=job.queue_place or None,
+        expected_end_at=_time(job.expected_end_time),
     )
 
 
@@ -133,7 +140,7 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         )
         for device in node.devices
     ]
-    return NodeStatus(node.id, node.host, node.online, node.cpus, node.booked_cpus, devices)
+    return NodeStatus(node.id, node.host, node.online, node.draining, node.cpus, node.booked_cpus, devices)
 
 
 def _time(timestamp: Timestamp) -> str | None:

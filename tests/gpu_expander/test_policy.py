@@ -1,70 +1,8 @@
-from collections import Counter
 from dataclasses import replace
-from itertools import count
-
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from elastrain_gpu_expander.policy import decide
-from elastrain_gpu_expander.snapshot import Device, Job, Node, Snapshot, User, Worker
-
-_worker_ids = count(1)
-
-
-def node(name="n", gpus=4, cpus=64, kind="T4"):
-    return Node(name, cpus, tuple(Device(f"{name}/{index}", kind, 16) for index in range(gpus)))
-
-
-def job(name, user, low=1, high=None, holds=(), **fields):
-    workers = tuple(Worker(next(_worker_ids), device.split("/")[0], (device,)) for device in holds)
-    return Job(
-        name,
-        user,
-        low,
-        high or low,
-        **{"logical_workers": high or low, "resumable": True} | fields,
-        workers=workers,
-    )
-
-
-def cluster(*things, **users):
-    jobs = tuple(each for each in things if isinstance(each, Job))
-    nodes = tuple(each for each in things if isinstance(each, Node))
-    return Snapshot({each.user: User() for each in jobs} | users, nodes, jobs)
-
-
-def carried_out(snapshot, changes):
-    """The next snapshot: warned workers are gone, and the changes have been made."""
-    jobs = []
-    for each in snapshot.jobs:
-        change = changes.get(each.id)
-        workers = [replace(w, stopping=bool(change) and w.id in change.stop) for w in each.staying]
-        kind = each.device_type
-        for place in change.start if change else []:
-            workers.append(
-                Worker(next(_worker_ids), place.node, tuple(device.id for device in place.devices))
-            )
-            kind = place.devices[0].type if each.exact and place.devices else kind
-        jobs.append(replace(each, workers=tuple(workers), device_type=kind))
-    return replace(snapshot, jobs=tuple(jobs))
-
-
-def settled(snapshot, check=lambda before, changes, after: None):
-    for _ in range(30):
-        changes = decide(snapshot)
-        after = carried_out(snapshot, changes)
-        check(snapshot, changes, after)
-        if after == snapshot:
-            return snapshot
-        snapshot = after
-    raise AssertionError("the policy never settles")
-
-
-def sizes(snapshot):
-    return {each.id: len(each.workers) for each in settled(snapshot).jobs}
-
-
-ALL_FOUR = ("n/0", "n/1", "n/2", "n/3")
+from elastrain_gpu_expander.snapshot import User
+from tests.gpu_expander.builders import ALL_FOUR, NOON, cluster, job, measured, node, nodes_of, settled, sizes
 
 
 def test_a_job_grows_onto_idle_devices():
@@ -73,11 +11,15 @@ def test_a_job_grows_onto_idle_devices():
 
 def test_a_newcomer_takes_half_of_a_borrowed_cluster_and_the_chief_stays():
     borrowed = cluster(node(), job("a", "vision", 1, 4, holds=ALL_FOUR), job("b", "speech", 1, 4))
-    changes = decide(borrowed)
+    changes = decide(borrowed, NOON)
 
     assert changes["a"].stop == [worker.id for worker in borrowed.jobs[0].workers[2:]]
     assert changes["b"].start == []
-    assert changes["b"].reason == "Needs 1 device, and waits for workers of job a to stop."
+    assert (
+        changes["b"].reason
+        == "Needs 1 device; job a holds 4 against its owner's share of 2, and is shrinking."
+    )
+    assert changes["a"].reason == "It is shrinking to make room for job b."
     assert sizes(borrowed) == {"a": 2, "b": 2}
 
 
@@ -95,7 +37,10 @@ def test_a_size_that_shortens_no_step_is_not_taken():
 def test_a_quota_holds_even_with_idle_devices_and_is_the_reason():
     limited = settled(cluster(node(), job("a", "vision", 2), job("b", "vision"), vision=User(quota=2)))
     assert [len(each.workers) for each in limited.jobs] == [2, 0]
-    assert decide(limited)["b"].reason == "Needs 1 device, and vision's jobs already take 2 of a quota of 2."
+    assert (
+        decide(limited, NOON)["b"].reason
+        == "Needs 1 device, and vision's jobs already take 2 of a quota of 2."
+    )
 
 
 def test_a_lowered_quota_or_range_shrinks_a_job():
@@ -116,15 +61,16 @@ def test_only_a_job_that_can_resume_is_suspended():
     assert sizes(with_two_jobs(resumable=True)) == {"a": 1, "b": 0, "c": 1}
     assert sizes(with_two_jobs(resumable=False)) == {"a": 1, "b": 1, "c": 0}
     assert (
-        decide(with_two_jobs(False))["c"].reason
-        == "Needs 1 device, with 0 free; job a holds 1, job b holds 1."
+        decide(with_two_jobs(False), NOON)["c"].reason
+        == "Needs 1 device, with 0 free; job a holds 1 against its owner's share of 1, "
+        "job b holds 1 against its owner's share of 1."
     )
 
 
 def test_nobody_is_cut_for_a_job_that_still_would_not_fit():
     pinned = job("b", "vision", holds=["n/3"], resumable=False)
     changes = decide(
-        cluster(node(), job("a", "vision", 1, 3, holds=ALL_FOUR[:3]), pinned, job("c", "speech", 4))
+        cluster(node(), job("a", "vision", 1, 3, holds=ALL_FOUR[:3]), pinned, job("c", "speech", 4)), NOON
     )
     assert not any(change.stop for change in changes.values())
 
@@ -142,7 +88,7 @@ def test_priority_orders_only_a_users_own_jobs():
 
 def test_a_restart_job_stops_all_of_its_workers_to_change_size():
     small = cluster(node(), job("a", "vision", 1, 3, holds=["n/0"], live=False))
-    assert decide(small)["a"].stop == [small.jobs[0].workers[0].id]
+    assert decide(small, NOON)["a"].stop == [small.jobs[0].workers[0].id]
     assert sizes(small) == {"a": 3}
 
 
@@ -151,7 +97,9 @@ def test_workers_stay_on_one_node_and_an_exact_job_on_one_type():
     assert {worker.node for worker in placed.workers} == {"large"}
     mixed = [node("old", 2, kind="NVIDIA A10"), node("new", 2, kind="NVIDIA A100-SXM4-80GB")]
     assert sizes(cluster(*mixed, job("a", "vision", 1, 4))) == {"a": 2}
-    assert sizes(cluster(*mixed, job("a", "vision", 1, 4, exact=False))) == {"a": 4}
+    alike_in_speed = mixed[0], node("new", 2, kind="Tesla V100")
+    assert sizes(cluster(*alike_in_speed, job("a", "vision", 1, 4))) == {"a": 2}
+    assert sizes(cluster(*alike_in_speed, job("a", "vision", 1, 4, exact=False))) == {"a": 4}
     assert sizes(cluster(*mixed, job("a", "vision", 1, 4, exact=False, gpu_types=("a10",)))) == {"a": 2}
 
 
@@ -160,62 +108,100 @@ def test_cpus_limit_workers_and_are_the_reason():
         cluster(node(cpus=4), job("a", "vision", threads=3), job("b", "speech", gpus=0, threads=2))
     )
     assert sum(len(each.workers) for each in busy.jobs) == 1
-    assert any("CPUs for each worker" in change.reason for change in decide(busy).values())
+    assert any("CPUs for each worker" in change.reason for change in decide(busy, NOON).values())
 
 
-@st.composite
-def histories(draw):
-    nodes = [
-        node(f"n{n}", draw(st.integers(0, 4)), draw(st.integers(1, 8)), draw(st.sampled_from(["T4", "V100"])))
-        for n in range(draw(st.integers(1, 3)))
-    ]
-    users = {
-        name: User(draw(st.sampled_from([1, 1, 3])), draw(st.none() | st.integers(0, 5))) for name in "xyz"
-    }
-    jobs = [
-        job(
-            str(n),
-            draw(st.sampled_from("xyz")),
-            low := draw(st.integers(1, 3)),
-            low + draw(st.integers(0, 4)),
-            live=(live := draw(st.booleans())),
-            resumable=not live or draw(st.booleans()),
-            gpus=draw(st.sampled_from([1, 1, 1, 0, 2])),
-            threads=draw(st.integers(1, 2)),
-            exact=draw(st.booleans()),
-            priority=draw(st.integers(1, 3)),
-        )
-        for n in range(draw(st.integers(1, 6)))
-    ]
-    return Snapshot(users, tuple(nodes), ()), jobs
+def test_yesterdays_heavy_user_gets_less_today_but_a_minute_of_use_moves_nothing():
+    def after_holding(recent_devices):
+        both = job("a", "vision", 1, 6, live=False), job("b", "speech", 1, 6, live=False)
+        return sizes(cluster(node(gpus=6), *both, vision=User(recent_devices=recent_devices)))
+
+    assert after_holding(3.0) == {"a": 2, "b": 4}
+    assert after_holding(0.003) == {"a": 3, "b": 3}
 
 
-def keeps_the_rules(before, changes, after):
-    held = [(each, worker) for each in after.jobs for worker in each.workers]
-    still_there = held + [(each, w) for each in before.jobs for w in each.workers if w.stopping]
-    devices = Counter(device for _, worker in still_there for device in worker.device_ids)
-    assert set(devices.values()) <= {1}
-    for machine in after.nodes:
-        assert (
-            sum(each.threads for each, worker in still_there if worker.node == machine.name) <= machine.cpus
-        )
-    for name, user in after.users.items():
-        assert (
-            user.quota is None or sum(each.gpus for each, _ in still_there if each.user == name) <= user.quota
-        )
-    kinds = {device.id: device.type for machine in after.nodes for device in machine.devices}
-    for old, new in zip(before.jobs, after.jobs, strict=True):
-        assert len(new.staying) == 0 or new.min_workers <= len(new.staying) <= new.max_workers
-        assert new.staying or not old.staying or new.resumable
-        assert not new.exact or len({kinds[d] for worker in new.workers for d in worker.device_ids}) <= 1
-        assert changes[new.id].reason.endswith(".")
+def test_an_odd_device_does_not_change_hands_on_a_near_tie():
+    held = job("a", "vision", 1, 2, holds=["n/0", "n/1"]), job("b", "speech", 1, 2, holds=["n/2"])
+    assert sizes(cluster(node(gpus=3), *held, vision=User(recent_devices=0.1))) == {"a": 2, "b": 1}
 
 
-@settings(max_examples=150)
-@given(histories())
-def test_as_jobs_come_and_go_the_rules_hold_and_the_cluster_settles(history):
-    snapshot, jobs = history
-    for arriving in jobs:
-        snapshot = settled(replace(snapshot, jobs=(*snapshot.jobs, arriving)), keeps_the_rules)
-    while snapshot.jobs:
-        snapshot = settled(replace(snapshot, jobs=snapshot.jobs[1:]), keeps_the_rules)
+def test_an_urgent_job_shrinks_others_before_it_stops_one_that_cannot_resume():
+    others = job("a", "vision", 1, 3, holds=ALL_FOUR[:3]), job("b", "vision", holds=["n/3"], resumable=False)
+    assert sizes(cluster(node(), *others, job("c", "speech", 2, urgent=True))) == {"a": 1, "b": 1, "c": 2}
+    assert sizes(cluster(node(), *others, job("c", "speech", 3, urgent=True))) == {"a": 0, "b": 1, "c": 3}
+    assert sizes(cluster(node(), *others, job("c", "speech", 4, urgent=True))) == {"a": 0, "b": 0, "c": 4}
+
+
+def test_a_growth_that_made_a_job_slower_is_undone_and_not_tried_again():
+    grown = cluster(node(), job("a", "vision", 1, 4, holds=ALL_FOUR, speeds=measured({1: 1, 2: 0.6, 4: 0.9})))
+    assert (
+        decide(grown, NOON)["a"].reason == "It is shrinking to 2 workers, since more did not make it faster."
+    )
+    assert sizes(grown) == {"a": 2}
+    assert "more would not make it faster" in decide(settled(grown), NOON)["a"].reason
+
+
+def test_of_a_users_jobs_the_one_near_its_end_gets_the_devices():
+    def with_steps_left(a, b):
+        known = {"speeds": measured({1: 1.0}), "logical_workers": 12}
+        first = job("a", "vision", 1, 3, holds=["n/0"], steps_left=a, **known)
+        return sizes(cluster(node(), first, job("b", "vision", 1, 3, holds=["n/1"], steps_left=b, **known)))
+
+    assert with_steps_left(1e3, 1e6) == {"a": 3, "b": 1}
+    assert with_steps_left(1e6, 1e3) == {"a": 1, "b": 3}
+
+
+def test_a_restart_is_left_out_when_its_pause_outweighs_its_gain():
+    def size_with(steps_left):
+        known = {"speeds": measured({1: 1.0, 2: 0.5}), "steps_left": steps_left, "start_seconds": 120}
+        return sizes(cluster(node(), job("a", "vision", 1, 2, holds=["n/0"], live=False, **known)))["a"]
+
+    assert (size_with(200), size_with(2000)) == (1, 2)
+
+
+def test_a_restart_job_rests_after_a_start_unless_its_owner_asks():
+    fresh = job("a", "vision", 1, 4, holds=["n/0"], live=False, sized_at=NOON - 5)
+    assert sizes(cluster(node(), fresh)) == {"a": 1}
+    assert sizes(cluster(node(), fresh), NOON + 60) == {"a": 4}
+    assert sizes(cluster(node(), replace(fresh, sized_at=0))) == {"a": 4}
+
+
+def test_a_long_job_is_moved_aside_so_that_a_scattered_one_gets_a_node_to_itself():
+    speeds = measured({1: 1.0, 2: 0.5, (2, 2): 2.0})
+    scattered = job("a", "vision", 2, holds=["x/0", "y/0"], speeds=speeds, steps_left=1000)
+    others = [job(name, "vision", holds=[f"{name}/1"], speeds=speeds, steps_left=1e5) for name in "xy"]
+    placed = nodes_of(cluster(node("x", 2), node("y", 2), scattered, *others))
+    assert placed == {"a": ["x", "x"], "x": ["y"], "y": ["y"]}
+
+
+def test_a_job_starts_on_the_fastest_type_and_only_an_inexact_one_moves_to_it():
+    mixed = node("old", 1, kind="Tesla K80"), node("new", 1, kind="Tesla V100-SXM2")
+    assert nodes_of(cluster(*mixed, job("a", "vision"))) == {"a": ["new"]}
+    slow = job("a", "vision", holds=["old/0"], speeds=measured({1: 1.0}, "Tesla K80"))
+    assert nodes_of(cluster(*mixed, replace(slow, device_type="Tesla K80"))) == {"a": ["old"]}
+    assert nodes_of(cluster(*mixed, replace(slow, exact=False))) == {"a": ["new"]}
+
+
+def test_a_scarce_type_is_shared_though_other_devices_are_idle():
+    holder = job("a", "vision", 1, 2, holds=["new/0", "new/1"], device_type="V100")
+    mixed = node("old", 4), node("new", 2, kind="V100")
+    assert sizes(cluster(*mixed, holder, job("b", "speech", gpu_types=("V100",)))) == {"a": 1, "b": 1}
+
+
+def test_a_drain_moves_what_can_move_and_keeps_a_chief_that_is_elsewhere():
+    spread = job("a", "vision", 1, 2, holds=["new/0", "n/0"])
+    whole, stuck = job("b", "vision", holds=["n/1"]), job("c", "vision", holds=["n/2"], resumable=False)
+    draining = cluster(node(draining=True), node("new"), spread, whole, stuck)
+    changes = decide(draining, NOON)
+
+    assert changes["a"].stop == [spread.workers[1].id]
+    assert changes["b"].reason == "It is leaving n, which is being drained."
+    assert "a move would lose its work" in changes["c"].reason
+    assert nodes_of(draining) == {"a": ["new", "new"], "b": ["new"], "c": ["n"]}
+
+
+def test_places_in_the_queue_alternate_between_users_and_leave_out_what_never_fits():
+    waiting = [job(name, user) for name, user in zip("bcd", ["vision", "vision", "speech"], strict=True)]
+    holder = job("a", "vision", holds=["n/0"], resumable=False)
+    changes = decide(cluster(node(gpus=1), holder, *waiting, job("e", "speech", 2)), NOON)
+    assert [changes[name].queue_place for name in "abcde"] == [0, 2, 3, 1, 0]

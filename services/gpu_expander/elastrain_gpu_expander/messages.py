@@ -1,10 +1,23 @@
 """Between the API's messages and the policy's types."""
 
+from statistics import median
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from elastrain import job_spec
 from elastrain.v1 import scheduling_service_pb2 as pb
+from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.job_pb2 import Worker as WorkerMessage
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsRequest, ComputeGrantsResponse
 from elastrain_gpu_expander.snapshot import Change, Device, Job, Node, Snapshot, User, Worker
+from elastrain_gpu_expander.speeds import Shape, Speeds, mix
+
+_SLOT_TYPE = "CPU"
+
+
+def seconds(time: Timestamp | Duration) -> float:
+    return time.seconds + time.nanos / 1e9
 
 
 def grants_request(snapshot: pb.Snapshot) -> ComputeGrantsRequest:
@@ -17,7 +30,7 @@ def grants_request(snapshot: pb.Snapshot) -> ComputeGrantsRequest:
 def read_snapshot(snapshot: pb.Snapshot, grants: ComputeGrantsResponse) -> Snapshot:
     """Where `grants` has no word on a device or a job, its nominal size or its own request stands in."""
     users = {
-        user.id: User(user.weight or 1.0, user.quota if user.HasField("quota") else None)
+        user.id: User(user.weight or 1.0, user.quota if user.HasField("quota") else None, user.recent_devices)
         for user in snapshot.users
     }
     nodes = tuple(
@@ -28,27 +41,42 @@ def read_snapshot(snapshot: pb.Snapshot, grants: ComputeGrantsResponse) -> Snaps
                 Device(d.id, d.type, grants.offered_bytes.get(d.id, d.memory_bytes or None))
                 for d in node.devices
             ),
+            node.draining,
         )
         for node in snapshot.nodes
         if node.online
     )
-    jobs = tuple(_job(demand, grants) for demand in snapshot.jobs)
+    # Slots that share cores are there to try growth out, which their speeds would only forbid.
+    has_crowded_slots = any(
+        sum(device.type == _SLOT_TYPE for device in node.devices) > node.cores
+        for node in snapshot.nodes
+        if node.online
+    )
+    jobs = tuple(_job(demand, grants, has_crowded_slots) for demand in snapshot.jobs)
     return Snapshot({job.user: User() for job in jobs} | users, nodes, jobs)
 
 
-def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse) -> Job:
+def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots: bool) -> Job:
     job, spec = demand.job, demand.job.spec
+    live, held, limit = job_spec.is_live(spec), seconds(demand.held), seconds(spec.time_limit)
+    measured = {
+        Shape(mix(speed.device_types), speed.workers, speed.nodes): speed.step_seconds
+        for speed in demand.speeds
+        if not (has_crowded_slots and _SLOT_TYPE in speed.device_types)
+    }
+    pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
     return Job(
         id=job.id,
         user=job.user,
         min_workers=demand.min_workers,
         max_workers=demand.max_workers,
         logical_workers=spec.logical_workers,
-        live=job_spec.is_live(spec),
+        live=live,
         resumable=demand.resumable,
         priority=spec.priority,
+        urgent=spec.priority == JobSpec.PRIORITY_URGENT,
         gpus=spec.gpus,
-        threads=spec.threads,
+        threads=spec.threads or 1,
         gpu_types=tuple(spec.gpu_types),
         needed_bytes=grants.needed_bytes.get(job.id, spec.gpu_memory_bytes),
         exact=spec.exact,
@@ -59,6 +87,18 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse) -> Job:
             )
             for worker in job.workers
         ),
+        speeds=Speeds(measured),
+        steps_done=job.step,
+        steps_left=max(job.last_step - job.step, 0) if job.last_step else None,
+        device_seconds=held * max(len(job.workers), demand.min_workers) * spec.gpus,
+        seconds_allowed=max(limit - held, 0) if limit else None,
+        # A restart's recorded pause ends when the processes exist, and so before they load anything.
+        start_seconds=Job.start_seconds + (0 if live else pause),
+        pause_seconds=max(pause, Job.pause_seconds) if live and measured else Job.pause_seconds,
+        waiting_since=seconds(demand.wait_time),
+        held_since=seconds(demand.hold_time),
+        # Rests are against thrashing, which one shrink and one growth are not.
+        sized_at=seconds(demand.size_time) if live or len(job.resizes) >= 2 else 0.0,
     )
 
 
@@ -67,7 +107,9 @@ def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
     jobs = {demand.job.id: demand.job for demand in snapshot.jobs}
     plan = pb.Plan()
     for job_id, change in changes.items():
-        if change.start or change.stop or change.reason != jobs[job_id].reason:
+        job = jobs[job_id]
+        is_told = change.reason in ("", job.reason) and change.queue_place == job.queue_place
+        if change.start or change.stop or not is_told:
             start = [
                 pb.Placement(
                     node=placement.node,
@@ -78,9 +120,10 @@ def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
             ]
             plan.changes.add(
                 job_id=job_id,
-                etag=jobs[job_id].etag,
+                etag=job.etag,
                 start=start,
                 stop_worker_ids=change.stop,
                 reason=change.reason,
+                queue_place=change.queue_place,
             )
     return plan

@@ -1,180 +1,162 @@
-"""The decision: how many workers each job gets, and where. It is a pure function of a snapshot."""
+"""The decision: how many workers each job gets, and where. It is a pure function of a snapshot and a time."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection
 
-from elastrain.units import count_of
 from elastrain_gpu_expander import reasons
-from elastrain_gpu_expander.room import Claim, Room
-from elastrain_gpu_expander.shares import fair_sizes, floor_of
+from elastrain_gpu_expander.draft import Draft
+from elastrain_gpu_expander.dues import Due, due_sizes
+from elastrain_gpu_expander.repacking import repack
+from elastrain_gpu_expander.reservation import Reservation, clear_room, reserve
+from elastrain_gpu_expander.shares import Shares, fair_shares
 from elastrain_gpu_expander.snapshot import Change, Job, Snapshot
+from elastrain_gpu_expander.survey import Survey
+
+_MOST_CLEARINGS = 8  # each looks at every job; the rest follow in the next decision
 
 
-def decide(cluster: Snapshot) -> dict[str, Change]:
-    """A change, with a reason, for each job that can take one."""
-    draft = _draft(cluster)
-    in_motion = any(change.start or change.stop for change in draft.changes.values())
-    if in_motion or any(job.staying != job.workers for job in cluster.jobs):
-        return draft.changes
-    # A restart job has to give up all that it holds in order to grow. So look at what it would then get.
-    for job in filter(draft.might_grow_by_restart, cluster.jobs):
-        stopped = replace(job, workers=tuple(replace(worker, stopping=True) for worker in job.workers))
-        later = _draft(
-            replace(cluster, jobs=tuple(stopped if each is job else each for each in cluster.jobs))
-        )
-        if later.sizes.get(job.id, 0) > len(job.workers):
-            reason = f"It starts again with {count_of(later.sizes[job.id], 'worker')}."
-            return draft.changes | {job.id: Change(stop=[worker.id for worker in job.workers], reason=reason)}
-    return draft.changes
+def decide(cluster: Snapshot, now: float) -> dict[str, Change]:
+    """A change, with a reason, for each job that can take one. `now` is on the clock of the jobs' times."""
+    survey = Survey(cluster, now)
+    shares = fair_shares(survey)
+    dues = due_sizes(survey, shares)
+    draft = Draft(survey)
+    for job in survey.jobs:
+        if job.staying:
+            draft.cut_to(job, dues[job.id])
+    reservation = _serve_first(draft, shares)
+    placer = _Placer(draft, reservation)
+    placer.place_dues(dues)
+    _undo_needless_cuts(draft)
+    placer.fill_idle_devices(queue := _queue(draft, shares))
+    changes = _changes(draft)
+    reasons.explain(changes, draft, shares, reservation, queue)
+    return changes
 
 
-def _draft(cluster: Snapshot) -> "_Draft":
-    jobs = [job for job in cluster.jobs if job.max_workers]
-    whole = Room.whole(cluster)
-    hopeless = {job.id: why for job in jobs if (why := reasons.why_it_never_fits(job, cluster, whole))}
-    contenders = {job.id: job for job in jobs if job.staying or job.id not in hopeless}
-    due = fair_sizes(cluster, list(contenders.values()))
-    in_turn = [contenders[job_id] for job_id in due]
-
-    draft = _Draft(cluster, in_turn, due)
-    for job in reversed(in_turn):
-        draft.enforce_limits(job)
-    for job in in_turn:
-        draft.grow(job, up_to=due[job.id], reclaiming=True)
-    for job in in_turn:  # what shares left idle, since they take no account of types, nodes or CPUs
-        draft.grow(job, up_to=job.max_workers, reclaiming=False)
-    for job in in_turn:
-        draft.start_what_is_ready(job)
-    for job in in_turn:
-        draft.explain(job)
-    for job_id, why in hopeless.items():
-        draft.changes.setdefault(job_id, Change()).reason = why
-    return draft
+def _undo_needless_cuts(draft: Draft) -> None:
+    """Suspensions first, and again last: a job that goes back to where it was leaves other devices free."""
+    holders = [job for job in draft.survey.jobs if job.staying]
+    suspended = [job for job in holders if not draft.planned[job.id]]
+    for job in [*suspended, *(job for job in holders if draft.planned[job.id]), *suspended]:
+        draft.put_back(job)
 
 
-class _Draft:
-    """A plan in the making. `sizes` are what the jobs will have once it has been carried out."""
+def _serve_first(draft: Draft, shares: Shares) -> Reservation | None:
+    urgent = [job for job in draft.survey.jobs if job.urgent and not job.staying][:_MOST_CLEARINGS]
+    for job in urgent:
+        clear_room(draft, job, shares.on_turn)
+    overdue = shares.reserved
+    if overdue is None or draft.planned[overdue.id] or clear_room(draft, overdue, shares.on_turn):
+        return None
+    return reserve(draft, overdue)
 
-    def __init__(self, cluster: Snapshot, jobs: list[Job], due: dict[str, int]) -> None:
-        self._cluster = cluster
-        self._jobs = jobs
-        self._due = due
-        self._room = Room.left_in(cluster)
-        self.sizes = {job.id: len(job.staying) for job in jobs}
-        self._shrunk: set[str] = set()
-        self._claims: dict[str, list[Claim]] = {job.id: [] for job in jobs}
-        self._held: Counter[str] = Counter()
-        self._occupied: Counter[str] = Counter()
-        for job in cluster.jobs:
-            self._held[job.user] += len(job.staying) * job.gpus
-            self._occupied[job.user] += len(job.workers) * job.gpus
-        self.changes = {job.id: Change() for job in jobs}
 
-    def enforce_limits(self, job: Job) -> None:
-        """After its range was narrowed, or its owner's quota lowered."""
-        if self.sizes[job.id] > job.max_workers:
-            self._shrink(job, max(job.sizes()), f"It is shrinking to {count_of(max(job.sizes()), 'worker')}.")
-        if self._quota_left(job) < 0 and self.sizes[job.id] > self._due[job.id]:
-            self._shrink(job, self._due[job.id], f"It is giving up devices to meet {job.user}'s quota.")
+class _Placer:
+    def __init__(self, draft: Draft, reservation: Reservation | None) -> None:
+        self._draft = draft
+        self._survey = draft.survey
+        self._reservation = reservation
+        self._no_room_for: set[tuple[object, ...]] = set()
 
-    def grow(self, job: Job, *, up_to: int, reclaiming: bool) -> None:
-        if job.id in self._shrunk or (job.staying and not job.live):
+    def place_dues(self, dues: dict[str, Due]) -> None:
+        """Starts before growth; jobs of one type before mixed ones; large first, while nodes are whole."""
+        planned = self._draft.planned
+        jobs = [job for job in self._survey.jobs if dues[job.id].workers]
+
+        def place_again(job: Job) -> None:
+            self._no_room_for.clear()
+            self._improve(job, dues[job.id].workers, [dues[job.id].pool])
+
+        def turn(job: Job) -> tuple[bool, bool, int]:
+            return bool(planned[job.id]), len(dues[job.id].pool) > 1, -dues[job.id].workers * job.gpus
+
+        for job in sorted(jobs, key=turn):
+            self._improve(job, dues[job.id].workers, [dues[job.id].pool])
+        if not self._reservation:
+            repack(self._draft, dues, place_again)
+
+    def fill_idle_devices(self, queue: list[Job]) -> None:
+        """With what the dues left over, since they take no account of nodes."""
+        self._no_room_for.clear()
+        planned = self._draft.planned
+        holders = [job for job in self._survey.jobs if planned[job.id]]
+        for job in queue:
+            self._improve(job, job.min_workers, self._survey.pools(job))
+        for job in holders + [job for job in queue if planned[job.id]]:
+            if self._draft.room.spare_by_type.total() or not job.gpus:
+                self._improve(job, job.max_workers, self._survey.pools(job))
+        for job in queue:  # a job that moved has left a gap
+            if not planned[job.id]:
+                self._improve(job, job.min_workers, self._survey.pools(job))
+
+    def _improve(self, job: Job, most: int, pools: list[tuple[str, ...]]) -> None:
+        draft, reservation = self._draft, self._reservation
+        before = draft.planned[job.id]
+        if before and job.max_workers == 1 and len(pools) == 1:
             return
-        size, claims = self.sizes[job.id], self._claims[job.id]
-        if claims:
-            job = replace(job, device_type=claims[0].device_type)
-        for target in reversed([each for each in job.sizes() if size < each <= up_to]):
-            wanted = target - size
-            claim = self._room.claim(job, wanted) if self._quota_left(job) >= wanted * job.gpus else None
-            if claim := claim or (self._reclaim(job, wanted) if reclaiming else None):
-                claims.append(claim)
-                self._room = claim.rest
-                self._resize(job, target)
-                return
-
-    def might_grow_by_restart(self, job: Job) -> bool:
-        if job.live or not 0 < len(job.workers) < job.max_workers:
-            return False
-        return self._due[job.id] > len(job.workers) or self._room.claim(job, 1) is not None
-
-    def start_what_is_ready(self, job: Job) -> None:
-        size, change = self.sizes[job.id], self.changes[job.id]
-        wanted = size - len(job.staying)
-        ready = [placement for claim in self._claims[job.id] for placement in claim.ready]
-        if job.gpus:  # a quota also counts the devices of workers that are still stopping
-            ready = ready[: max(self._quota_left(job, self._occupied), 0) // job.gpus]
-        enough_to_begin = not job.workers and len(ready) >= (job.min_workers if job.live else wanted)
-        if job.staying or enough_to_begin:
-            change.start = ready
-            self._occupied[job.user] += len(ready) * job.gpus
-
-    def explain(self, job: Job) -> None:
-        change = self.changes[job.id]
-        if change.reason:
+        closed: Collection[str] = ()
+        if reservation and not job.staying and job is not reservation.job and not reservation.lets_in(job):
+            closed = reservation.nodes
+            if job.user == reservation.job.user and job.gpus:  # keep its room in the quota too
+                quota_left = self._survey.quota(job.user) - draft.devices_of[job.user]
+                quota_left -= reservation.job.min_workers * reservation.job.gpus
+                most = min(most, len(before) + quota_left // job.gpus)
+        key = job.needs, bool(closed), *pools
+        if min(most, draft.most_by_quota(job)) < job.min_workers or (not before and key in self._no_room_for):
             return
-        if job.staying or change.start:
-            change.reason = reasons.running_at(job, len(job.staying) + len(change.start))
-        elif self.sizes[job.id]:
-            leaving = [j.id for j in self._jobs if self.changes[j.id].stop]
-            leaving += [j.id for j in self._cluster.jobs if j.staying != j.workers and j.id not in leaving]
-            change.reason = reasons.waiting_for_stops(job, leaving)
-        else:
-            change.reason = reasons.why_it_waits(job, self._cluster, self._room, self._held[job.user])
+        had = list(before)
+        draft.improve(job, most, pools, closed)
+        if not draft.planned[job.id]:
+            self._no_room_for.add(key)
+        elif had and draft.planned[job.id][: len(had)] != had:
+            self._no_room_for.clear()
 
-    def _reclaim(self, job: Job, wanted: int) -> Claim | None:
-        """Take workers from jobs that are over their due, but only if that makes room for this one."""
-        cuts: dict[str, tuple[Job, int]] = {}
-        for victim, size in self._possible_cuts(job):
-            cuts[victim.id] = victim, size
-            if self._claim_after(job, wanted, cuts):
-                break
-        else:
-            return None
-        for victim_id in list(cuts):  # spare those whose workers turned out to be of no use
-            others = {key: cut for key, cut in cuts.items() if key != victim_id}
-            if self._claim_after(job, wanted, others):
-                cuts = others
-        for victim, size in cuts.values():
-            verb = "shrinking" if size else "suspended"
-            self._shrink(victim, size, f"It is {verb} to make room for job {job.id}.")
-        return self._room.claim(job, wanted)
 
-    def _possible_cuts(self, job: Job) -> Iterator[tuple[Job, int]]:
-        """Ever deeper cuts: every shrink comes before any suspension."""
-        victims = [each for each in reversed(self._jobs) if each is not job and self._can_be_cut(each)]
-        for victim in victims:
-            smaller = {floor_of(victim), *victim.sizes()}
-            for size in sorted(smaller, reverse=True):
-                if self._due[victim.id] <= size < self.sizes[victim.id]:
-                    yield victim, size
-        yield from ((victim, 0) for victim in victims if not self._due[victim.id])
-
-    def _can_be_cut(self, job: Job) -> bool:
-        return len(job.staying) >= self.sizes[job.id] > self._due[job.id]
-
-    def _claim_after(self, job: Job, wanted: int, cuts: dict[str, tuple[Job, int]]) -> Claim | None:
-        room, quota_left = self._room, self._quota_left(job)
-        for victim, size in cuts.values():
-            room = room.after_stopping(victim, victim.staying[size : self.sizes[victim.id]])
-            if victim.user == job.user:
-                quota_left += (self.sizes[victim.id] - size) * victim.gpus
-        return room.claim(job, wanted) if quota_left >= wanted * job.gpus else None
-
-    def _shrink(self, job: Job, size: int, reason: str) -> None:
-        given_up = job.staying[size : self.sizes[job.id]]
-        self._room = self._room.after_stopping(job, given_up)
-        self._shrunk.add(job.id)
-        self.changes[job.id] = Change(
-            stop=[w.id for w in job.staying[size if job.live else 0 :]], reason=reason
+def _queue(draft: Draft, shares: Shares) -> list[Job]:
+    """The jobs without workers, in the order in which devices would reach them."""
+    level = Counter(draft.devices_of)
+    turns = []
+    waiting = (job for job in draft.survey.jobs if not draft.planned[job.id])
+    for job in sorted(waiting, key=lambda job: -job.priority):
+        level[job.user] += job.min_workers * job.gpus
+        turns.append(
+            ((not job.urgent, job is not shares.reserved, level[job.user] / shares.weights[job.user]), job)
         )
-        self._resize(job, size)
+    return [job for _, job in sorted(turns, key=lambda turn: turn[0])]
 
-    def _resize(self, job: Job, size: int) -> None:
-        self._held[job.user] += (size - self.sizes[job.id]) * job.gpus
-        self.sizes[job.id] = size
 
-    def _quota_left(self, job: Job, taken: Counter[str] | None = None) -> int:
-        quota = self._cluster.users[job.user].quota
-        taken = self._held if taken is None else taken
-        return 2**31 if quota is None or not job.gpus else quota - taken[job.user]
+def _changes(draft: Draft) -> dict[str, Change]:
+    """Stops, and those starts whose devices, CPUs and quota no stopping worker still holds."""
+    survey = draft.survey
+    cpus = {node.name: node.cpus for node in survey.cluster.nodes}
+    occupied: Counter[str] = Counter()
+    for job in survey.cluster.jobs:
+        occupied[job.user] += len(job.workers) * job.gpus
+        for worker in job.workers:
+            cpus[worker.node] = cpus.get(worker.node, 0) - job.threads
+    changes = {}
+    for job in survey.jobs:
+        planned = draft.planned[job.id]
+        kept = {worker.id for worker in planned}
+        change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
+        if 0 not in kept or change.stop or (job.workers and not job.staying):
+            continue
+        ready = []
+        for worker in planned[len(job.staying) :]:
+            in_quota = not job.gpus or occupied[job.user] + job.gpus <= survey.quota(job.user)
+            if (
+                in_quota
+                and cpus[worker.node] >= job.threads
+                and draft.room.busy.isdisjoint(worker.device_ids)
+            ):
+                ready.append(worker)
+                cpus[worker.node] -= job.threads
+                occupied[job.user] += job.gpus
+        if job.staying or len(ready) >= (job.min_workers if job.live else len(planned)):
+            change.start = [draft.room.placement(worker) for worker in ready]
+        else:
+            for worker in ready:
+                cpus[worker.node] += job.threads
+                occupied[job.user] -= job.gpus
+    return changes

@@ -1,109 +1,146 @@
 """Devices and CPUs that no job holds, now or once the workers on their way out are gone."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from elastrain_gpu_expander.snapshot import Device, Job, Node, Placement, Snapshot, Worker
+from elastrain_gpu_expander.snapshot import Device, Job, Node, Placement, Worker
 
+Layout = dict[str, int]
+"""Workers by node."""
 
-@dataclass(frozen=True)
-class NodeRoom:
-    devices: tuple[Device, ...]
-    cpus: int
-    busy_device_ids: frozenset[str] = frozenset()
-    """Those of `devices` that a stopping worker still holds."""
-    busy_cpus: int = 0
+_Shelf = tuple[int, bool, frozenset[str]]
+"""How many devices a node has spare, whether one of them is still busy, and their types."""
 
 
-@dataclass(frozen=True)
-class Claim:
-    ready: list[Placement]
-    """The part that can start now."""
-    rest: "Room"
-    device_type: str
-    """Of all of its devices, for an exact job."""
-
-
-@dataclass(frozen=True)
 class Room:
-    nodes: dict[str, Node]
-    spare: dict[str, NodeRoom]
+    """Nodes lie on shelves by what they have spare, so that a search need not look at each of them."""
 
-    @classmethod
-    def whole(cls, cluster: Snapshot) -> "Room":
-        nodes = {node.name: node for node in cluster.nodes}
-        return cls(nodes, {name: NodeRoom(node.devices, node.cpus) for name, node in nodes.items()})
-
-    @classmethod
-    def left_in(cls, cluster: Snapshot) -> "Room":
-        room = cls.whole(cluster)
-        for job in cluster.jobs:
+    def __init__(self, nodes: Iterable[Node], jobs: Iterable[Job] = ()) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self._devices = {device.id: device for node in self.nodes.values() for device in node.devices}
+        self._spare = {name: {d.id: d for d in node.devices} for name, node in self.nodes.items()}
+        self._cpus = {name: node.cpus for name, node in self.nodes.items()}
+        self.busy: set[str] = set()
+        """Devices that a process holds at this moment, whatever is planned for them."""
+        for job in jobs:
             for worker in job.workers:
-                if spare := room.spare.get(worker.node):
-                    devices = tuple(device for device in spare.devices if device.id not in worker.device_ids)
-                    room.spare[worker.node] = replace(spare, devices=devices, cpus=spare.cpus - job.threads)
-        for job in cluster.jobs:
-            room = room.after_stopping(job, [worker for worker in job.workers if worker.stopping])
-        return room
+                self.busy.update(worker.device_ids)
+                if not worker.stopping and worker.node in self.nodes:
+                    self._cpus[worker.node] -= job.threads
+                    for device_id in worker.device_ids:
+                        self._spare[worker.node].pop(device_id, None)
+        self.spare_by_type = Counter(d.type for spare in self._spare.values() for d in spare.values())
+        self._shelves: dict[_Shelf, dict[str, None]] = {}
+        self._shelf_of: dict[str, _Shelf] = {}
+        self._unshelved = dict.fromkeys(self.nodes)
 
-    def after_stopping(self, job: Job, workers: Iterable[Worker]) -> "Room":
-        leaving = [worker for worker in workers if worker.node in self.spare]
-        if not leaving:
-            return self
-        spare = dict(self.spare)
-        for worker in leaving:
-            before = spare[worker.node]
-            freed = tuple(
-                device for device in self.nodes[worker.node].devices if device.id in worker.device_ids
-            )
-            spare[worker.node] = NodeRoom(
-                before.devices + freed,
-                before.cpus + job.threads,
-                before.busy_device_ids | set(worker.device_ids),
-                before.busy_cpus + job.threads,
-            )
-        return Room(self.nodes, spare)
+    def free(self, job: Job, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            if worker.node in self.nodes:
+                self._cpus[worker.node] += job.threads
+                for device in filter(None, map(self._devices.get, worker.device_ids)):
+                    self._spare[worker.node][device.id] = device
+                    self.spare_by_type[device.type] += 1
+                self._unshelved[worker.node] = None
 
-    def free_devices(self, job: Job) -> int:
-        return sum(job.suits(device) for spare in self.spare.values() for device in spare.devices)
+    def book(self, job: Job, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            if worker.node in self.nodes:
+                self._cpus[worker.node] -= job.threads
+                for device_id in worker.device_ids:
+                    if device := self._spare[worker.node].pop(device_id, None):
+                        self.spare_by_type[device.type] -= 1
+                self._unshelved[worker.node] = None
 
-    def claim(self, job: Job, workers: int) -> Claim | None:
-        """Room for that many more workers of the job, or None."""
-        if job.exact and job.gpus and not job.device_type:
-            types = sorted({device.type for spare in self.spare.values() for device in spare.devices})
-            claims = [self.claim(replace(job, device_type=name), workers) for name in types if name]
-            return max(filter(None, claims), key=lambda claim: len(claim.ready), default=None)
+    def is_spare(self, job: Job, workers: Sequence[Worker]) -> bool:
+        return all(
+            worker.node in self.nodes and all(each in self._spare[worker.node] for each in worker.device_ids)
+            for worker in workers
+        ) and all(
+            self._cpus[node] >= count * job.threads
+            for node, count in Counter(w.node for w in workers).items()
+        )
 
-        spare = dict(self.spare)
-        near = {worker.node for worker in job.staying}
-        ready: list[Placement] = []
-        for _ in range(workers):
-            options = [(name, *option) for name in spare if (option := _take_one(job, spare[name]))]
-            if not options:
+    def suitable_devices(self, job: Job) -> int:
+        return sum(job.suits(device) for spare in self._spare.values() for device in spare.values())
+
+    def capacity(self, job: Job, node: str, types: Collection[str]) -> int:
+        """How many more of the job's workers the node can take."""
+        by_cpus = max(self._cpus[node], 0) // job.threads
+        return (
+            min(by_cpus, len(self._usable(job, node, types)) // job.gpus) if job.gpus and by_cpus else by_cpus
+        )
+
+    def find(
+        self,
+        job: Job,
+        workers: int,
+        types: Collection[str],
+        near: Iterable[str] = (),
+        closed: Collection[str] = (),
+    ) -> Layout | None:
+        """Room on the fewest nodes, those `near` first. It books nothing."""
+        if workers * job.gpus > sum(self.spare_by_type[name] for name in types):
+            return None
+        layout: Layout = {}
+        for node in near:
+            if workers and node in self.nodes and (count := min(self.capacity(job, node, types), workers)):
+                layout[node] = count
+                workers -= count
+        if not workers:
+            return layout
+        self._shelve()
+        shelves = [
+            s for s in self._shelves if not job.gpus or (s[0] >= job.gpus and not s[2].isdisjoint(types))
+        ]
+        # The tightest fit leaves whole nodes to large jobs. But a chief stays put, so it needs room to grow.
+        sign = -1 if job.live and not job.staying and job.logical_workers > workers else 1
+        tightest = sorted(
+            shelves, key=lambda shelf: (shelf[1] and not job.workers, sign * shelf[0], shelf[1])
+        )
+        widest = self._on(sorted(shelves, key=lambda shelf: (-shelf[0], shelf[1])), layout, closed)
+        while True:
+            for node in self._on([s for s in tightest if s[0] >= workers * job.gpus], layout, closed):
+                if self.capacity(job, node, types) >= workers:
+                    return layout | {node: workers}
+            for node in widest:
+                if count := self.capacity(job, node, types):
+                    layout[node] = count
+                    workers -= count
+                    break
+            else:
                 return None
-            # Start at once if possible, stay on few nodes, and else take the node with the most room.
-            name, devices, is_ready, rest = min(
-                options,
-                key=lambda each: (not each[2], each[0] not in near, -len(each[3].devices), -each[3].cpus),
+
+    def take(self, job: Job, layout: Layout, types: Collection[str]) -> list[Worker]:
+        """Book a layout for workers that have no id yet."""
+        workers = []
+        for node, count in layout.items():
+            ids = sorted(
+                self._usable(job, node, types), key=lambda each: (each in self.busy, len(each), each)
             )
-            spare[name] = rest
-            near.add(name)
-            if is_ready:
-                ready.append(Placement(name, devices))
-        return Claim(ready, Room(self.nodes, spare), job.device_type)
+            workers += [Worker(0, node, tuple(ids[n * job.gpus : (n + 1) * job.gpus])) for n in range(count)]
+        self.book(job, workers)
+        return workers
 
+    def placement(self, worker: Worker) -> Placement:
+        return Placement(worker.node, tuple(self._devices[each] for each in worker.device_ids))
 
-def _take_one(job: Job, spare: NodeRoom) -> tuple[tuple[Device, ...], bool, NodeRoom] | None:
-    suitable = sorted(filter(job.suits, spare.devices), key=lambda device: device.id in spare.busy_device_ids)
-    devices = tuple(suitable[: job.gpus])
-    if len(devices) < job.gpus or spare.cpus < job.threads:
-        return None
-    has_devices = spare.busy_device_ids.isdisjoint(device.id for device in devices)
-    is_ready = has_devices and spare.cpus - spare.busy_cpus >= job.threads
-    rest = replace(
-        spare,
-        devices=tuple(device for device in spare.devices if device not in devices),
-        cpus=spare.cpus - job.threads,
-        busy_cpus=spare.busy_cpus if is_ready else max(spare.busy_cpus - job.threads, 0),
-    )
-    return devices, is_ready, rest
+    def _usable(self, job: Job, node: str, types: Collection[str]) -> list[str]:
+        spare: Iterable[Device] = self._spare[node].values()
+        return [d.id for d in spare if d.type in types and job.needed_bytes <= (d.offered_bytes or 0)]
+
+    def _on(self, shelves: list[_Shelf], used: Layout, closed: Collection[str]) -> Iterator[str]:
+        return (n for shelf in shelves for n in self._shelves[shelf] if n not in used and n not in closed)
+
+    def _shelve(self) -> None:
+        for node in self._unshelved:
+            if old := self._shelf_of.pop(node, None):
+                del self._shelves[old][node]
+                if not self._shelves[old]:
+                    del self._shelves[old]
+            if self._cpus[node] > 0:
+                spare = self._spare[node]
+                shelf = len(spare), not self.busy.isdisjoint(spare), frozenset(d.type for d in spare.values())
+                self._shelves.setdefault(shelf, {})[node] = None
+                self._shelf_of[node] = shelf
+        self._unshelved.clear()

@@ -48,7 +48,8 @@ class Expander:
             snapshot = self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
         if not snapshot.jobs:
             return pb.Plan()
-        return messages.write_plan(snapshot, decide(messages.read_snapshot(snapshot, self._grants(snapshot))))
+        cluster = messages.read_snapshot(snapshot, self._grants(snapshot))
+        return messages.write_plan(snapshot, decide(cluster, messages.seconds(snapshot.read_time)))
 
     def _grants(self, snapshot: pb.Snapshot) -> ComputeGrantsResponse:
         try:

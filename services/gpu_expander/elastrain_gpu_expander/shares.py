@@ -1,65 +1,65 @@
-"""Weighted fair shares of the devices, as a size for each job."""
+"""Users' fair shares, and the jobs that come before them so that nothing starves."""
 
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from elastrain_gpu_expander.snapshot import Job, Snapshot
+from elastrain_gpu_expander.snapshot import Job
+from elastrain_gpu_expander.survey import Survey
 
-
-def fair_sizes(cluster: Snapshot, jobs: Sequence[Job]) -> dict[str, int]:
-    """Each job's due number of workers, in the order in which the jobs got their first.
-
-    Devices go out one step at a time, always to the user with the fewest for their weight. So what one user
-    cannot use, the others get. A user's jobs all get their minimum before any of them grows.
-    """
-    left = sum(len(node.devices) for node in cluster.nodes)
-    given: Counter[str] = Counter()
-    sizes: dict[str, int] = {}
-
-    def give(job: Job, size: int) -> None:
-        nonlocal left
-        devices = (size - sizes.get(job.id, 0)) * job.gpus
-        left -= devices
-        given[job.user] += devices
-        sizes[job.id] = size
-
-    def next_step(user: str) -> tuple[Job, int] | None:
-        quota = cluster.users[user].quota
-        room = max(left if quota is None else min(left, quota - given[user]), 0)
-        steps = [
-            (job, size)
-            for job in jobs_of[user]
-            if (size := next((each for each in steps_of[job.id] if each > sizes.get(job.id, 0)), 0))
-            and (size - sizes.get(job.id, 0)) * job.gpus <= room
-        ]
-        return min(steps, key=lambda step: _turn(step[0], sizes.get(step[0].id, 0)), default=None)
-
-    steps_of = {job.id: [floor_of(job), *job.sizes()] for job in jobs}
-    jobs_of: dict[str, list[Job]] = {}
-    for job in jobs:
-        jobs_of.setdefault(job.user, []).append(job)
-        if job.staying and not job.resumable:  # stopping it would lose its work
-            give(job, floor_of(job))
-
-    steps = {user: step for user in jobs_of if (step := next_step(user))}
-    while steps:
-        # On a tie, whoever has the device keeps it.
-        user = min(
-            steps, key=lambda u: (given[u] / cluster.users[u].weight, len(steps[u][0].staying) < steps[u][1])
-        )
-        if next_step(user) == steps[user]:
-            give(*steps[user])
-        if step := next_step(user):
-            steps[user] = step
-        else:
-            del steps[user]
-    return sizes | {job.id: 0 for job in jobs if job.id not in sizes}
+PATIENCE_SECONDS = 30.0
+"""A new job that has waited this long can get the reservation."""
+TURN_SECONDS = 1800.0
+"""Jobs that cannot run side by side take turns of this length."""
 
 
-def floor_of(job: Job) -> int:
-    """The least that the job runs with. It can be under its minimum after a loss, or a resize upwards."""
-    return min(job.min_workers, len(job.staying)) if job.staying else job.min_workers
+@dataclass(frozen=True)
+class Shares:
+    weights: dict[str, float]
+    """Each user's weight, lowered by their recent use."""
+    devices: dict[str, float]
+    reserved: Job | None
+    """The job that has waited longest of those that their owners' shares entitle to run."""
+    on_turn: set[str]
+    """Jobs that had to wait for their start, and are not suspended until their turn is over."""
 
 
-def _turn(job: Job, size: int) -> tuple[bool, int, int, bool]:
-    return size >= job.min_workers, -job.priority, size, len(job.staying) <= size
+def fair_shares(survey: Survey) -> Shares:
+    wanted: Counter[str] = Counter()
+    for job in survey.jobs:
+        wanted[job.user] += job.max_workers * job.gpus
+    users, capacity = survey.cluster.users, survey.devices.total()
+    per_weight = max(capacity, 1) / (sum(users[name].weight for name in wanted) or 1)
+    # Who has lately held just their share counts half as much as who has held nothing.
+    weights = {
+        name: users[name].weight / (1 + users[name].recent_devices / (per_weight * users[name].weight))
+        for name in wanted
+    }
+    devices = _fill(
+        {name: min(count, survey.quota(name)) for name, count in wanted.items()}, weights, capacity
+    )
+
+    overdue, on_turn = [], set()
+    ahead: Counter[str] = Counter()
+    for job in sorted(survey.jobs, key=lambda job: -job.priority):
+        need = job.min_workers * job.gpus
+        if not need or (
+            ahead[job.user] < devices[job.user] and ahead[job.user] + need <= survey.quota(job.user)
+        ):
+            if not job.staying:
+                was_suspended = job.resumable and job.device_seconds > 0
+                if survey.now - job.waiting_since >= (TURN_SECONDS if was_suspended else PATIENCE_SECONDS):
+                    overdue.append(job)
+            elif job.waiting_since + PATIENCE_SECONDS <= job.held_since > survey.now - TURN_SECONDS:
+                on_turn.add(job.id)
+        ahead[job.user] += need
+    return Shares(weights, devices, min(overdue, key=lambda job: job.waiting_since, default=None), on_turn)
+
+
+def _fill(wanted: dict[str, int], weights: dict[str, float], capacity: float) -> dict[str, float]:
+    """In proportion to weight, with what one user does not want going to the others."""
+    shares, weight_left = {}, sum(weights.values())
+    for name in sorted(wanted, key=lambda name: wanted[name] / weights[name]):
+        shares[name] = min(wanted[name], capacity * weights[name] / max(weight_left, weights[name]))
+        capacity -= shares[name]
+        weight_left -= weights[name]
+    return shares

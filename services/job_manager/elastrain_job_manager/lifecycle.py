@@ -27,7 +27,7 @@ def usable_range(job: JobRecord) -> tuple[int, int]:
     if job.state not in (State.QUEUED, State.RUNNING) or job.next_state not in (None, State.QUEUED):
         return 0, 0
     low, high = job.spec.min_workers, job.spec.max_workers
-    if job_spec.is_live(job.spec) and not job.reached_fit:
+    if job_spec.is_live(job.spec) and not (job.reached_fit or job.resumable):  # it may never call fit
         high = low
     limit = job.worker_limit or high
     return min(low, limit), min(high, limit)
@@ -69,8 +69,16 @@ def resize(job: JobRecord, low: int, high: int) -> None:
         job.spec = job_spec.complete(spec)
     except job_spec.SpecError as error:
         raise error.at() from None
-    job.worker_limit, job.worker_limit_reason = None, ""
+    job.worker_limit, job.worker_limit_reason, job.sized_at = None, "", None
     job.announce(Event.TYPE_JOB_CHANGED, f"Its size is set to {format_range(low, job.spec.max_workers)}.")
+
+
+def prioritize(job: JobRecord, priority: "JobSpec.Priority.ValueType", by: str) -> None:
+    _require_not_ending(job, "given a priority")
+    job.spec.priority = priority
+    job.announce(
+        Event.TYPE_JOB_CHANGED, f"{by} set its priority to {job_spec.describe(job.spec)['priority']}."
+    )
 
 
 def _require_not_ended(job: JobRecord, verb: str) -> None:
@@ -97,7 +105,7 @@ def add_workers(job: JobRecord, placements: Sequence[Placement], traceparent: st
             WorkerRecord(placement.node, devices, placement.grant_bytes, rank, state, now, traceparent)
         )
         job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {_place(job.workers[-1])}.")
-    job.held_since = job.held_since or now
+    job.held_since, job.sized_at = job.held_since or now, now
 
 
 def stop_workers(job: JobRecord, worker_ids: Collection[int], reason: str, now: float) -> None:
@@ -287,7 +295,7 @@ def _settle(job: JobRecord, now: float) -> None:
         return
     job.state, job.next_state = job.next_state, None
     job.held_seconds += now - (job.held_since or now)
-    job.held_since = None
+    job.held_since, job.waiting_since, job.queue_place = None, now, 0
     job.reached_fit, job.worker_limit = False, None
     if job.state != State.SUCCEEDED:
         job.worker_limit_reason = ""

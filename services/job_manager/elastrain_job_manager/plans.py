@@ -60,7 +60,7 @@ def apply_change(
         # Another job's end may have woken the expander, but a worker belongs in its own job's trace.
         parent = traceparent if tracing.same_trace(traceparent, job.traceparent) else job.traceparent
         lifecycle.add_workers(job, change.start, parent, now)
-    job.reason = change.reason or job.reason
+    job.reason, job.queue_place = change.reason or job.reason, change.queue_place
     if change.stop_worker_ids:
         lifecycle.stop_workers(job, change.stop_worker_ids, job.reason, now)
     return True
@@ -74,7 +74,7 @@ def _device_types_if_free(
     cpus: Counter[str] = Counter()
     for placement in change.start:
         node = nodes.get(placement.node)
-        if node is None or not node.online or len(placement.device_ids) != job.spec.gpus:
+        if node is None or not node.online or node.draining or len(placement.device_ids) != job.spec.gpus:
             return None
         cpus[node.name] += job.spec.threads
         if bookings.cpus[node.name] + cpus[node.name] > node.cpus:

@@ -93,6 +93,15 @@ class JobRecord:
     carried_digest: str = ""
     restart: dict[str, Any] | None = None
 
+    # For the expander.
+    waiting_since: float | None = None
+    """None: since it was submitted."""
+    sized_at: float | None = None
+    queue_place: int = 0
+    speeds: list[dict[str, Any]] = field(default_factory=list)
+    """The latest last."""
+    pace_window: dict[str, Any] | None = None
+
     # Not columns.
     workers: list[WorkerRecord] = field(default_factory=list)
     ended_workers: list[WorkerRecord] = field(default_factory=list)
@@ -117,6 +126,8 @@ class NodeRecord:
     cpus: int
     devices: list[Device]
     online: bool
+    cores: int = 0
+    draining: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,3 +138,5 @@ class UserRecord:
     weight: float
     token_hash: str | None
     """None once revoked."""
+    recent_devices: float = 0.0
+    recent_at: float = 0.0

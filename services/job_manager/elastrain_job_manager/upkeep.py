@@ -1,22 +1,25 @@
-"""What the passing of time changes: silent nodes, time limits, and jobs that follow others."""
+"""What the passing of time changes: silent nodes, recent use, time limits, and jobs that follow others."""
 
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from elastrain import recent_use
 from elastrain.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager import lifecycle
-from elastrain_job_manager.records import WorkerRecord
+from elastrain_job_manager.records import JobRecord, WorkerRecord
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
+_USE_SAMPLE_SECONDS = 5.0
 
 
 class Liveness:
@@ -78,9 +81,25 @@ def _round(tx: Transaction, silent_nodes: list[str], timeout_seconds: float) -> 
             Event.TYPE_NODE_LOST, f"{node.name} has been silent for {format_duration(timeout_seconds)}."
         )
         lose_workers(tx, node.name)
-    jobs = [job for job in tx.scheduled_jobs() if job.spec.after or job.spec.HasField("time_limit")]
+    scheduled = tx.scheduled_jobs()
+    _sample_use(tx, scheduled)
+    jobs = [job for job in scheduled if job.spec.after or job.spec.HasField("time_limit")]
     states = tx.states_of(job_id for job in jobs for job_id in job.spec.after)
     for job in jobs:
         with tx.changing(job):
             lifecycle.enforce_time_limit(job, tx.now)
             lifecycle.follow_earlier_jobs(job, states, tx.now)
+
+
+def _sample_use(tx: Transaction, jobs: list[JobRecord]) -> None:
+    held: Counter[str] = Counter()
+    for job in jobs:
+        held[job.user] += len(job.workers) * job.spec.gpus
+    for user in tx.users():
+        seconds = tx.now - user.recent_at
+        # An idle user is written seldom, so a long gap was idle but for its end.
+        if seconds >= (_USE_SAMPLE_SECONDS if held[user.name] else 600):
+            busy = min(seconds, 2 * _USE_SAMPLE_SECONDS)
+            recent = recent_use.after_holding(user.recent_devices, 0, seconds - busy)
+            recent = recent_use.after_holding(recent, held[user.name], busy)
+            tx.save_user(replace(user, recent_devices=recent, recent_at=tx.now))

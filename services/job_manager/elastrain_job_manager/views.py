@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from elastrain.v1.cluster_pb2 import Grant, Node, User
 from elastrain.v1.job_pb2 import Job, Worker
+from elastrain_job_manager import pace
 from elastrain_job_manager.plans import Bookings
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerState
 
@@ -23,6 +24,7 @@ def public_job(record: JobRecord) -> Job:
         step=record.step,
         last_step=record.last_step,
         etag=str(record.version),
+        queue_place=record.queue_place,
     )
     for name in _PRIVATE_SPEC_FIELDS:
         job.spec.ClearField(name)  # type: ignore[arg-type]
@@ -46,6 +48,7 @@ def public_job(record: JobRecord) -> Job:
         (job.create_time, record.created_at),
         (job.start_time, record.started_at),
         (job.end_time, record.ended_at),
+        (job.expected_end_time, pace.expected_end(record)),
     ]:
         if seconds is not None:
             timestamp.FromMilliseconds(round(seconds * 1000))
@@ -85,6 +88,8 @@ def nodes_with_grants(records: Iterable[NodeRecord], jobs: Sequence[JobRecord]) 
             devices=record.devices,
             online=record.online,
             booked_cpus=cpus[record.name],
+            cores=record.cores,
+            draining=record.draining,
         )
         for record in records
     ]
@@ -105,4 +110,5 @@ def user(record: UserRecord) -> User:
         quota=record.quota,
         weight=record.weight,
         revoked=record.token_hash is None,
+        recent_devices=record.recent_devices,
     )

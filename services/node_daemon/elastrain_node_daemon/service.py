@@ -76,6 +76,7 @@ def describe_node(options: NodeOptions, job_manager: str) -> Node:
         id=options.node_name,
         host=options.host or _host_towards(job_manager),
         cpus=cpus,
+        cores=core_count(),
         devices=inventory.devices,
     )
 

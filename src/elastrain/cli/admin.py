@@ -1,4 +1,4 @@
-"""`nodes`, `users` and `login`."""
+"""`nodes`, `drain`, `undrain`, `users` and `login`."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -17,6 +17,7 @@ nodes_app = typer.Typer()
 users_app = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", show_default=False)]
 Quota = Annotated[
     str | None, typer.Option(metavar="N|none", help="The most devices that they may hold at once.")
 ]
@@ -34,7 +35,9 @@ def nodes(context: typer.Context, as_json: JsonFlag = False) -> None:
         return print_json(found)
     rows = []
     for node in found:
-        about = [node.name, "online" if node.online else "lost", f"{node.booked_cpus} of {node.cpus}"]
+        in_use = "draining" if node.booked_cpus else "drained"
+        state = "lost" if not node.online else in_use if node.draining else "online"
+        about = [node.name, state, f"{node.booked_cpus} of {node.cpus}"]
         for device in node.devices:
             memory = format_size(device.memory_bytes) if device.memory_bytes else "unknown"
             holders = ", ".join(f"job {grant.job} ({grant.user})" for grant in device.grants)
@@ -50,6 +53,24 @@ def token() -> None:
     """Print the token with which a machine joins."""
     with connect() as client:
         print(client.join_token())
+
+
+def drain(node: NodeName, as_json: JsonFlag = False) -> None:
+    """Move jobs off a node, and start none there. A job that would lose work stays until it ends."""
+    with connect() as client:
+        drained = client.drain(node)
+    if as_json:
+        return print_json(drained)
+    if drained.booked_cpus:
+        return say(f"{node} is draining. `elastrain nodes` shows it as drained once its jobs are gone.")
+    return say(f"{node} is drained.")
+
+
+def undrain(node: NodeName, as_json: JsonFlag = False) -> None:
+    """Let a drained node take jobs again."""
+    with connect() as client:
+        undrained = client.undrain(node)
+    return print_json(undrained) if as_json else say(f"{node} takes jobs again.")
 
 
 @users_app.command()

@@ -63,6 +63,7 @@ def status(job_id: JobId, as_json: JsonFlag = False) -> None:
     facts = {
         "Job": f"{job.id} ({job.name}), of {job.user}",
         "State": f"{job.state}. {job.reason.split(' Its last line:')[0]}",
+        "Queue": job.queue_place and f"place {job.queue_place}",
         "Workers": "{workers}, with {logical_workers} logical, and resize: {resize}".format(**job.spec),
         "Seed": job.seed,
         "Step": _steps(job) if job.step else None,
@@ -70,6 +71,7 @@ def status(job_id: JobId, as_json: JsonFlag = False) -> None:
         "Weights": job.weights_sha256 and f"SHA-256 {job.weights_sha256}",
         "Submitted": job.submitted_at,
         "Started": job.started_at,
+        "Should end": job.expected_end_at,
         "Ended": job.ended_at,
     }
     for label, fact in facts.items():
@@ -179,6 +181,19 @@ def resize(
     with connect() as client:
         job = client.job(job_id).resize(workers)
     say(f"Job {job.id} is set to {job.spec['workers']}, and has {count_of(len(job.workers), 'worker')} now.")
+    if as_json:
+        print_json(job)
+
+
+def priority(
+    job_id: JobId,
+    level: Annotated[str, typer.Argument(metavar="low|normal|high|urgent", show_default=False)],
+    as_json: JsonFlag = False,
+) -> None:
+    """Order your own jobs. An admin can also make one urgent, which puts it before everyone's share."""
+    with connect() as client:
+        job = client.job(job_id).set_priority(level)
+    say(f"Job {job.id} has {job.spec['priority']} priority.")
     if as_json:
         print_json(job)
 

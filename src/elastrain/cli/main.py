@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import elastrain
-from elastrain.cli import admin, demo, doctor, jobs, local, plan, serve, submit
+from elastrain.cli import admin, demo, doctor, jobs, local, plan, serve, simulate, submit
 from elastrain.cli.output import say
 from elastrain.errors import ElastrainError, InvalidInputError
 
@@ -21,10 +21,27 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Run jobs": [submit.submit, submit.run, jobs.wait, jobs.cancel, jobs.pause, jobs.resume, jobs.resize],
+    "Run jobs": [
+        submit.submit,
+        submit.run,
+        jobs.wait,
+        jobs.cancel,
+        jobs.pause,
+        jobs.resume,
+        jobs.resize,
+        jobs.priority,
+    ],
     "Look at jobs": [jobs.jobs, jobs.status, jobs.logs, jobs.outputs, jobs.events],
-    "Run a cluster": [local.up, local.down, serve.join, admin.login, doctor.doctor],
-    "More": [plan.plan, demo.demo],
+    "Run a cluster": [
+        local.up,
+        local.down,
+        serve.join,
+        admin.drain,
+        admin.undrain,
+        admin.login,
+        doctor.doctor,
+    ],
+    "More": [plan.plan, simulate.simulate, demo.demo],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

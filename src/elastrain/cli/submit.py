@@ -37,7 +37,7 @@ _FLAGS = {
     "gpu_types": ("A,B", "The types of device that will do, such as A100,H100."),
     "data_workers": ("MIN..MAX", "This version starts none, so MIN must be 0."),
     "requirements": ("FILE", "This version's clusters refuse it."),
-    "priority": ("low|normal|high", "Orders your own jobs."),
+    "priority": ("low|normal|high", "Orders your own jobs. An admin can also give urgent."),
     "time_limit": ("TIME", "Fail after running this long, such as 6h."),
     "retries": ("N", "Starts after the job's own failures. Default: 0."),
     "checkpoint_interval": ("TIME", "Between checkpoints inside fit. Default: 30s."),

@@ -62,6 +62,7 @@ class User(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     REVOKED_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
+    RECENT_DEVICES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"users/{id}"."""
     id: _builtins.str
@@ -74,6 +75,8 @@ class User(_message.Message):
     """Output only."""
     token: _builtins.str
     """Output only, and only from the call that made it: the cluster keeps just its hash."""
+    recent_devices: _builtins.float
+    """Output only. The devices that the user has held on average, where use counts half as much each day."""
     def __init__(
         self,
         *,
@@ -84,10 +87,11 @@ class User(_message.Message):
         weight: _builtins.float | None = ...,
         revoked: _builtins.bool = ...,
         token: _builtins.str = ...,
+        recent_devices: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "id", b"id", "name", b"name", "quota", b"quota", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "id", b"id", "name", b"name", "quota", b"quota", "recent_devices", b"recent_devices", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quota: _TypeAlias = _typing.Literal["quota"]  # noqa: Y015
     _WhichOneofArgType__quota: _TypeAlias = _typing.Literal["_quota", b"_quota"]  # noqa: Y015
@@ -111,6 +115,8 @@ class Node(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     ONLINE_FIELD_NUMBER: _builtins.int
     BOOKED_CPUS_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -122,6 +128,10 @@ class Node(_message.Message):
     """Output only."""
     booked_cpus: _builtins.int
     """Output only."""
+    cores: _builtins.int
+    """How many cores the machine has. Where its CPU slots are more, measured speed does not limit growth."""
+    draining: _builtins.bool
+    """Output only. It gets no new worker, and jobs that can move without losing work leave it."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     def __init__(
@@ -134,10 +144,12 @@ class Node(_message.Message):
         devices: _abc.Iterable[Global___Device] | None = ...,
         online: _builtins.bool = ...,
         booked_cpus: _builtins.int = ...,
+        cores: _builtins.int = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booked_cpus", b"booked_cpus", "cpus", b"cpus", "devices", b"devices", "host", b"host", "id", b"id", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booked_cpus", b"booked_cpus", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,6 +46,16 @@ class ClusterServiceStub:
                 request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/elastrain.v1.ClusterService/DrainNode',
+                request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
+                _registered_method=True)
+        self.UndrainNode = channel.unary_unary(
+                '/elastrain.v1.ClusterService/UndrainNode',
+                request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
+                _registered_method=True)
         self.GetJoinToken = channel.unary_unary(
                 '/elastrain.v1.ClusterService/GetJoinToken',
                 request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.GetJoinTokenRequest.SerializeToString,
@@ -84,6 +94,19 @@ class ClusterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Moves jobs off the node, and starts none there. It lasts through restarts of the node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainNode(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,6 +156,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.ListNodesRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_cluster__service__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.DrainNodeRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_cluster__pb2.Node.SerializeToString,
+            ),
+            'UndrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainNode,
+                    request_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_cluster__pb2.Node.SerializeToString,
             ),
             'GetJoinToken': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJoinToken,
@@ -215,6 +248,60 @@ class ClusterService:
             '/elastrain.v1.ClusterService/ListNodes',
             elastrain_dot_v1_dot_cluster__service__pb2.ListNodesRequest.SerializeToString,
             elastrain_dot_v1_dot_cluster__service__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.ClusterService/DrainNode',
+            elastrain_dot_v1_dot_cluster__service__pb2.DrainNodeRequest.SerializeToString,
+            elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.ClusterService/UndrainNode',
+            elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.SerializeToString,
+            elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
             options,
             channel_credentials,
             insecure,

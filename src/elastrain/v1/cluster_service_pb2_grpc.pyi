@@ -36,6 +36,9 @@ class ClusterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     GetCluster: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.GetClusterRequest, _cluster_pb2.Cluster]
     ListNodes: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.ListNodesRequest, _cluster_service_pb2.ListNodesResponse]
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.DrainNodeRequest, _cluster_pb2.Node]
+    """Moves jobs off the node, and starts none there. It lasts through restarts of the node."""
+    UndrainNode: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.UndrainNodeRequest, _cluster_pb2.Node]
     GetJoinToken: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.GetJoinTokenRequest, _cluster_service_pb2.JoinToken]
     CreateUser: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.CreateUserRequest, _cluster_pb2.User]
     """Also gives a revoked user a new token."""
@@ -51,6 +54,9 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCluster: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.GetClusterRequest, _cluster_pb2.Cluster]  # type: ignore[assignment]
     ListNodes: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.ListNodesRequest, _cluster_service_pb2.ListNodesResponse]  # type: ignore[assignment]
+    DrainNode: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.DrainNodeRequest, _cluster_pb2.Node]  # type: ignore[assignment]
+    """Moves jobs off the node, and starts none there. It lasts through restarts of the node."""
+    UndrainNode: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.UndrainNodeRequest, _cluster_pb2.Node]  # type: ignore[assignment]
     GetJoinToken: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.GetJoinTokenRequest, _cluster_service_pb2.JoinToken]  # type: ignore[assignment]
     CreateUser: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.CreateUserRequest, _cluster_pb2.User]  # type: ignore[assignment]
     """Also gives a revoked user a new token."""
@@ -75,6 +81,21 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_service_pb2.ListNodesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_service_pb2.ListNodesResponse, _abc.Awaitable[_cluster_service_pb2.ListNodesResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _cluster_service_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]:
+        """Moves jobs off the node, and starts none there. It lasts through restarts of the node."""
+
+    @_abc_1.abstractmethod
+    def UndrainNode(
+        self,
+        request: _cluster_service_pb2.UndrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]: ...
 
     @_abc_1.abstractmethod
     def GetJoinToken(

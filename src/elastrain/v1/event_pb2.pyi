@@ -48,6 +48,8 @@ class Event(_message.Message):
         TYPE_USER_CHANGED: Event._Type.ValueType  # 10
         TYPE_LEASE_QUOTED: Event._Type.ValueType  # 11
         """The planner priced a cloud lease for the jobs that wait."""
+        TYPE_NODE_CHANGED: Event._Type.ValueType  # 12
+        """A node was drained or undrained."""
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     TYPE_UNSPECIFIED: Event.Type.ValueType  # 0
@@ -64,6 +66,8 @@ class Event(_message.Message):
     TYPE_USER_CHANGED: Event.Type.ValueType  # 10
     TYPE_LEASE_QUOTED: Event.Type.ValueType  # 11
     """The planner priced a cloud lease for the jobs that wait."""
+    TYPE_NODE_CHANGED: Event.Type.ValueType  # 12
+    """A node was drained or undrained."""
 
     ID_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int

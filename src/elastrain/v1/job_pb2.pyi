@@ -58,14 +58,18 @@ class JobSpec(_message.Message):
         PRIORITY_LOW: JobSpec._Priority.ValueType  # 1
         PRIORITY_NORMAL: JobSpec._Priority.ValueType  # 2
         PRIORITY_HIGH: JobSpec._Priority.ValueType  # 3
+        PRIORITY_URGENT: JobSpec._Priority.ValueType  # 4
+        """Only from an admin. The job's minimum comes before everyone's share, even at the cost of others' work."""
 
     class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
-        """Orders one user's jobs. It never takes devices from another user."""
+        """Up to PRIORITY_HIGH, it orders one user's jobs, and takes no devices from another user."""
 
     PRIORITY_UNSPECIFIED: JobSpec.Priority.ValueType  # 0
     PRIORITY_LOW: JobSpec.Priority.ValueType  # 1
     PRIORITY_NORMAL: JobSpec.Priority.ValueType  # 2
     PRIORITY_HIGH: JobSpec.Priority.ValueType  # 3
+    PRIORITY_URGENT: JobSpec.Priority.ValueType  # 4
+    """Only from an admin. The job's minimum comes before everyone's share, even at the cost of others' work."""
 
     @_typing.final
     class EnvEntry(_message.Message):
@@ -276,6 +280,8 @@ class Job(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    QUEUE_PLACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_END_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"jobs/{id}"."""
     id: _builtins.str
@@ -295,6 +301,8 @@ class Job(_message.Message):
     """Over the weights and the optimizer's state, as the latest fit call left them."""
     etag: _builtins.str
     """Changes whenever the job's state, size or workers do."""
+    queue_place: _builtins.int
+    """From 1, while the job waits for devices. 0: it does not, or it cannot run on this cluster."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -311,6 +319,10 @@ class Job(_message.Message):
     def start_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def expected_end_time(self) -> _timestamp_pb2.Timestamp:
+        """When the present fit call should end, at the present speed. Unset until that is measured."""
+
     def __init__(
         self,
         *,
@@ -332,10 +344,12 @@ class Job(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         etag: _builtins.str = ...,
+        queue_place: _builtins.int = ...,
+        expected_end_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "id", b"id", "last_step", b"last_step", "metrics", b"metrics", "name", b"name", "reason", b"reason", "resizes", b"resizes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "id", b"id", "last_step", b"last_step", "metrics", b"metrics", "name", b"name", "queue_place", b"queue_place", "reason", b"reason", "resizes", b"resizes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -28,7 +28,7 @@ from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"[\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1f\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\" \n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"D\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\x1f\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"!\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"J\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xeb\x05\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"[\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1f\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\" \n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"V\n\x14PrioritizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x08priority\x18\x02 \x01(\x0e\x32\x1e.elastrain.v1.JobSpec.Priority\"D\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\x1f\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"!\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"J\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xb3\x06\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12\x46\n\rPrioritizeJob\x12\".elastrain.v1.PrioritizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,16 +53,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESUMEJOBREQUEST']._serialized_end=643
   _globals['_RESIZEJOBREQUEST']._serialized_start=645
   _globals['_RESIZEJOBREQUEST']._serialized_end=733
-  _globals['_READLOGREQUEST']._serialized_start=735
-  _globals['_READLOGREQUEST']._serialized_end=803
-  _globals['_READLOGRESPONSE']._serialized_start=805
-  _globals['_READLOGRESPONSE']._serialized_end=836
-  _globals['_GETOUTPUTSREQUEST']._serialized_start=838
-  _globals['_GETOUTPUTSREQUEST']._serialized_end=871
-  _globals['_LISTEVENTSREQUEST']._serialized_start=873
-  _globals['_LISTEVENTSREQUEST']._serialized_end=947
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=949
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=1031
-  _globals['_JOBSERVICE']._serialized_start=1034
-  _globals['_JOBSERVICE']._serialized_end=1781
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_start=735
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_end=821
+  _globals['_READLOGREQUEST']._serialized_start=823
+  _globals['_READLOGREQUEST']._serialized_end=891
+  _globals['_READLOGRESPONSE']._serialized_start=893
+  _globals['_READLOGRESPONSE']._serialized_end=924
+  _globals['_GETOUTPUTSREQUEST']._serialized_start=926
+  _globals['_GETOUTPUTSREQUEST']._serialized_end=959
+  _globals['_LISTEVENTSREQUEST']._serialized_start=961
+  _globals['_LISTEVENTSREQUEST']._serialized_end=1035
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=1037
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=1119
+  _globals['_JOBSERVICE']._serialized_start=1122
+  _globals['_JOBSERVICE']._serialized_end=1941
 # @@protoc_insertion_point(module_scope)

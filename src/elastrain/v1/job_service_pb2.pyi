@@ -238,6 +238,28 @@ class ResizeJobRequest(_message.Message):
 Global___ResizeJobRequest: _TypeAlias = ResizeJobRequest  # noqa: Y015
 
 @_typing.final
+class PrioritizeJobRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    priority: _job_pb2.JobSpec.Priority.ValueType
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        priority: _job_pb2.JobSpec.Priority.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "priority", b"priority"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrioritizeJobRequest: _TypeAlias = PrioritizeJobRequest  # noqa: Y015
+
+@_typing.final
 class ReadLogRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -77,6 +77,11 @@ class JobServiceStub:
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.ResizeJobRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_job__pb2.Job.FromString,
                 _registered_method=True)
+        self.PrioritizeJob = channel.unary_unary(
+                '/elastrain.v1.JobService/PrioritizeJob',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.PrioritizeJobRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__pb2.Job.FromString,
+                _registered_method=True)
         self.ReadLog = channel.unary_stream(
                 '/elastrain.v1.JobService/ReadLog',
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.ReadLogRequest.SerializeToString,
@@ -149,6 +154,12 @@ class JobServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrioritizeJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLog(self, request, context):
         """What the job's chiefs wrote to stdout and stderr, as bytes.
         """
@@ -211,6 +222,11 @@ def add_JobServiceServicer_to_server(servicer, server):
             'ResizeJob': grpc.unary_unary_rpc_method_handler(
                     servicer.ResizeJob,
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.ResizeJobRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__pb2.Job.SerializeToString,
+            ),
+            'PrioritizeJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrioritizeJob,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.PrioritizeJobRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_job__pb2.Job.SerializeToString,
             ),
             'ReadLog': grpc.unary_stream_rpc_method_handler(
@@ -445,6 +461,33 @@ class JobService:
             target,
             '/elastrain.v1.JobService/ResizeJob',
             elastrain_dot_v1_dot_job__service__pb2.ResizeJobRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrioritizeJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/PrioritizeJob',
+            elastrain_dot_v1_dot_job__service__pb2.PrioritizeJobRequest.SerializeToString,
             elastrain_dot_v1_dot_job__pb2.Job.FromString,
             options,
             channel_credentials,

@@ -46,6 +46,7 @@ class JobServiceStub:
     PauseJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.PauseJobRequest, _job_pb2.Job]
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ResumeJobRequest, _job_pb2.Job]
     ResizeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ResizeJobRequest, _job_pb2.Job]
+    PrioritizeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.PrioritizeJobRequest, _job_pb2.Job]
     ReadLog: _grpc.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]
@@ -69,6 +70,7 @@ class JobServiceAsyncStub(JobServiceStub):
     PauseJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.PauseJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ResumeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ResumeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ResizeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ResizeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
+    PrioritizeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.PrioritizeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ReadLog: _aio.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]  # type: ignore[assignment]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]  # type: ignore[assignment]
@@ -135,6 +137,13 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     def ResizeJob(
         self,
         request: _job_service_pb2.ResizeJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]: ...
+
+    @_abc_1.abstractmethod
+    def PrioritizeJob(
+        self,
+        request: _job_service_pb2.PrioritizeJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]: ...
 

@@ -7,7 +7,9 @@ from collections import abc as _abc
 from elastrain.v1 import cluster_pb2 as _cluster_pb2
 from elastrain.v1 import job_pb2 as _job_pb2
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -29,6 +31,7 @@ class Snapshot(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
+    READ_TIME_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.User]: ...
     @_builtins.property
@@ -37,16 +40,19 @@ class Snapshot(_message.Message):
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobDemand]:
         """Queued and running jobs, oldest first."""
 
+    @_builtins.property
+    def read_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
         users: _abc.Iterable[_cluster_pb2.User] | None = ...,
         nodes: _abc.Iterable[_cluster_pb2.Node] | None = ...,
         jobs: _abc.Iterable[Global___JobDemand] | None = ...,
+        read_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["read_time", b"read_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "nodes", b"nodes", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "nodes", b"nodes", "read_time", b"read_time", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -61,6 +67,11 @@ class JobDemand(_message.Message):
     MAX_WORKERS_FIELD_NUMBER: _builtins.int
     RESUMABLE_FIELD_NUMBER: _builtins.int
     DEVICE_TYPE_FIELD_NUMBER: _builtins.int
+    SPEEDS_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    WAIT_TIME_FIELD_NUMBER: _builtins.int
+    HOLD_TIME_FIELD_NUMBER: _builtins.int
+    SIZE_TIME_FIELD_NUMBER: _builtins.int
     min_workers: _builtins.int
     """The range that the job can use right now, which can be narrower than its spec's. Both are 0 for a job
     that is ending, or waits for another: it gets nothing new, and keeps what it has until that is gone.
@@ -72,6 +83,26 @@ class JobDemand(_message.Message):
     """The type that an exact job started on."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
+    @_builtins.property
+    def speeds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Speed]:
+        """Measured in its present fit call."""
+
+    @_builtins.property
+    def held(self) -> _duration_pb2.Duration:
+        """How long it has held workers, over all of its starts."""
+
+    @_builtins.property
+    def wait_time(self) -> _timestamp_pb2.Timestamp:
+        """When its latest wait for workers began."""
+
+    @_builtins.property
+    def hold_time(self) -> _timestamp_pb2.Timestamp:
+        """When that wait ended. Unset while it has no workers."""
+
+    @_builtins.property
+    def size_time(self) -> _timestamp_pb2.Timestamp:
+        """When it last got workers. Unset if its owner has asked for another size since."""
+
     def __init__(
         self,
         *,
@@ -80,14 +111,50 @@ class JobDemand(_message.Message):
         max_workers: _builtins.int = ...,
         resumable: _builtins.bool = ...,
         device_type: _builtins.str = ...,
+        speeds: _abc.Iterable[Global___Speed] | None = ...,
+        held: _duration_pb2.Duration | None = ...,
+        wait_time: _timestamp_pb2.Timestamp | None = ...,
+        hold_time: _timestamp_pb2.Timestamp | None = ...,
+        size_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "hold_time", b"hold_time", "job", b"job", "size_time", b"size_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "job", b"job", "max_workers", b"max_workers", "min_workers", b"min_workers", "resumable", b"resumable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_workers", b"min_workers", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobDemand: _TypeAlias = JobDemand  # noqa: Y015
+
+@_typing.final
+class Speed(_message.Message):
+    """How long a job's step takes on so many workers, spread over so many nodes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_TYPES_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    workers: _builtins.int
+    nodes: _builtins.int
+    step_seconds: _builtins.float
+    @_builtins.property
+    def device_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        device_types: _abc.Iterable[_builtins.str] | None = ...,
+        workers: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_types", b"device_types", "nodes", b"nodes", "step_seconds", b"step_seconds", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Speed: _TypeAlias = Speed  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
@@ -118,11 +185,13 @@ class JobChange(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     STOP_WORKER_IDS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    QUEUE_PLACE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     etag: _builtins.str
     """The job's etag in the snapshot."""
     reason: _builtins.str
-    """Why the job waits, or has this size."""
+    """Why the job waits, or has this size. Empty: as before."""
+    queue_place: _builtins.int
     @_builtins.property
     def start(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
         """For a job without a chief, the first becomes the chief."""
@@ -139,10 +208,11 @@ class JobChange(_message.Message):
         start: _abc.Iterable[Global___Placement] | None = ...,
         stop_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
         reason: _builtins.str = ...,
+        queue_place: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "job_id", b"job_id", "reason", b"reason", "start", b"start", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "start", b"start", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

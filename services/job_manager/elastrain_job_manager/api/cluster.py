@@ -7,7 +7,7 @@ import elastrain
 from elastrain.cluster_tokens import new_token
 from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
 from elastrain.v1 import cluster_service_pb2 as pb
-from elastrain.v1.cluster_pb2 import Cluster, User
+from elastrain.v1.cluster_pb2 import Cluster, Node, User
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager import views
 from elastrain_job_manager.access import Access, Caller, hash_token
@@ -49,6 +49,12 @@ class ClusterApi:
         rest = [node for node in everything if node.id > request.page_token]
         nodes, token = names.page(rest, names.page_size(request.page_size), lambda node: node.id)
         return pb.ListNodesResponse(nodes=nodes, next_page_token=token)
+
+    async def DrainNode(self, request: pb.DrainNodeRequest, caller: Caller) -> Node:
+        return await self._database.write(lambda tx: _set_draining(tx, request.name, True, caller))
+
+    async def UndrainNode(self, request: pb.UndrainNodeRequest, caller: Caller) -> Node:
+        return await self._database.write(lambda tx: _set_draining(tx, request.name, False, caller))
 
     async def GetJoinToken(self, request: pb.GetJoinTokenRequest, caller: Caller) -> pb.JoinToken:
         return pb.JoinToken(token=self._access.tokens.join)
@@ -108,6 +114,19 @@ class ClusterApi:
             return user
 
         return views.user(await self._database.write(run))
+
+
+def _set_draining(tx: Transaction, name: str, draining: bool, caller: Caller) -> Node:
+    name = name.removeprefix("nodes/")
+    node = tx.node(name)
+    if node is None:
+        raise NotFoundError(f'There is no node "{name[:80]}". `elastrain nodes` lists them.')
+    if node.draining != draining:
+        tx.save_node(node := replace(node, draining=draining))
+        tx.add_event(
+            Event.TYPE_NODE_CHANGED, f"{caller.name} {'drained' if draining else 'undrained'} {name}."
+        )
+    return views.nodes_with_grants([node], tx.jobs_on(name))[0]
 
 
 def _existing(tx: Transaction, name: str) -> UserRecord:

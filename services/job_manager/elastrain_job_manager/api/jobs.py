@@ -5,14 +5,14 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 
 from elastrain import job_spec
-from elastrain.errors import InvalidInputError
+from elastrain.errors import InvalidInputError, PermissionDeniedError
 from elastrain.rpc.wire import StaleEtagError
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.folder_pb2 import Folder
 from elastrain.v1.job_pb2 import Job, JobSpec
 from elastrain_job_manager import lifecycle, views
-from elastrain_job_manager.access import Caller
+from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
@@ -33,6 +33,7 @@ class JobApi:
 
     async def CreateJob(self, request: pb.CreateJobRequest, caller: Caller) -> Job:
         spec = _accepted(request.job.spec)
+        _require_right_to(spec.priority, caller)
         if len(request.request_id) > MAX_REQUEST_ID_CHARACTERS:
             raise InvalidInputError(f"request_id is longer than {MAX_REQUEST_ID_CHARACTERS} characters.")
         if spec.workdir_digest:
@@ -102,6 +103,14 @@ class JobApi:
             lifecycle.resize(job, request.min_workers, request.max_workers)
 
         return await self._change(request.name, caller, resize)
+
+    async def PrioritizeJob(self, request: pb.PrioritizeJobRequest, caller: Caller) -> Job:
+        if not request.priority or request.priority not in JobSpec.Priority.values():
+            raise InvalidInputError("priority: give low, normal, high or urgent.")
+        _require_right_to(request.priority, caller)
+        return await self._change(
+            request.name, caller, lambda job, now: lifecycle.prioritize(job, request.priority, caller.name)
+        )
 
     async def _change(self, name: str, caller: Caller, change: Callable[[JobRecord, float], None]) -> Job:
         def run(tx: Transaction) -> JobRecord:
@@ -180,6 +189,14 @@ def _accepted(given: JobSpec) -> JobSpec:
     if not spec.HasField("seed"):
         spec.seed = secrets.randbelow(2**31)
     return spec
+
+
+def _require_right_to(priority: int, caller: Caller) -> None:
+    if priority == JobSpec.PRIORITY_URGENT and caller.kind is not Kind.ADMIN:
+        raise PermissionDeniedError(
+            "priority: only an admin can make a job urgent. Use high, and ask one to run "
+            "`elastrain priority ID urgent`."
+        )
 
 
 def _as_seen_by(caller: Caller, job: JobRecord) -> Job:

@@ -49,7 +49,7 @@ class NodeApi:
             lose_workers(
                 tx, name, lambda worker: is_other_machine or not device_ids.issuperset(worker.device_ids)
             )
-            tx.save_node(node)
+            tx.save_node(replace(node, cores=request.node.cores, draining=bool(known and known.draining)))
             tx.add_event(Event.TYPE_NODE_JOINED, f"{name} joined with {count_of(len(devices), 'device')}.")
 
         await self._database.write(register)

@@ -33,13 +33,25 @@ def _snapshot(tx: Transaction) -> pb.Snapshot:
     snapshot = pb.Snapshot(users=map(views.user, tx.users()), nodes=views.nodes_with_grants(tx.nodes(), jobs))
     for job in jobs:
         low, high = (0, 0) if lifecycle.awaited_jobs(job, states) else lifecycle.usable_range(job)
-        snapshot.jobs.add(
+        demand = snapshot.jobs.add(
             job=views.public_job(job),
             min_workers=low,
             max_workers=high,
             resumable=lifecycle.can_be_suspended(job),
             device_type=job.device_type,
         )
+        for speed in job.speeds:
+            figures = {key: speed[key] for key in ("workers", "nodes", "step_seconds")}
+            demand.speeds.add(device_types=speed["types"], **figures)
+        demand.held.FromMilliseconds(round((job.held_seconds + tx.now - (job.held_since or tx.now)) * 1000))
+        for timestamp, seconds in [
+            (demand.wait_time, job.waiting_since or job.created_at),
+            (demand.hold_time, job.held_since),
+            (demand.size_time, job.sized_at),
+        ]:
+            if seconds:
+                timestamp.FromMilliseconds(round(seconds * 1000))
+    snapshot.read_time.FromMilliseconds(round(tx.now * 1000))
     return snapshot
 
 

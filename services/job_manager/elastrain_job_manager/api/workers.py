@@ -4,7 +4,7 @@ import asyncio
 
 from elastrain.errors import PermissionDeniedError
 from elastrain.v1 import worker_service_pb2 as pb
-from elastrain_job_manager import lifecycle, progress
+from elastrain_job_manager import lifecycle, pace, progress
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.records import JobRecord, WorkerState
@@ -23,6 +23,8 @@ class WorkerApi:
     async def ReportProgress(self, request: pb.ReportProgressRequest, caller: Caller) -> pb.Group:
         def report(tx: Transaction) -> pb.Group:
             with tx.changing(_job_led_by(tx, caller)) as job:
+                nodes = filter(None, map(tx.node, {worker.node for worker in job.workers}))
+                pace.measure(job, request, {d.id: d.type for node in nodes for d in node.devices}, tx.now)
                 progress.apply_report(job, request, tx.now)
             return _group(tx, job)
 

@@ -14,6 +14,8 @@ users = sa.Table(
     sa.Column("quota", sa.Integer),
     sa.Column("weight", sa.Double, nullable=False),
     sa.Column("token_hash", sa.Text, index=True),
+    sa.Column("recent_devices", sa.Double, nullable=False),
+    sa.Column("recent_at", sa.Double, nullable=False),
 )
 
 nodes = sa.Table(
@@ -25,6 +27,8 @@ nodes = sa.Table(
     sa.Column("cpus", sa.Integer, nullable=False),
     sa.Column("devices", sa.LargeBinary, nullable=False),  # a Node message with only its devices
     sa.Column("online", sa.Boolean, nullable=False),
+    sa.Column("cores", sa.Integer, nullable=False),
+    sa.Column("draining", sa.Boolean, nullable=False),
 )
 
 jobs = sa.Table(
@@ -63,6 +67,11 @@ jobs = sa.Table(
     sa.Column("resizes_of_chief", sa.Integer, nullable=False),
     sa.Column("carried_digest", sa.Text, nullable=False),
     sa.Column("restart", sa.JSON),
+    sa.Column("waiting_since", sa.Double),
+    sa.Column("sized_at", sa.Double),
+    sa.Column("queue_place", sa.Integer, nullable=False),
+    sa.Column("speeds", sa.JSON, nullable=False),
+    sa.Column("pace_window", sa.JSON),
     sa.UniqueConstraint("user", "request_id", name="uq_jobs_request"),
     sqlite_autoincrement=True,
 )

@@ -19,7 +19,8 @@ from elastrain_job_manager.store.schema import checkpoints, events, jobs, nodes,
 KEPT_CHECKPOINTS = 2
 OUTBOX_TOPIC = "outbox"
 
-_PROGRESS_COLUMNS = {"step", "last_step", "metrics", "chief_address"}  # too frequent to change the etag
+# Too frequent to change the etag.
+_PROGRESS_COLUMNS = {"step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place"}
 _WORKER_FIELDS = [column.name for column in workers.c if column.name != "job_id"]
 
 

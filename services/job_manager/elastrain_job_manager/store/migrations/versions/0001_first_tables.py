@@ -17,6 +17,8 @@ def upgrade() -> None:
         sa.Column("quota", sa.Integer),
         sa.Column("weight", sa.Double, nullable=False),
         sa.Column("token_hash", sa.Text, index=True),
+        sa.Column("recent_devices", sa.Double, nullable=False),
+        sa.Column("recent_at", sa.Double, nullable=False),
     )
     op.create_table(
         "nodes",
@@ -26,6 +28,8 @@ def upgrade() -> None:
         sa.Column("cpus", sa.Integer, nullable=False),
         sa.Column("devices", sa.LargeBinary, nullable=False),
         sa.Column("online", sa.Boolean, nullable=False),
+        sa.Column("cores", sa.Integer, nullable=False),
+        sa.Column("draining", sa.Boolean, nullable=False),
     )
     op.create_table(
         "jobs",
@@ -62,6 +66,11 @@ def upgrade() -> None:
         sa.Column("resizes_of_chief", sa.Integer, nullable=False),
         sa.Column("carried_digest", sa.Text, nullable=False),
         sa.Column("restart", sa.JSON),
+        sa.Column("waiting_since", sa.Double),
+        sa.Column("sized_at", sa.Double),
+        sa.Column("queue_place", sa.Integer, nullable=False),
+        sa.Column("speeds", sa.JSON, nullable=False),
+        sa.Column("pace_window", sa.JSON),
         sa.UniqueConstraint("user", "request_id", name="uq_jobs_request"),
         sqlite_autoincrement=True,
     )

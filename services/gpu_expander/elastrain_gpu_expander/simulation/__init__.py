@@ -1,0 +1,1 @@
+"""Replays traces through the policy. The service imports none of this."""

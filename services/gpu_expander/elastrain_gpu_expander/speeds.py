@@ -1,0 +1,95 @@
+"""How long a job's step takes in each shape: as measured, or else as a prior scaled to what was measured."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+# The prior, in steps of one worker. It is hopeful on purpose: a size that is never tried is never measured.
+_SYNC_PER_DOUBLING = 0.002
+_SYNC_PER_DOUBLING_OF_NODES = 0.004
+_FIRST_NETWORK_HOP = 1.1
+# Rough training speeds against a T4's. Other cards count as 1 until a job has run on them.
+_RATINGS = {"k80": 0.4, "p100": 1.2, "l4": 1.7, "v100": 2, "a10": 2.2, "a100": 4.5, "h100": 9, "h200": 10}
+_MOST_SIZES_TO_TRY = 8
+
+
+class Shape(NamedTuple):
+    device_type: str
+    """Several are joined by `mix`."""
+    workers: int
+    nodes: int
+
+
+def mix(device_types: Iterable[str]) -> str:
+    return "+".join(sorted(set(device_types)))
+
+
+class Speeds:
+    """Never changes. It remembers its answers, since a decision asks for the same ones many times."""
+
+    def __init__(self, measured: Mapping[Shape, float] | None = None, sizes: Collection[int] = ()) -> None:
+        """`sizes`, if given, are the only ones at which the job can run."""
+        self.measured = measured or {}
+        self.sizes = sizes
+        self._estimates: dict[tuple[Shape, int], float] = {}
+        self._ladders: dict[tuple[object, ...], list[tuple[int, float]]] = {}
+
+    def step_seconds(self, shape: Shape, parts: int) -> float:
+        """With nothing measured, only ratios mean anything. `parts` is 0 where a batch splits evenly."""
+        if seconds := self.measured.get(shape) or self._estimates.get((shape, parts)):
+            return seconds
+        seconds = _prior(shape, parts)
+        if self.measured:
+            nearest = min(self.measured, key=lambda known: _distance(known, shape))
+            seconds *= self.measured[nearest] / _prior(nearest, parts)
+        self._estimates[shape, parts] = seconds
+        return seconds
+
+    def ladder(
+        self, device_type: str, low: int, high: int, parts: int, per_node: int
+    ) -> list[tuple[int, float]]:
+        """The sizes worth having, each faster than the last, with their step times on the fewest nodes."""
+        key = device_type, low, high, parts, per_node
+        if key not in self._ladders:
+            sizes = [n for n in range(low, high + 1) if n == low or self._is_useful(n, parts)]
+            rungs: list[tuple[int, float]] = []
+            for size in sizes:
+                shape = Shape(device_type, size, math.ceil(size / per_node))
+                # Each try costs a resize, so of many unknown sizes only the round ones are tried.
+                is_round = size in (low, sizes[-1]) or size <= per_node or size % per_node == 0
+                if is_round or shape in self.measured or len(sizes) <= _MOST_SIZES_TO_TRY:
+                    seconds = self.step_seconds(shape, parts)
+                    if not rungs or seconds < rungs[-1][1]:
+                        rungs.append((size, seconds))
+            self._ladders[key] = rungs
+        return self._ladders[key]
+
+    def _is_useful(self, size: int, parts: int) -> bool:
+        if self.sizes:
+            return size in self.sizes
+        # A live step is as slow as the worker with the most parts.
+        return not parts or math.ceil(parts / size) < math.ceil(parts / (size - 1))
+
+
+def _prior(shape: Shape, parts: int) -> float:
+    compute = math.ceil(parts / shape.workers) / parts if parts else 1 / shape.workers
+    sync = _SYNC_PER_DOUBLING * math.log2(shape.workers) + _SYNC_PER_DOUBLING_OF_NODES * math.log2(
+        shape.nodes
+    )
+    return (compute + sync) * (_FIRST_NETWORK_HOP if shape.nodes > 1 else 1) / _rating(shape.device_type)
+
+
+@lru_cache(maxsize=256)
+def _rating(device_type: str) -> float:
+    """A mix is as slow as its slowest."""
+    return min(
+        next((_RATINGS[word] for word in re.findall(r"[a-z0-9]+", name) if word in _RATINGS), 1.0)
+        for name in device_type.lower().split("+")
+    )
+
+
+def _distance(known: Shape, shape: Shape) -> tuple[bool, bool, float]:
+    apart = abs(math.log(known.workers / shape.workers)) + abs(math.log(known.nodes / shape.nodes)) / 2
+    return known.device_type != shape.device_type, (known.nodes > 1) != (shape.nodes > 1), apart
