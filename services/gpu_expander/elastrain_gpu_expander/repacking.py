@@ -10,7 +10,8 @@ from elastrain_gpu_expander.room import Layout
 from elastrain_gpu_expander.snapshot import Job, Worker
 from elastrain_gpu_expander.speeds import mix
 
-_MOST_TRIES = 6  # each looks at every node
+_MOST_TRIES = 6  # each looks at every job
+_MOST_NODES = 64  # to look at for each one that is cleared
 
 
 def repack(draft: Draft, dues: dict[str, Due], place: Callable[[Job], None]) -> None:
@@ -82,12 +83,15 @@ class _Attempt:
         """The fewest nodes that hold its due, each the cheapest to clear."""
         survey, job, pool = self._draft.survey, self._job, self._due.pool
         crowd = Counter(worker.node for worker in own)
+        names = [node.name for node in survey.open_nodes]
+        if len(names) > _MOST_NODES:  # those from its own on, so that jobs look in different places
+            first = names.index(home) if (home := self._before[job.id][1][0].node) in names else 0
+            names = (names[first:] + names[:first])[: _MOST_NODES + self._due.workers]
         layout: Layout = {}
         while missing := min(self._due.workers - sum(layout.values()), survey.outlook(job).per_node):
-            names = [own[0].node] if own and not layout else [node.name for node in survey.open_nodes]
             offers = (
                 (*offer, name)
-                for name in names
+                for name in ([own[0].node] if own and not layout else names)
                 if name not in layout and name in survey.open_names and (offer := self._offer(name, missing))
             )
             best = min(offers, key=lambda offer: (offer[0], -crowd[offer[2]]), default=None)

@@ -1,0 +1,58 @@
+"""Simulation: every policy on a folder of Pollux's workloads, on 16 nodes of 4 GPUs.
+
+python -m benchmarks.scheduler_traces DATA/pollux workloads
+"""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+from elastrain_gpu_expander.simulation.policies import replay_with
+from elastrain_gpu_expander.simulation.report import summarise
+from elastrain_gpu_expander.simulation.rules import LIVE, PUBLISHED
+from elastrain_gpu_expander.simulation.trace import read_profiles, read_workload, uniform_nodes
+
+ROWS = [(name, name, PUBLISHED) for name in ("fifo", "optimus", "tiresias")] + [
+    (
+        f"elastrain: {label}, speeds {'given' if given else 'learnt'}",
+        "elastrain",
+        rules.knowing(speeds=given, lengths=known),
+    )
+    for given in (True, False)
+    for label, rules, known in [
+        ("lengths unknown", PUBLISHED, False),
+        ("lengths known", PUBLISHED, True),
+        ("live rules", LIVE, True),
+    ]
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds step_times.csv and the sets of workloads")
+    parser.add_argument("workloads", help="the set's folder, such as workloads or workloads-realistic")
+    arguments = parser.parse_args()
+    profiles, nodes = read_profiles(arguments.folder), uniform_nodes(16, 4)
+    paths = sorted((arguments.folder / arguments.workloads).glob("*.csv"))
+    if not paths:
+        parser.error(f"{arguments.folder / arguments.workloads} holds no CSV file")
+    workloads = [read_workload(path, profiles) for path in paths]
+
+    print("| policy | mean (s) | p99 (s) | makespan (s) | resizes a job | fairness | mean of each workload |")
+    print("| --- " * 7 + "|")
+    for label, policy, rules in ROWS:
+        reports = [summarise(policy, replay_with(policy, jobs, nodes, rules), nodes) for jobs in workloads]
+        cells = [
+            label,
+            f"{fmean(each.mean_jct_seconds for each in reports):.0f}",
+            f"{fmean(each.p99_jct_seconds for each in reports):.0f}",
+            f"{fmean(each.makespan_seconds for each in reports):.0f}",
+            f"{fmean(each.resizes / len(each.jobs) for each in reports):.1f}",
+            f"{fmean(each.fairness for each in reports):.2f}",
+            " ".join(f"{each.mean_jct_seconds:.0f}" for each in reports),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
