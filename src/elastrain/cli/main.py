@@ -18,16 +18,16 @@ from elastrain.errors import ElastrainError, InvalidInputError
 _COMMANDS = {
     "Run jobs": {
         **dict.fromkeys(["submit", "run"], "submit"),
-        **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize"], "jobs"),
+        **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize", "priority"], "jobs"),
     },
     "Look at jobs": dict.fromkeys(["jobs", "status", "logs", "outputs", "events"], "jobs"),
     "Run a cluster": {
         **dict.fromkeys(["up", "down"], "local"),
         **dict.fromkeys(["join", "serve"], "serve"),
-        **dict.fromkeys(["login", "nodes", "users"], "admin"),
+        **dict.fromkeys(["login", "nodes", "drain", "undrain", "users"], "admin"),
         "doctor": "doctor",
     },
-    "More": {name: name for name in ["verify", "plan", "demo"]},
+    "More": {name: name for name in ["verify", "plan", "simulate", "demo"]},
 }
 
 
