@@ -61,6 +61,15 @@ def test_exiting_with_zero_is_success_only_if_no_signal_caused_it(stopped, state
     assert job.state == state
 
 
+def test_a_job_is_not_suspended_in_the_code_after_a_fit_but_a_kill_there_is_made_good():
+    job = started(in_fit=True)
+    assert lifecycle.can_be_suspended(job)
+    progress.apply_report(job, ReportProgressRequest(resumable=True, fit_returned=True), 1.5)
+    assert not lifecycle.can_be_suspended(job)
+    end(job, 0, KILLED)
+    assert job.chief.state == "starting"
+
+
 def test_a_lost_node_costs_no_retry():
     job = started()
     end(job, 0, WorkerExit(lost=True))

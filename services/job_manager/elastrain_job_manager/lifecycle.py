@@ -33,8 +33,13 @@ def usable_range(job: JobRecord) -> tuple[int, int]:
     return min(low, limit), min(high, limit)
 
 
-def can_be_suspended(job: JobRecord) -> bool:
+def can_resume(job: JobRecord) -> bool:
     return job.resumable or not job_spec.is_live(job.spec)
+
+
+def can_be_suspended(job: JobRecord) -> bool:
+    """Without losing work. What follows a fit may be hours of something else."""
+    return can_resume(job) and not job.fit_returned
 
 
 # What users ask for
@@ -49,7 +54,7 @@ def cancel(job: JobRecord, by: str, now: float) -> None:
 def pause(job: JobRecord, by: str, now: float) -> None:
     if State.PAUSED not in (job.state, job.next_state):
         _require_not_ending(job, "paused")
-        from_top = job.started_at is not None and not can_be_suspended(job)
+        from_top = job.started_at is not None and not can_resume(job)
         note = " It was not inside an elastic fit, so it will start again from the top." if from_top else ""
         _stop(job, State.PAUSED, f"Paused by {by}.{note}", now)
 
@@ -180,7 +185,7 @@ def worker_ended(job: JobRecord, worker: WorkerRecord, end: WorkerExit, output: 
         _stop(job, State.QUEUED, f"It lost its worker on {worker.node}, and will start again.", now)
     elif end.node_error:
         _fail(job, code or 1, end.node_error, "", now)
-    elif code in _KILL_CODES and can_be_suspended(job) and job.kills < MAX_KILLS:
+    elif code in _KILL_CODES and can_resume(job) and job.kills < MAX_KILLS:
         job.kills += 1
         if live:
             _replace_chief(job, worker, now)
@@ -288,7 +293,7 @@ def _remove(job: JobRecord, worker: WorkerRecord, now: float) -> None:
     job.ended_workers.append(worker)
     worker.state, worker.ended_at = WorkerState.ENDED, now
     if worker.is_chief:
-        job.chief_address, job.resizes_of_chief = "", 0
+        job.chief_address, job.resizes_of_chief, job.fit_returned = "", 0, False
     job.announce(Event.TYPE_WORKER_ENDED, f"It no longer holds {_place(worker)}.")
 
 

@@ -17,6 +17,7 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
         job.announce(Event.TYPE_JOB_CHANGED, f"It reached fit call {report.fit_index + 1}.")
     job.reached_fit, job.resumable, job.fit_index = True, report.resumable, report.fit_index
     job.chief_address, job.weights_sha256 = report.chief_address, report.weights_sha256
+    job.fit_returned = report.fit_returned
     job.step, job.last_step = report.step, report.last_step
     job.metrics = {name: repr(value) for name, value in sorted(report.metrics.items())[:MAX_METRICS]}
     if report.single_worker_reason:

@@ -78,6 +78,7 @@ class JobRecord:
     # What the chief reports.
     reached_fit: bool = False
     resumable: bool = False
+    fit_returned: bool = False
     chief_address: str = ""
     fit_index: int = 0
     step: int = 0

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 def verify(
     job_id: JobId,
     workers: Annotated[
-        str | None, typer.Option(metavar="N|MIN..MAX", help="Default: 1 if the job ever had more, or else all it can use.")
+        str | None,
+        typer.Option(
+            metavar="N|MIN..MAX", help="Default: 1 if the job ever had more, or else all it can use."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -26,8 +29,12 @@ def verify(
         if first.state != "succeeded":
             raise ConflictError(f"Job {first.id} is {first.state}. Only one that succeeded can be verified.")
         if not first.weights_sha256:
-            raise ConflictError(f"Job {first.id} has no weights to compare: it is not yours, or never called fit.")
-        again = job.run_again(workers or (1 if _most_workers(first) > 1 else f"1..{first.spec['logical_workers']}"))
+            raise ConflictError(
+                f"Job {first.id} has no weights to compare: it is not yours, or never called fit."
+            )
+        again = job.run_again(
+            workers or (1 if _most_workers(first) > 1 else f"1..{first.spec['logical_workers']}")
+        )
         say(f"Running it again as job {again.id}.")
         second = again.wait()
     if second.state != "succeeded":

@@ -78,9 +78,9 @@ class Chief:
                 raise _cannot_resume(index, "batches")
             self._journal.restore(entry, prepared, loop)
         if entry and entry.finished:
+            self._progress.begin_fit(index, resumable=True)
             self._progress.end_fit(loop, weights_sha256(model))
             if index == len(self._resumed) - 1:
-                self._progress.begin_fit(index, resumable=True)
                 self._reporter.nudge()
         else:
             if entry:

@@ -57,7 +57,7 @@ class Progress:
 
     def end_fit(self, loop: FitLoop, weights_sha256: str) -> None:
         with self._lock:
-            self._member_ids = []
+            self._member_ids, self._fit.fit_returned = [], True
             self.steps_before += loop.position.step
             self._logs, self.weights_sha256 = loop.logs, weights_sha256
             self._loop = self._team = self._lobby = None

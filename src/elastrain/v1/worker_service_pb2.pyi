@@ -136,6 +136,7 @@ class ReportProgressRequest(_message.Message):
     SINGLE_WORKER_REASON_FIELD_NUMBER: _builtins.int
     RESUMABLE_FIELD_NUMBER: _builtins.int
     WEIGHTS_SHA256_FIELD_NUMBER: _builtins.int
+    FIT_RETURNED_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     fit_index: _builtins.int
     step: _builtins.int
@@ -146,6 +147,8 @@ class ReportProgressRequest(_message.Message):
     resumable: _builtins.bool
     """Whether this fit call can be suspended and resumed exactly."""
     weights_sha256: _builtins.str
+    fit_returned: _builtins.bool
+    """That call has returned. What the script does now is in no checkpoint."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -180,10 +183,11 @@ class ReportProgressRequest(_message.Message):
         single_worker_reason: _builtins.str = ...,
         resumable: _builtins.bool = ...,
         weights_sha256: _builtins.str = ...,
+        fit_returned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chief_address", b"chief_address", "first_resize", b"first_resize", "fit_index", b"fit_index", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chief_address", b"chief_address", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

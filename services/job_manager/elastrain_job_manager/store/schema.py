@@ -55,6 +55,7 @@ jobs = sa.Table(
     sa.Column("kills", sa.Integer, nullable=False),
     sa.Column("reached_fit", sa.Boolean, nullable=False),
     sa.Column("resumable", sa.Boolean, nullable=False),
+    sa.Column("fit_returned", sa.Boolean, nullable=False),
     sa.Column("chief_address", sa.Text, nullable=False),
     sa.Column("fit_index", sa.Integer, nullable=False),
     sa.Column("step", sa.BigInteger, nullable=False),

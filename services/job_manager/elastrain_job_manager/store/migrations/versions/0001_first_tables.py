@@ -54,6 +54,7 @@ def upgrade() -> None:
         sa.Column("kills", sa.Integer, nullable=False),
         sa.Column("reached_fit", sa.Boolean, nullable=False),
         sa.Column("resumable", sa.Boolean, nullable=False),
+        sa.Column("fit_returned", sa.Boolean, nullable=False),
         sa.Column("chief_address", sa.Text, nullable=False),
         sa.Column("fit_index", sa.Integer, nullable=False),
         sa.Column("step", sa.BigInteger, nullable=False),
