@@ -1,5 +1,6 @@
 """`demo`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,8 @@ def demo(
             raise InvalidInputError(f"--data: {folder} has no train-images-idx3-ubyte.gz.")
         arguments = ["--fashion-mnist", *(["--data", str(folder.resolve())] if folder else [])]
 
+    # With a core for every slot, the expander would see that so short a job gains nothing by growing back.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: story.SLOTS - 1])
     with temporary_cluster([f"--slots={story.SLOTS}"]) as login, view.live(console(stderr=True)) as show:
         result = story.play(*login, arguments, show)
     if as_json:
