@@ -203,3 +203,17 @@ def test_two_hosts_with_no_shared_folder_train_through_a_cut_cable(undisturbed, 
         "hosts": {"near": "10.77.0.1", "far": "10.77.0.2"},
         "nodes": [["near", "far"]] * 2,
     }
+
+
+def test_a_drain_moves_a_live_job_without_losing_a_step(machine, undisturbed, tmp_path):
+    machine.serve("gpu-expander", interval="200ms", nats=False)
+    machine.join("one", "--slots", "1")
+    gated = GatedJob(machine, workers=1)
+    gated.run_to(14)
+    machine.join("two", "--slots", "1")
+
+    machine.cli("drain", "one")
+    moved = gated.creep_until(lambda status: [worker.node for worker in status.workers] == ["two"])
+
+    assert result_of(gated, tmp_path / "outputs") == undisturbed
+    assert f"resuming at step {moved.step}." in log_of(gated.job)

@@ -100,9 +100,7 @@ class Chief:
         if reason:
             _say(reason)
         elif prepared.step.parts > 1:
-            lobby = Lobby(
-                settings.host, settings.group_secret, index, prepared.fingerprint, self._reporter.nudge
-            )
+            lobby = Lobby(settings.host, settings.group_secret, index, prepared, self._reporter.nudge)
 
         def on_regrouped(member_ids: list[int], resized: Resized) -> None:
             progress.note_members(member_ids, resized)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from elastrain.rpc.wire import join_address
 from elastrain.training.channel import Channel, proof
 from elastrain.training.gloo_engine import LinkError
-from elastrain.training.preparation import mismatch
+from elastrain.training.preparation import Prepared, mismatch
 
 _HELLO_BYTES = 64 * 1024
 
@@ -38,10 +38,10 @@ class Lobby:
         host: str,
         secret: str,
         fit_index: int,
-        fingerprint: dict[str, str],
+        prepared: Prepared,
         on_arrival: Callable[[], None],
     ) -> None:
-        self._secret, self._fit_index, self._fingerprint = secret, fit_index, fingerprint
+        self._secret, self._fit_index, self._prepared = secret, fit_index, prepared
         self._on_arrival = on_arrival
         self._listener = socket.create_server(
             (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -78,11 +78,12 @@ class Lobby:
             hello = channel.receive(_HELLO_BYTES).fields
             is_ours = hmac.compare_digest(hello["proof"], proof(self._secret, hello["worker_id"]))
             if is_ours and hello["fit_index"] == self._fit_index:
-                if differing := mismatch(self._fingerprint, hello["fingerprint"]):
+                if differing := mismatch(self._prepared.fingerprint, hello["fingerprint"]):
                     channel.send(
                         "decline", reason=f"an added worker differs from the chief in its {differing}"
                     )
                 else:
+                    self._prepared.shared.warm_up()  # here, so that it is not part of the pause
                     with self._lock:
                         if self._open:
                             self.waiting = [*self.waiting, Member(hello["worker_id"], channel)]

@@ -64,8 +64,10 @@ class Variables:
     def snapshot(self) -> list[Any]:
         """It copies nothing until a variable is next written."""
         if self._read is None:
-            self._read = tf.function(lambda: [v.read_value() for v in self.variables], autograph=False)
-            self._read = self._read.get_concrete_function()
+            read = tf.function(
+                lambda: [variable.read_value() for variable in self.variables], autograph=False
+            )
+            self._read = read.get_concrete_function()
         return list(internals.call_flat(self._read, []))
 
     def changed_since(self, snapshot: Sequence[Any]) -> list[int]:
@@ -73,6 +75,11 @@ class Variables:
             specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.variables]
             self._compare = tf.function(self._differences, autograph=False).get_concrete_function(specs)
         return [int(index) for index in np.flatnonzero(internals.call_flat(self._compare, snapshot))]
+
+    def warm_up(self) -> None:
+        """The first snapshot and the first comparison are slow. Any thread can get them over with."""
+        if self._compare is None:
+            self.changed_since(self.snapshot())
 
     def _differences(self, snapshot: Sequence[Any]) -> Any:
         def bits(value: Any) -> Any:
