@@ -38,6 +38,15 @@ class Position:
     index: int = 0
     """Within the round."""
 
+    def next_step(self) -> None:
+        self.step += 1
+        self.batch += 1
+        self.index += 1
+
+    def next_round(self) -> None:
+        self.round += 1
+        self.index = 0
+
 
 class FitLoop:
     def __init__(self, prepared: Prepared, on_plain: Callable[[str], None] = lambda why: None) -> None:
@@ -105,7 +114,7 @@ class FitLoop:
             self.callbacks.on_epoch_end(position.epoch, epoch_logs)
             position.epoch, position.batch = position.epoch + 1, 0
             if position.index == self._batches.count:
-                position.round, position.index = position.round + 1, 0
+                position.next_round()
             if model.stop_training:
                 break
         if isinstance(model.optimizer, keras.optimizers.Optimizer) and self._call.epochs > 0:
@@ -121,7 +130,7 @@ class FitLoop:
             if batch is None:
                 if self._call.training.steps:
                     warnings.warn("Your input ran out of data; interrupting this epoch.", stacklevel=1)
-                position.round, position.index = position.round + 1, 0
+                position.next_round()
                 return
             self.callbacks.on_train_batch_begin(position.batch)
             if self._is_plain(team):
@@ -129,11 +138,7 @@ class FitLoop:
                 self.logs = self._model.train_function([self._batches.layout.pack(batch.tensors())])
             else:
                 self.logs = team.step(batch, position.step, position.round, position.index)
-            position.step, position.batch, position.index = (
-                position.step + 1,
-                position.batch + 1,
-                position.index + 1,
-            )
+            position.next_step()
             if self._may_edit_each_step:
                 team.watch_for_edits()
             self.callbacks.on_train_batch_end(position.batch - 1, self.logs)
