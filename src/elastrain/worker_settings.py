@@ -23,6 +23,8 @@ class WorkerSettings:
     exact: bool
     checkpoint_seconds: float
     traceparent: str
+    is_data_worker: bool = False
+    max_data_workers: int = 0
 
     def save(self, folder: Path) -> None:
         write_private(folder / _FILE, json.dumps(asdict(self)))
@@ -30,4 +32,4 @@ class WorkerSettings:
     @classmethod
     def load(cls, folder: Path) -> Self:
         saved = json.loads((folder / _FILE).read_bytes())
-        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+        return cls(**{field.name: saved[field.name] for field in fields(cls) if field.name in saved})

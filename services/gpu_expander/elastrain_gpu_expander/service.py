@@ -67,7 +67,15 @@ class Expander:
 
 @asynccontextmanager
 async def running(
-    listen: str, job_manager: str, mem_controller: str, token: str, bus: Bus, interval_seconds: float
+    listen: str,
+    job_manager: str,
+    mem_controller: str,
+    token: str,
+    bus: Bus,
+    interval_seconds: float,
+    *,
+    pack: bool = False,
+    jobs_per_card: int = 4,
 ) -> AsyncIterator[str]:
     with (
         closing(Connection(job_manager, token)) as jobs,

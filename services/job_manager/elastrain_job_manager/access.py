@@ -51,6 +51,8 @@ _OPEN_TO: dict[str, tuple[Kind, ...]] = {
     "NodeService.RegisterNode": (Kind.JOINER,),
     "WorkerService": (Kind.WORKER,),
     "SchedulingService": (Kind.SERVICE,),
+    "LeaseService": (Kind.ADMIN, Kind.SERVICE),
+    "HistoryService": _PEOPLE,
 }
 
 

@@ -19,6 +19,7 @@ class State(StrEnum):
 
 
 ENDED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+DATA_RANK = -1
 
 
 class WorkerState(StrEnum):
@@ -43,12 +44,29 @@ class WorkerRecord:
     id: int = 0  # given by the store
     pid: int = 0
     peer: dict[str, Any] | None = None
+    """Where it listens: a restart job's worker for its peers, a data worker for trainers."""
     files_digest: str = ""
     ended_at: float | None = None
+    cap_bytes: int = 0
+    shared: bool = False
+    share: float = 1.0
+    """The fraction of each device that it counts as."""
+    successor: dict[str, Any] | None = None
+    """The grant of the worker that takes its place once it is gone."""
+    outputs_asked: int = 0
+    outputs_stored: int = 0
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
+
+    @property
+    def is_data_worker(self) -> bool:
+        return self.rank == DATA_RANK
+
+    @property
+    def devices_held(self) -> float:
+        return len(self.device_ids) * self.share
 
 
 @dataclass
@@ -74,6 +92,16 @@ class JobRecord:
     failures: int = 0
     kills: int = 0
     """Since its last checkpoint."""
+    pinned_node: str = ""
+    sweep_id: str = ""
+    files_expired: bool = False
+
+    # Device memory.
+    memory_key: str = ""
+    """Equal for runs of the same job with `gpu_memory: auto`."""
+    peak_bytes: int = 0
+    ran_out_at_bytes: int = 0
+    idle_since: float | None = None
 
     # What the chief reports.
     reached_fit: bool = False
@@ -89,6 +117,9 @@ class JobRecord:
     worker_limit_reason: str = ""
     resizes: list[dict[str, Any]] = field(default_factory=list)
     resizes_of_chief: int = 0
+    input: dict[str, Any] | None = None
+    """The fields of an Input message."""
+    no_data_workers_reason: str = ""
 
     # Restart mode.
     carried_digest: str = ""
@@ -105,6 +136,7 @@ class JobRecord:
 
     # Not columns.
     workers: list[WorkerRecord] = field(default_factory=list)
+    data_workers: list[WorkerRecord] = field(default_factory=list)
     ended_workers: list[WorkerRecord] = field(default_factory=list)
     events: list[tuple["Event.Type.ValueType", str]] = field(default_factory=list)
 
@@ -112,8 +144,12 @@ class JobRecord:
     def chief(self) -> WorkerRecord | None:
         return next((worker for worker in self.workers if worker.is_chief), None)
 
+    @property
+    def everyone(self) -> list[WorkerRecord]:
+        return self.workers + self.data_workers
+
     def worker(self, worker_id: int) -> WorkerRecord | None:
-        return next((worker for worker in self.workers if worker.id == worker_id), None)
+        return next((worker for worker in self.everyone if worker.id == worker_id), None)
 
     def announce(self, event_type: "Event.Type.ValueType", message: str) -> None:
         self.events.append((event_type, message))
@@ -129,6 +165,8 @@ class NodeRecord:
     online: bool
     cores: int = 0
     draining: bool = False
+    memory_bytes: int = 0
+    leased: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,3 +179,4 @@ class UserRecord:
     """None once revoked."""
     recent_devices: float = 0.0
     recent_at: float = 0.0
+    expires_at: float | None = None

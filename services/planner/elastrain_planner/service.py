@@ -49,7 +49,13 @@ class Planner:
 
 @asynccontextmanager
 async def running(
-    listen: str, job_manager: str, token: str, bus: Bus, interval_seconds: float, price_sources: Sequence[str]
+    listen: str,
+    job_manager: str,
+    token: str,
+    bus: Bus,
+    interval_seconds: float,
+    price_sources: Sequence[str],
+    provider: str = "",
 ) -> AsyncIterator[str]:
     vm_types = [vm for source in price_sources for vm in read_prices(source).vm_types]
     with closing(Connection(job_manager, token)) as connection:

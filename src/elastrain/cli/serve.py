@@ -53,6 +53,12 @@ Prices = Annotated[
     list[str] | None,
     typer.Option(metavar="VMS.csv", help="Announce what leasing VMs for waiting jobs would cost."),
 ]
+Provider = Annotated[
+    str,
+    typer.Option(metavar="FILE|local", help="The commands that launch, list and release leased VMs."),
+]
+Pack = Annotated[bool, typer.Option("--pack", help="Put shares on as few cards as can hold them.")]
+JobsPerCard = Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most that share a card.")]
 
 
 def cluster_folder() -> Path:
@@ -83,13 +89,19 @@ def gpu_expander(
     mem_controller: Annotated[str, typer.Option(metavar="HOST:PORT")] = _MEM_CONTROLLER,
     nats: Nats = "",
     interval: Interval = INTERVAL,
+    pack: Pack = False,
+    jobs_per_card: JobsPerCard = 4,
 ) -> None:
     """Decides how many workers each job gets, and where."""
     from elastrain_gpu_expander.service import running
 
     token, seconds = _token("service"), _seconds("--interval", interval)
     _serve(
-        "gpu-expander", nats, lambda bus: running(listen, job_manager, mem_controller, token, bus, seconds)
+        "gpu-expander",
+        nats,
+        lambda bus: running(
+            listen, job_manager, mem_controller, token, bus, seconds, pack=pack, jobs_per_card=jobs_per_card
+        ),
     )
 
 
@@ -114,12 +126,15 @@ def planner(
     nats: Nats = "",
     interval: Interval = "30s",
     prices: Prices = None,
+    provider: Provider = "",
 ) -> None:
     """Plans cloud leases."""
     from elastrain_planner.service import running
 
     token, seconds = _token("service"), _seconds("--interval", interval)
-    _serve("planner", nats, lambda bus: running(listen, job_manager, token, bus, seconds, prices or []))
+    _serve(
+        "planner", nats, lambda bus: running(listen, job_manager, token, bus, seconds, prices or [], provider)
+    )
 
 
 @serve.command()

@@ -58,6 +58,7 @@ class FitLoop:
         self.logs: Any = {}
         self._watch: ModelWatch | None = ModelWatch(self._model)
         self._on_plain = on_plain
+        self._has_trained = self._has_validated = False
         self.callbacks = self._call.callbacks
         if not isinstance(self.callbacks, keras.callbacks.CallbackList):
             self.callbacks = keras.callbacks.CallbackList(
@@ -85,6 +86,11 @@ class FitLoop:
         if self._steps_in_epoch is None:
             return None
         return max((self._call.epochs - self.position.epoch) * self._steps_in_epoch - self.position.batch, 0)
+
+    @property
+    def has_shown_its_peak(self) -> bool:
+        """Whether this process has done each kind of work that the call will do."""
+        return self._has_trained and (self._has_validated or self._validation is None)
 
     def begin(self) -> None:
         self._model.stop_training = False
@@ -139,6 +145,7 @@ class FitLoop:
             else:
                 self.logs = team.step(batch, position.step, position.round, position.index)
             position.next_step()
+            self._has_trained = True
             if self._may_edit_each_step:
                 team.watch_for_edits()
             self.callbacks.on_train_batch_end(position.batch - 1, self.logs)
@@ -178,6 +185,7 @@ class FitLoop:
             if model.stop_evaluating:
                 break
         validation.batches.end_epoch(team.seed)
+        self._has_validated = True
         logs = internals.pythonify_logs(internals.epoch_logs(model, logs))
         self.callbacks.on_test_end(logs)
         return {f"val_{name}": value for name, value in logs.items()}

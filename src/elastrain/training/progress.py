@@ -4,6 +4,7 @@ import contextlib
 import threading
 from typing import Any
 
+from elastrain.training import memory_use
 from elastrain.training.fit_loop import FitLoop
 from elastrain.training.lobby import Lobby
 from elastrain.training.team import Resized, Team
@@ -85,6 +86,9 @@ class Progress:
                 )
                 report.silent_ids.extend(self._team.silent_ids)
             logs = self._loop.logs if self._loop else self._logs
+            knows_peak = self._loop.has_shown_its_peak if self._loop else bool(self.weights_sha256)
+        if knows_peak:
+            report.peak_memory_bytes = memory_use.peak_bytes()
         for name, value in logs.items() if isinstance(logs, dict) else []:
             with contextlib.suppress(TypeError, ValueError):  # a metric with a value for each class, say
                 report.metrics[str(name)] = float(value)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -26,11 +27,14 @@ class Cluster(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     USES_NATS_FIELD_NUMBER: _builtins.int
     UNPUBLISHED_EVENTS_FIELD_NUMBER: _builtins.int
+    DASHBOARD_PORT_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     uses_nats: _builtins.bool
     """Whether events travel through NATS, as opposed to staying inside one process."""
     unpublished_events: _builtins.int
     """Events that are committed but not yet published."""
+    dashboard_port: _builtins.int
+    """Where the dashboard listens, on the job manager's host. 0: it is off."""
     @_builtins.property
     def user(self) -> Global___User:
         """The caller."""
@@ -42,10 +46,11 @@ class Cluster(_message.Message):
         user: Global___User | None = ...,
         uses_nats: _builtins.bool = ...,
         unpublished_events: _builtins.int = ...,
+        dashboard_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["unpublished_events", b"unpublished_events", "user", b"user", "uses_nats", b"uses_nats", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dashboard_port", b"dashboard_port", "unpublished_events", b"unpublished_events", "user", b"user", "uses_nats", b"uses_nats", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -63,6 +68,7 @@ class User(_message.Message):
     REVOKED_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     RECENT_DEVICES_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"users/{id}"."""
     id: _builtins.str
@@ -77,6 +83,10 @@ class User(_message.Message):
     """Output only, and only from the call that made it: the cluster keeps just its hash."""
     recent_devices: _builtins.float
     """Output only. The devices that the user has held on average, where use counts half as much each day."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When the user's token stops working. Unset: never."""
+
     def __init__(
         self,
         *,
@@ -88,10 +98,11 @@ class User(_message.Message):
         revoked: _builtins.bool = ...,
         token: _builtins.str = ...,
         recent_devices: _builtins.float = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "expire_time", b"expire_time", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "id", b"id", "name", b"name", "quota", b"quota", "recent_devices", b"recent_devices", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "expire_time", b"expire_time", "id", b"id", "name", b"name", "quota", b"quota", "recent_devices", b"recent_devices", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quota: _TypeAlias = _typing.Literal["quota"]  # noqa: Y015
     _WhichOneofArgType__quota: _TypeAlias = _typing.Literal["_quota", b"_quota"]  # noqa: Y015
@@ -117,6 +128,9 @@ class Node(_message.Message):
     BOOKED_CPUS_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    BOOKED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    LEASED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -132,6 +146,12 @@ class Node(_message.Message):
     """How many cores the machine has. Where its CPU slots are more, measured speed does not limit growth."""
     draining: _builtins.bool
     """Output only. It gets no new worker, and jobs that can move without losing work leave it."""
+    memory_bytes: _builtins.int
+    """The host memory that jobs may book. 0: unknown, and then not counted."""
+    booked_memory_bytes: _builtins.int
+    """Output only."""
+    leased: _builtins.bool
+    """Output only. A leased VM, which runs only the jobs that are pinned to it."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     def __init__(
@@ -146,10 +166,13 @@ class Node(_message.Message):
         booked_cpus: _builtins.int = ...,
         cores: _builtins.int = ...,
         draining: _builtins.bool = ...,
+        memory_bytes: _builtins.int = ...,
+        booked_memory_bytes: _builtins.int = ...,
+        leased: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booked_cpus", b"booked_cpus", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -167,6 +190,8 @@ class Device(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     RESERVED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the cluster: "{node}/gpu0" or "{node}/slot0"."""
     type: _builtins.str
@@ -177,9 +202,15 @@ class Device(_message.Message):
     """Unset where the driver does not say."""
     reserved_memory_bytes: _builtins.int
     """What the driver keeps for itself."""
+    lost: _builtins.bool
+    """Output only. The driver no longer reaches it, so it gets no worker."""
     @_builtins.property
     def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
         """Output only."""
+
+    @_builtins.property
+    def sample(self) -> Global___DeviceSample:
+        """Output only. The latest. Unset until its node has sent one."""
 
     def __init__(
         self,
@@ -190,10 +221,12 @@ class Device(_message.Message):
         memory_bytes: _builtins.int | None = ...,
         reserved_memory_bytes: _builtins.int | None = ...,
         grants: _abc.Iterable[Global___Grant] | None = ...,
+        sample: Global___DeviceSample | None = ...,
+        lost: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "sample", b"sample"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "grants", b"grants", "id", b"id", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "type", b"type", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "grants", b"grants", "id", b"id", "lost", b"lost", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "sample", b"sample", "type", b"type", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
@@ -207,6 +240,93 @@ class Device(_message.Message):
 Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
+class DeviceSample(_message.Message):
+    """A device at one moment. What the driver does not say is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_ID_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    FOREIGN_BYTES_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    device_id: _builtins.str
+    used_bytes: _builtins.int
+    """By this cluster's workers."""
+    foreign_bytes: _builtins.int
+    """By all else, including memory that cannot be attributed to a process."""
+    free_bytes: _builtins.int
+    utilization: _builtins.float
+    """From 0 to 1."""
+    lost: _builtins.bool
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerSample]: ...
+    def __init__(
+        self,
+        *,
+        device_id: _builtins.str = ...,
+        used_bytes: _builtins.int | None = ...,
+        foreign_bytes: _builtins.int | None = ...,
+        free_bytes: _builtins.int | None = ...,
+        utilization: _builtins.float | None = ...,
+        lost: _builtins.bool = ...,
+        workers: _abc.Iterable[Global___WorkerSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_foreign_bytes", b"_foreign_bytes", "_free_bytes", b"_free_bytes", "_used_bytes", b"_used_bytes", "_utilization", b"_utilization", "foreign_bytes", b"foreign_bytes", "free_bytes", b"free_bytes", "used_bytes", b"used_bytes", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_foreign_bytes", b"_foreign_bytes", "_free_bytes", b"_free_bytes", "_used_bytes", b"_used_bytes", "_utilization", b"_utilization", "device_id", b"device_id", "foreign_bytes", b"foreign_bytes", "free_bytes", b"free_bytes", "lost", b"lost", "used_bytes", b"used_bytes", "utilization", b"utilization", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__foreign_bytes: _TypeAlias = _typing.Literal["foreign_bytes"]  # noqa: Y015
+    _WhichOneofArgType__foreign_bytes: _TypeAlias = _typing.Literal["_foreign_bytes", b"_foreign_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__free_bytes: _TypeAlias = _typing.Literal["free_bytes"]  # noqa: Y015
+    _WhichOneofArgType__free_bytes: _TypeAlias = _typing.Literal["_free_bytes", b"_free_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__used_bytes: _TypeAlias = _typing.Literal["used_bytes"]  # noqa: Y015
+    _WhichOneofArgType__used_bytes: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__foreign_bytes) -> _WhichOneofReturnType__foreign_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__free_bytes) -> _WhichOneofReturnType__free_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_bytes) -> _WhichOneofReturnType__used_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___DeviceSample: _TypeAlias = DeviceSample  # noqa: Y015
+
+@_typing.final
+class WorkerSample(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.int
+    used_bytes: _builtins.int
+    """By its whole process tree, on this device."""
+    idle_seconds: _builtins.float
+    """For how long it has not been seen to compute."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.int = ...,
+        used_bytes: _builtins.int | None = ...,
+        idle_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes", "idle_seconds", b"idle_seconds", "used_bytes", b"used_bytes", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__used_bytes: _TypeAlias = _typing.Literal["used_bytes"]  # noqa: Y015
+    _WhichOneofArgType__used_bytes: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_bytes) -> _WhichOneofReturnType__used_bytes | None: ...
+
+Global___WorkerSample: _TypeAlias = WorkerSample  # noqa: Y015
+
+@_typing.final
 class Grant(_message.Message):
     """A job's hold on a device."""
 
@@ -215,20 +335,37 @@ class Grant(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
     memory_bytes: _builtins.int
+    worker_id: _builtins.int
+    shared: _builtins.bool
+    """False: it has the device to itself."""
+    used_bytes: _builtins.int
+    """As last sampled."""
+    idle: _builtins.bool
+    """The job has not used its devices for a long time."""
     def __init__(
         self,
         *,
         job_id: _builtins.str = ...,
         user: _builtins.str = ...,
         memory_bytes: _builtins.int = ...,
+        worker_id: _builtins.int = ...,
+        shared: _builtins.bool = ...,
+        used_bytes: _builtins.int | None = ...,
+        idle: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "memory_bytes", b"memory_bytes", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes", "idle", b"idle", "job_id", b"job_id", "memory_bytes", b"memory_bytes", "shared", b"shared", "used_bytes", b"used_bytes", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__used_bytes: _TypeAlias = _typing.Literal["used_bytes"]  # noqa: Y015
+    _WhichOneofArgType__used_bytes: _TypeAlias = _typing.Literal["_used_bytes", b"_used_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_bytes) -> _WhichOneofReturnType__used_bytes | None: ...
 
 Global___Grant: _TypeAlias = Grant  # noqa: Y015

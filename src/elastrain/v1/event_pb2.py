@@ -22,18 +22,19 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from elastrain.v1 import cluster_pb2 as elastrain_dot_v1_dot_cluster__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65lastrain/v1/event.proto\x12\x0c\x65lastrain.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x03\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x04type\x18\x02 \x01(\x0e\x32\x18.elastrain.v1.Event.Type\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\"\xae\x02\n\x04Type\x12\x14\n\x10TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12TYPE_JOB_SUBMITTED\x10\x01\x12\x14\n\x10TYPE_JOB_CHANGED\x10\x02\x12\x14\n\x10TYPE_JOB_RESIZED\x10\x03\x12\x12\n\x0eTYPE_JOB_ENDED\x10\x04\x12\x18\n\x14TYPE_WORKER_ASSIGNED\x10\x05\x12\x18\n\x14TYPE_WORKER_STOPPING\x10\x06\x12\x15\n\x11TYPE_WORKER_ENDED\x10\x07\x12\x14\n\x10TYPE_NODE_JOINED\x10\x08\x12\x12\n\x0eTYPE_NODE_LOST\x10\t\x12\x15\n\x11TYPE_USER_CHANGED\x10\n\x12\x15\n\x11TYPE_LEASE_QUOTED\x10\x0b\x12\x15\n\x11TYPE_NODE_CHANGED\x10\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65lastrain/v1/event.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe1\x04\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x04type\x18\x02 \x01(\x0e\x32\x18.elastrain.v1.Event.Type\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12+\n\x07samples\x18\x06 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"\xa4\x03\n\x04Type\x12\x14\n\x10TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12TYPE_JOB_SUBMITTED\x10\x01\x12\x14\n\x10TYPE_JOB_CHANGED\x10\x02\x12\x14\n\x10TYPE_JOB_RESIZED\x10\x03\x12\x12\n\x0eTYPE_JOB_ENDED\x10\x04\x12\x18\n\x14TYPE_WORKER_ASSIGNED\x10\x05\x12\x18\n\x14TYPE_WORKER_STOPPING\x10\x06\x12\x15\n\x11TYPE_WORKER_ENDED\x10\x07\x12\x14\n\x10TYPE_NODE_JOINED\x10\x08\x12\x12\n\x0eTYPE_NODE_LOST\x10\t\x12\x15\n\x11TYPE_USER_CHANGED\x10\n\x12\x15\n\x11TYPE_LEASE_QUOTED\x10\x0b\x12\x15\n\x11TYPE_NODE_CHANGED\x10\x0c\x12\x18\n\x14TYPE_DEVICES_SAMPLED\x10\r\x12\x16\n\x12TYPE_GRANT_CHANGED\x10\x0e\x12\x11\n\rTYPE_JOB_IDLE\x10\x0f\x12\x17\n\x13TYPE_DEVICE_CHANGED\x10\x10\x12\x16\n\x12TYPE_LEASE_CHANGED\x10\x11\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'elastrain.v1.event_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVENT']._serialized_start=76
-  _globals['_EVENT']._serialized_end=522
-  _globals['_EVENT_TYPE']._serialized_start=220
-  _globals['_EVENT_TYPE']._serialized_end=522
+  _globals['_EVENT']._serialized_start=104
+  _globals['_EVENT']._serialized_end=713
+  _globals['_EVENT_TYPE']._serialized_start=293
+  _globals['_EVENT_TYPE']._serialized_end=713
 # @@protoc_insertion_point(module_scope)

@@ -3,9 +3,12 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
+from elastrain.v1 import cluster_pb2 as _cluster_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -50,6 +53,16 @@ class Event(_message.Message):
         """The planner priced a cloud lease for the jobs that wait."""
         TYPE_NODE_CHANGED: Event._Type.ValueType  # 12
         """A node was drained or undrained."""
+        TYPE_DEVICES_SAMPLED: Event._Type.ValueType  # 13
+        """A node's devices look different. These events have no id, and are published but not stored."""
+        TYPE_GRANT_CHANGED: Event._Type.ValueType  # 14
+        """A worker passed its grant or ran out of memory, or a job's grant changed."""
+        TYPE_JOB_IDLE: Event._Type.ValueType  # 15
+        """A job holds a device that it has not used for a long time."""
+        TYPE_DEVICE_CHANGED: Event._Type.ValueType  # 16
+        """A device was lost, or is back."""
+        TYPE_LEASE_CHANGED: Event._Type.ValueType  # 17
+        """A lease was stored, launched, released or given up."""
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     TYPE_UNSPECIFIED: Event.Type.ValueType  # 0
@@ -68,12 +81,23 @@ class Event(_message.Message):
     """The planner priced a cloud lease for the jobs that wait."""
     TYPE_NODE_CHANGED: Event.Type.ValueType  # 12
     """A node was drained or undrained."""
+    TYPE_DEVICES_SAMPLED: Event.Type.ValueType  # 13
+    """A node's devices look different. These events have no id, and are published but not stored."""
+    TYPE_GRANT_CHANGED: Event.Type.ValueType  # 14
+    """A worker passed its grant or ran out of memory, or a job's grant changed."""
+    TYPE_JOB_IDLE: Event.Type.ValueType  # 15
+    """A job holds a device that it has not used for a long time."""
+    TYPE_DEVICE_CHANGED: Event.Type.ValueType  # 16
+    """A device was lost, or is back."""
+    TYPE_LEASE_CHANGED: Event.Type.ValueType  # 17
+    """A lease was stored, launched, released or given up."""
 
     ID_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Rises with each event."""
     type: Global___Event.Type.ValueType
@@ -83,6 +107,10 @@ class Event(_message.Message):
     """A sentence for people."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.DeviceSample]:
+        """For TYPE_DEVICES_SAMPLED."""
+
     def __init__(
         self,
         *,
@@ -91,10 +119,11 @@ class Event(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         job_id: _builtins.str = ...,
         message: _builtins.str = ...,
+        samples: _abc.Iterable[_cluster_pb2.DeviceSample] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "job_id", b"job_id", "message", b"message", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "job_id", b"job_id", "message", b"message", "samples", b"samples", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -91,6 +91,46 @@ class JobSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SecretsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ParametersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DISPLAY_NAME_FIELD_NUMBER: _builtins.int
     SHELL_COMMAND_FIELD_NUMBER: _builtins.int
     ARGV_FIELD_NUMBER: _builtins.int
@@ -115,6 +155,10 @@ class JobSpec(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     REQUIREMENTS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_INTERVAL_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -127,14 +171,15 @@ class JobSpec(_message.Message):
     resize_mode: Global___JobSpec.ResizeMode.ValueType
     seed: _builtins.int
     threads: _builtins.int
-    """Compute threads for each worker, which books as many CPUs."""
+    """Compute threads for each worker."""
     exact: _builtins.bool
     """Keeps the job on one type of device and on deterministic kernels."""
     gpus: _builtins.int
     """Devices for each worker."""
     gpu_memory_bytes: _builtins.int
-    """The device memory that a worker needs. 0: whatever a whole device has."""
+    """The most that a worker's allocator may take on each device, which it then shares. 0: whole devices."""
     auto_gpu_memory: _builtins.bool
+    """The cluster learns the figure."""
     min_data_workers: _builtins.int
     max_data_workers: _builtins.int
     priority: Global___JobSpec.Priority.ValueType
@@ -142,6 +187,10 @@ class JobSpec(_message.Message):
     """How often the job's own failure is followed by another start."""
     requirements: _builtins.str
     """A requirements file, relative to the working directory."""
+    cpus: _builtins.int
+    """The CPUs that each worker books. 0: as many as `threads`."""
+    memory_bytes: _builtins.int
+    """The host memory that each worker books. It guides placement, and is not enforced."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -161,6 +210,14 @@ class JobSpec(_message.Message):
     @_builtins.property
     def checkpoint_interval(self) -> _duration_pb2.Duration:
         """The time between checkpoints inside fit."""
+
+    @_builtins.property
+    def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Like `env`, but no call returns a value: each comes back empty."""
+
+    @_builtins.property
+    def parameters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What tells the jobs of a sweep apart. CreateSweep sets it."""
 
     def __init__(
         self,
@@ -189,10 +246,14 @@ class JobSpec(_message.Message):
         after: _abc.Iterable[_builtins.str] | None = ...,
         requirements: _builtins.str = ...,
         checkpoint_interval: _duration_pb2.Duration | None = ...,
+        cpus: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        parameters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "retries", b"retries", "seed", b"seed", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -282,6 +343,13 @@ class Job(_message.Message):
     ETAG_FIELD_NUMBER: _builtins.int
     QUEUE_PLACE_FIELD_NUMBER: _builtins.int
     EXPECTED_END_TIME_FIELD_NUMBER: _builtins.int
+    DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    MEMORY_USE_FIELD_NUMBER: _builtins.int
+    IDLE_TIME_FIELD_NUMBER: _builtins.int
+    SWEEP_ID_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    FILES_EXPIRED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"jobs/{id}"."""
     id: _builtins.str
@@ -303,6 +371,12 @@ class Job(_message.Message):
     """Changes whenever the job's state, size or workers do."""
     queue_place: _builtins.int
     """From 1, while the job waits for devices. 0: it does not, or it cannot run on this cluster."""
+    sweep_id: _builtins.str
+    """Empty for a job that is not part of a sweep."""
+    step_seconds: _builtins.float
+    """At its present size. 0: not measured yet."""
+    files_expired: _builtins.bool
+    """Its log, outputs and checkpoints have been deleted for their age."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -322,6 +396,20 @@ class Job(_message.Message):
     @_builtins.property
     def expected_end_time(self) -> _timestamp_pb2.Timestamp:
         """When the present fit call should end, at the present speed. Unset until that is measured."""
+
+    @_builtins.property
+    def data_workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
+        """They hold a CPU each, and no device."""
+
+    @_builtins.property
+    def input(self) -> Global___Input:
+        """Of the present fit call. Unset before the first."""
+
+    @_builtins.property
+    def memory_use(self) -> Global___MemoryUse: ...
+    @_builtins.property
+    def idle_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while it holds a device that it has not used for a long time."""
 
     def __init__(
         self,
@@ -346,16 +434,83 @@ class Job(_message.Message):
         etag: _builtins.str = ...,
         queue_place: _builtins.int = ...,
         expected_end_time: _timestamp_pb2.Timestamp | None = ...,
+        data_workers: _abc.Iterable[Global___Worker] | None = ...,
+        input: Global___Input | None = ...,
+        memory_use: Global___MemoryUse | None = ...,
+        idle_time: _timestamp_pb2.Timestamp | None = ...,
+        sweep_id: _builtins.str = ...,
+        step_seconds: _builtins.float = ...,
+        files_expired: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "input", b"input", "memory_use", b"memory_use", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "id", b"id", "last_step", b"last_step", "metrics", b"metrics", "name", b"name", "queue_place", b"queue_place", "reason", b"reason", "resizes", b"resizes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "id", b"id", "idle_time", b"idle_time", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "queue_place", b"queue_place", "reason", b"reason", "resizes", b"resizes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Input(_message.Message):
+    """How a fit call gets its batches, as its chief reports it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CUT_FIELD_NUMBER: _builtins.int
+    CAN_USE_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    WAIT_FRACTION_FIELD_NUMBER: _builtins.int
+    WANTED_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    cut: _builtins.str
+    """A sentence that says where the pipeline is cut, or what prevented a cut. For the job's owner alone."""
+    can_use_data_workers: _builtins.bool
+    """Whether data workers can make its batches."""
+    wait_fraction: _builtins.float
+    """The share of recent time that trainers waited for input, from 0 to 1."""
+    wanted_data_workers: _builtins.int
+    """How many data workers would help. The job's range still applies."""
+    def __init__(
+        self,
+        *,
+        cut: _builtins.str = ...,
+        can_use_data_workers: _builtins.bool = ...,
+        wait_fraction: _builtins.float = ...,
+        wanted_data_workers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_use_data_workers", b"can_use_data_workers", "cut", b"cut", "wait_fraction", b"wait_fraction", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Input: _TypeAlias = Input  # noqa: Y015
+
+@_typing.final
+class MemoryUse(_message.Message):
+    """What is known of the device memory that one worker of a job needs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    RAN_OUT_AT_BYTES_FIELD_NUMBER: _builtins.int
+    peak_bytes: _builtins.int
+    """The allocator's peak over training and validation, in this run or the last. 0: unknown."""
+    ran_out_at_bytes: _builtins.int
+    """The largest cap that turned out to be too small. 0: none."""
+    def __init__(
+        self,
+        *,
+        peak_bytes: _builtins.int = ...,
+        ran_out_at_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peak_bytes", b"peak_bytes", "ran_out_at_bytes", b"ran_out_at_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryUse: _TypeAlias = MemoryUse  # noqa: Y015
 
 @_typing.final
 class Worker(_message.Message):
@@ -399,6 +554,8 @@ class Worker(_message.Message):
     DEVICE_IDS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     GRANT_BYTES_FIELD_NUMBER: _builtins.int
+    CAP_BYTES_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     rank: _builtins.int
     """Rank 0 is the chief."""
@@ -408,6 +565,10 @@ class Worker(_message.Message):
     """0 until the process exists."""
     grant_bytes: _builtins.int
     """The memory granted on each of its devices."""
+    cap_bytes: _builtins.int
+    """The part of the grant that its allocator may take. 0: no limit is set."""
+    shared: _builtins.bool
+    """Whether other workers may be on its devices."""
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -420,10 +581,12 @@ class Worker(_message.Message):
         device_ids: _abc.Iterable[_builtins.str] | None = ...,
         pid: _builtins.int = ...,
         grant_bytes: _builtins.int = ...,
+        cap_bytes: _builtins.int = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "grant_bytes", b"grant_bytes", "id", b"id", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "device_ids", b"device_ids", "grant_bytes", b"grant_bytes", "id", b"id", "node", b"node", "pid", b"pid", "rank", b"rank", "shared", b"shared", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$elastrain/v1/memory_controller.proto\x12\x0c\x65lastrain.v1\"\xb2\x01\n\x14\x43omputeGrantsRequest\x12\x12\n\ndevice_ids\x18\x01 \x03(\t\x12O\n\x0frequested_bytes\x18\x02 \x03(\x0b\x32\x36.elastrain.v1.ComputeGrantsRequest.RequestedBytesEntry\x1a\x35\n\x13RequestedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x9a\x02\n\x15\x43omputeGrantsResponse\x12L\n\roffered_bytes\x18\x01 \x03(\x0b\x32\x35.elastrain.v1.ComputeGrantsResponse.OfferedBytesEntry\x12J\n\x0cneeded_bytes\x18\x02 \x03(\x0b\x32\x34.elastrain.v1.ComputeGrantsResponse.NeededBytesEntry\x1a\x33\n\x11OfferedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10NeededBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32s\n\x17MemoryControllerService\x12X\n\rComputeGrants\x12\".elastrain.v1.ComputeGrantsRequest\x1a#.elastrain.v1.ComputeGrantsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$elastrain/v1/memory_controller.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\"\xba\x02\n\x14\x43omputeGrantsRequest\x12\x12\n\ndevice_ids\x18\x01 \x03(\t\x12O\n\x0frequested_bytes\x18\x02 \x03(\x0b\x32\x36.elastrain.v1.ComputeGrantsRequest.RequestedBytesEntry\x12>\n\x06learnt\x18\x03 \x03(\x0b\x32..elastrain.v1.ComputeGrantsRequest.LearntEntry\x1a\x35\n\x13RequestedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x46\n\x0bLearntEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.elastrain.v1.MemoryUse:\x02\x38\x01\"\xa0\x03\n\x15\x43omputeGrantsResponse\x12L\n\roffered_bytes\x18\x01 \x03(\x0b\x32\x35.elastrain.v1.ComputeGrantsResponse.OfferedBytesEntry\x12J\n\x0cneeded_bytes\x18\x02 \x03(\x0b\x32\x34.elastrain.v1.ComputeGrantsResponse.NeededBytesEntry\x12N\n\x0eoverhead_bytes\x18\x03 \x03(\x0b\x32\x36.elastrain.v1.ComputeGrantsResponse.OverheadBytesEntry\x1a\x33\n\x11OfferedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10NeededBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x34\n\x12OverheadBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32s\n\x17MemoryControllerService\x12X\n\rComputeGrants\x12\".elastrain.v1.ComputeGrantsRequest\x1a#.elastrain.v1.ComputeGrantsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,20 +34,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._loaded_options = None
   _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._serialized_options = b'8\001'
+  _globals['_COMPUTEGRANTSREQUEST_LEARNTENTRY']._loaded_options = None
+  _globals['_COMPUTEGRANTSREQUEST_LEARNTENTRY']._serialized_options = b'8\001'
   _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._loaded_options = None
   _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._serialized_options = b'8\001'
   _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._loaded_options = None
   _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._serialized_options = b'8\001'
-  _globals['_COMPUTEGRANTSREQUEST']._serialized_start=55
-  _globals['_COMPUTEGRANTSREQUEST']._serialized_end=233
-  _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._serialized_start=180
-  _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._serialized_end=233
-  _globals['_COMPUTEGRANTSRESPONSE']._serialized_start=236
-  _globals['_COMPUTEGRANTSRESPONSE']._serialized_end=518
-  _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._serialized_start=415
-  _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._serialized_end=466
-  _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._serialized_start=468
-  _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._serialized_end=518
-  _globals['_MEMORYCONTROLLERSERVICE']._serialized_start=520
-  _globals['_MEMORYCONTROLLERSERVICE']._serialized_end=635
+  _globals['_COMPUTEGRANTSRESPONSE_OVERHEADBYTESENTRY']._loaded_options = None
+  _globals['_COMPUTEGRANTSRESPONSE_OVERHEADBYTESENTRY']._serialized_options = b'8\001'
+  _globals['_COMPUTEGRANTSREQUEST']._serialized_start=79
+  _globals['_COMPUTEGRANTSREQUEST']._serialized_end=393
+  _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._serialized_start=268
+  _globals['_COMPUTEGRANTSREQUEST_REQUESTEDBYTESENTRY']._serialized_end=321
+  _globals['_COMPUTEGRANTSREQUEST_LEARNTENTRY']._serialized_start=323
+  _globals['_COMPUTEGRANTSREQUEST_LEARNTENTRY']._serialized_end=393
+  _globals['_COMPUTEGRANTSRESPONSE']._serialized_start=396
+  _globals['_COMPUTEGRANTSRESPONSE']._serialized_end=812
+  _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._serialized_start=655
+  _globals['_COMPUTEGRANTSRESPONSE_OFFEREDBYTESENTRY']._serialized_end=706
+  _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._serialized_start=708
+  _globals['_COMPUTEGRANTSRESPONSE_NEEDEDBYTESENTRY']._serialized_end=758
+  _globals['_COMPUTEGRANTSRESPONSE_OVERHEADBYTESENTRY']._serialized_start=760
+  _globals['_COMPUTEGRANTSRESPONSE_OVERHEADBYTESENTRY']._serialized_end=812
+  _globals['_MEMORYCONTROLLERSERVICE']._serialized_start=814
+  _globals['_MEMORYCONTROLLERSERVICE']._serialized_end=929
 # @@protoc_insertion_point(module_scope)

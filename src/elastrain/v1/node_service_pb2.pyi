@@ -129,6 +129,10 @@ class Assignment(_message.Message):
     PEERS_FIELD_NUMBER: _builtins.int
     CARRIED_DIGEST_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    GRANT_BYTES_FIELD_NUMBER: _builtins.int
+    CAP_BYTES_FIELD_NUMBER: _builtins.int
+    DATA_WORKER_FIELD_NUMBER: _builtins.int
+    OUTPUTS_REQUEST_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
@@ -144,6 +148,14 @@ class Assignment(_message.Message):
     """A Folder among the job's blobs: what the last chief left, to be put in place first."""
     traceparent: _builtins.str
     """W3C trace context."""
+    grant_bytes: _builtins.int
+    """The most that its process tree may use on each device. 0: it is not watched."""
+    cap_bytes: _builtins.int
+    """For its allocator. 0: none."""
+    data_worker: _builtins.bool
+    """It serves batches, and does not train. Its rank is then -1."""
+    outputs_request: _builtins.int
+    """Rises each time that someone wants the outputs of a chief that still runs."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec: ...
     @_builtins.property
@@ -167,10 +179,14 @@ class Assignment(_message.Message):
         peers: _abc.Iterable[Global___Peer] | None = ...,
         carried_digest: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        grant_bytes: _builtins.int = ...,
+        cap_bytes: _builtins.int = ...,
+        data_worker: _builtins.bool = ...,
+        outputs_request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried_digest", b"carried_digest", "devices", b"devices", "group_secret", b"group_secret", "job_id", b"job_id", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "token", b"token", "traceparent", b"traceparent", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "data_worker", b"data_worker", "devices", b"devices", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "job_id", b"job_id", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "token", b"token", "traceparent", b"traceparent", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,6 +223,7 @@ class ReportWorkerRequest(_message.Message):
     PEER_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     pid: _builtins.int
     """The process has started."""
@@ -218,6 +235,8 @@ class ReportWorkerRequest(_message.Message):
     def exit(self) -> Global___WorkerExit:
         """The whole process tree is gone, and its log and files are stored."""
 
+    @_builtins.property
+    def outputs(self) -> Global___OutputsSoFar: ...
     def __init__(
         self,
         *,
@@ -225,16 +244,41 @@ class ReportWorkerRequest(_message.Message):
         peer: Global___Peer | None = ...,
         pid: _builtins.int = ...,
         exit: Global___WorkerExit | None = ...,
+        outputs: Global___OutputsSoFar | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit"]  # noqa: Y015
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 
 Global___ReportWorkerRequest: _TypeAlias = ReportWorkerRequest  # noqa: Y015
+
+@_typing.final
+class OutputsSoFar(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    FILES_DIGEST_FIELD_NUMBER: _builtins.int
+    request: _builtins.int
+    """The `outputs_request` that this answers."""
+    files_digest: _builtins.str
+    """Like that of WorkerExit. Empty if they could not be stored."""
+    def __init__(
+        self,
+        *,
+        request: _builtins.int = ...,
+        files_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files_digest", b"files_digest", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputsSoFar: _TypeAlias = OutputsSoFar  # noqa: Y015
 
 @_typing.final
 class WorkerExit(_message.Message):
@@ -245,6 +289,8 @@ class WorkerExit(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     NODE_ERROR_FIELD_NUMBER: _builtins.int
     FILES_DIGEST_FIELD_NUMBER: _builtins.int
+    OVERRUN_BYTES_FIELD_NUMBER: _builtins.int
+    OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """Negative for a signal."""
     stopped: _builtins.bool
@@ -255,6 +301,10 @@ class WorkerExit(_message.Message):
     """Why the node could not start it or keep its files."""
     files_digest: _builtins.str
     """A chief's Folder among the job's blobs, with paths under work/, output/ and checkpoint/."""
+    overrun_bytes: _builtins.int
+    """The node stopped it because it used this much on a device, which is more than its grant."""
+    out_of_memory: _builtins.bool
+    """It ended on TensorFlow's ResourceExhaustedError."""
     def __init__(
         self,
         *,
@@ -263,10 +313,12 @@ class WorkerExit(_message.Message):
         lost: _builtins.bool = ...,
         node_error: _builtins.str = ...,
         files_digest: _builtins.str = ...,
+        overrun_bytes: _builtins.int = ...,
+        out_of_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "stopped", b"stopped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -331,3 +383,40 @@ class AppendLogResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AppendLogResponse: _TypeAlias = AppendLogResponse  # noqa: Y015
+
+@_typing.final
+class ReportSamplesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.DeviceSample]:
+        """One for each of the node's devices."""
+
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[_cluster_pb2.DeviceSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportSamplesRequest: _TypeAlias = ReportSamplesRequest  # noqa: Y015
+
+@_typing.final
+class ReportSamplesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportSamplesResponse: _TypeAlias = ReportSamplesResponse  # noqa: Y015

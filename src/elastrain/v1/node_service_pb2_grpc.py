@@ -55,6 +55,11 @@ class NodeServiceStub:
                 request_serializer=elastrain_dot_v1_dot_node__service__pb2.AppendLogRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_node__service__pb2.AppendLogResponse.FromString,
                 _registered_method=True)
+        self.ReportSamples = channel.unary_unary(
+                '/elastrain.v1.NodeService/ReportSamples',
+                request_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
@@ -87,6 +92,12 @@ class NodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportSamples(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +120,11 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.AppendLog,
                     request_deserializer=elastrain_dot_v1_dot_node__service__pb2.AppendLogRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_node__service__pb2.AppendLogResponse.SerializeToString,
+            ),
+            'ReportSamples': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportSamples,
+                    request_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -220,6 +236,33 @@ class NodeService:
             '/elastrain.v1.NodeService/AppendLog',
             elastrain_dot_v1_dot_node__service__pb2.AppendLogRequest.SerializeToString,
             elastrain_dot_v1_dot_node__service__pb2.AppendLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportSamples(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.NodeService/ReportSamples',
+            elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.SerializeToString,
+            elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.FromString,
             options,
             channel_credentials,
             insecure,

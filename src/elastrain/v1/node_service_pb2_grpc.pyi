@@ -39,6 +39,7 @@ class NodeServiceStub:
     ReportWorker: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.ReportWorkerRequest, _node_service_pb2.ReportWorkerResponse]
     """Every report can be repeated safely."""
     AppendLog: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.AppendLogRequest, _node_service_pb2.AppendLogResponse]
+    ReportSamples: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.ReportSamplesRequest, _node_service_pb2.ReportSamplesResponse]
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -51,6 +52,7 @@ class NodeServiceAsyncStub(NodeServiceStub):
     ReportWorker: _aio.UnaryUnaryMultiCallable[_node_service_pb2.ReportWorkerRequest, _node_service_pb2.ReportWorkerResponse]  # type: ignore[assignment]
     """Every report can be repeated safely."""
     AppendLog: _aio.UnaryUnaryMultiCallable[_node_service_pb2.AppendLogRequest, _node_service_pb2.AppendLogResponse]  # type: ignore[assignment]
+    ReportSamples: _aio.UnaryUnaryMultiCallable[_node_service_pb2.ReportSamplesRequest, _node_service_pb2.ReportSamplesResponse]  # type: ignore[assignment]
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """For node daemons. RegisterNode takes the join token; the others take the token that it returns."""
@@ -84,5 +86,12 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _node_service_pb2.AppendLogRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_node_service_pb2.AppendLogResponse, _abc.Awaitable[_node_service_pb2.AppendLogResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ReportSamples(
+        self,
+        request: _node_service_pb2.ReportSamplesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_service_pb2.ReportSamplesResponse, _abc.Awaitable[_node_service_pb2.ReportSamplesResponse]]: ...
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

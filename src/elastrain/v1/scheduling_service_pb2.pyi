@@ -72,6 +72,9 @@ class JobDemand(_message.Message):
     WAIT_TIME_FIELD_NUMBER: _builtins.int
     HOLD_TIME_FIELD_NUMBER: _builtins.int
     SIZE_TIME_FIELD_NUMBER: _builtins.int
+    MIN_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    WANTED_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    PINNED_NODE_FIELD_NUMBER: _builtins.int
     min_workers: _builtins.int
     """The range that the job can use right now, which can be narrower than its spec's. Both are 0 for a job
     that is ending, or waits for another: it gets nothing new, and keeps what it has until that is gone.
@@ -81,6 +84,12 @@ class JobDemand(_message.Message):
     """It can be stopped and started again without losing its work."""
     device_type: _builtins.str
     """The type that an exact job started on."""
+    min_data_workers: _builtins.int
+    """The data workers that it should have even if they do not help. 0 while it cannot use any."""
+    wanted_data_workers: _builtins.int
+    """How many would help now, within its range."""
+    pinned_node: _builtins.str
+    """If set, the only node that it may run on."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
@@ -116,10 +125,13 @@ class JobDemand(_message.Message):
         wait_time: _timestamp_pb2.Timestamp | None = ...,
         hold_time: _timestamp_pb2.Timestamp | None = ...,
         size_time: _timestamp_pb2.Timestamp | None = ...,
+        min_data_workers: _builtins.int = ...,
+        wanted_data_workers: _builtins.int = ...,
+        pinned_node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "hold_time", b"hold_time", "job", b"job", "size_time", b"size_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_workers", b"min_workers", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "pinned_node", b"pinned_node", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,6 +198,9 @@ class JobChange(_message.Message):
     STOP_WORKER_IDS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     QUEUE_PLACE_FIELD_NUMBER: _builtins.int
+    START_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    STOP_DATA_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    REGRANTS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     etag: _builtins.str
     """The job's etag in the snapshot."""
@@ -200,6 +215,16 @@ class JobChange(_message.Message):
     def stop_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Stopping the chief, or any worker in restart mode, stops all and queues the job again."""
 
+    @_builtins.property
+    def start_data_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The node of each data worker to start. A data worker books one CPU."""
+
+    @_builtins.property
+    def stop_data_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def regrants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Regrant]:
+        """Not together with `start` or `stop_worker_ids`."""
+
     def __init__(
         self,
         *,
@@ -209,14 +234,46 @@ class JobChange(_message.Message):
         stop_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
         reason: _builtins.str = ...,
         queue_place: _builtins.int = ...,
+        start_data_workers: _abc.Iterable[_builtins.str] | None = ...,
+        stop_data_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
+        regrants: _abc.Iterable[Global___Regrant] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "start", b"start", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "regrants", b"regrants", "start", b"start", "start_data_workers", b"start_data_workers", "stop_data_worker_ids", b"stop_data_worker_ids", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobChange: _TypeAlias = JobChange  # noqa: Y015
+
+@_typing.final
+class Regrant(_message.Message):
+    """Replaces a worker of a resumable live job by one with a smaller grant, on the same devices. The old grant
+    is held until the old process is gone.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    GRANT_BYTES_FIELD_NUMBER: _builtins.int
+    CAP_BYTES_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.int
+    grant_bytes: _builtins.int
+    cap_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.int = ...,
+        grant_bytes: _builtins.int = ...,
+        cap_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "grant_bytes", b"grant_bytes", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Regrant: _TypeAlias = Regrant  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
@@ -225,8 +282,15 @@ class Placement(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     DEVICE_IDS_FIELD_NUMBER: _builtins.int
     GRANT_BYTES_FIELD_NUMBER: _builtins.int
+    CAP_BYTES_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     grant_bytes: _builtins.int
+    """On each device."""
+    cap_bytes: _builtins.int
+    """The part of the grant for the worker's allocator. 0: no cap, and no watchdog."""
+    shared: _builtins.bool
+    """False: the devices must be empty, and stay its own."""
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -235,10 +299,12 @@ class Placement(_message.Message):
         node: _builtins.str = ...,
         device_ids: _abc.Iterable[_builtins.str] | None = ...,
         grant_bytes: _builtins.int = ...,
+        cap_bytes: _builtins.int = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "grant_bytes", b"grant_bytes", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "device_ids", b"device_ids", "grant_bytes", b"grant_bytes", "node", b"node", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,15 +29,23 @@ class Group(_message.Message):
     FIT_INDEX_FIELD_NUMBER: _builtins.int
     WANTED_WORKERS_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    DATA_SERVERS_FIELD_NUMBER: _builtins.int
+    STARTING_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     """"host:port". Empty while no chief is inside fit."""
     fit_index: _builtins.int
     """Which of the script's fit calls the chief has reached, from 0."""
     wanted_workers: _builtins.int
     """How many workers the job is meant to have."""
+    starting_data_workers: _builtins.int
+    """How many more have been assigned, and do not serve that call yet."""
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]:
         """Newest first."""
+
+    @_builtins.property
+    def data_servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataServer]:
+        """The data workers that serve the chief's fit call, and have not been told to stop."""
 
     def __init__(
         self,
@@ -46,14 +54,39 @@ class Group(_message.Message):
         fit_index: _builtins.int = ...,
         wanted_workers: _builtins.int = ...,
         checkpoints: _abc.Iterable[Global___Checkpoint] | None = ...,
+        data_servers: _abc.Iterable[Global___DataServer] | None = ...,
+        starting_data_workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "fit_index", b"fit_index", "wanted_workers", b"wanted_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "fit_index", b"fit_index", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class DataServer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.int
+    address: _builtins.str
+    """"host:port"."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.int = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataServer: _TypeAlias = DataServer  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):
@@ -137,6 +170,8 @@ class ReportProgressRequest(_message.Message):
     RESUMABLE_FIELD_NUMBER: _builtins.int
     WEIGHTS_SHA256_FIELD_NUMBER: _builtins.int
     FIT_RETURNED_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     fit_index: _builtins.int
     step: _builtins.int
@@ -149,6 +184,8 @@ class ReportProgressRequest(_message.Message):
     weights_sha256: _builtins.str
     fit_returned: _builtins.bool
     """That call has returned. What the script does now is in no checkpoint."""
+    peak_memory_bytes: _builtins.int
+    """The allocator's peak. 0 until it covers both training and validation."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -161,12 +198,14 @@ class ReportProgressRequest(_message.Message):
 
     @_builtins.property
     def silent_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Workers that fell silent, and should be replaced."""
+        """Workers and data workers that fell silent, and should be replaced."""
 
     @_builtins.property
     def resizes(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Resize]:
         """This chief's resizes, from number `first_resize` on."""
 
+    @_builtins.property
+    def input(self) -> _job_pb2.Input: ...
     def __init__(
         self,
         *,
@@ -184,10 +223,12 @@ class ReportProgressRequest(_message.Message):
         resumable: _builtins.bool = ...,
         weights_sha256: _builtins.str = ...,
         fit_returned: _builtins.bool = ...,
+        input: _job_pb2.Input | None = ...,
+        peak_memory_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chief_address", b"chief_address", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chief_address", b"chief_address", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "input", b"input", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,3 +293,41 @@ class DeclineToJoinResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeclineToJoinResponse: _TypeAlias = DeclineToJoinResponse  # noqa: Y015
+
+@_typing.final
+class OfferBatchesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    FIT_INDEX_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """"host:port"."""
+    fit_index: _builtins.int
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        fit_index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fit_index", b"fit_index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferBatchesRequest: _TypeAlias = OfferBatchesRequest  # noqa: Y015
+
+@_typing.final
+class OfferBatchesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferBatchesResponse: _TypeAlias = OfferBatchesResponse  # noqa: Y015

@@ -55,6 +55,11 @@ class WorkerServiceStub:
                 request_serializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.FromString,
                 _registered_method=True)
+        self.OfferBatches = channel.unary_unary(
+                '/elastrain.v1.WorkerService/OfferBatches',
+                request_serializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -82,7 +87,14 @@ class WorkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeclineToJoin(self, request, context):
-        """By a newcomer that does not match the chief. The job then stops growing.
+        """By a newcomer that does not match the chief. The job then gets no more workers of its kind.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OfferBatches(self, request, context):
+        """By a data worker, each time that it begins to serve a fit call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +122,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.DeclineToJoin,
                     request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.SerializeToString,
+            ),
+            'OfferBatches': grpc.unary_unary_rpc_method_handler(
+                    servicer.OfferBatches,
+                    request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -221,6 +238,33 @@ class WorkerService:
             '/elastrain.v1.WorkerService/DeclineToJoin',
             elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.SerializeToString,
             elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OfferBatches(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.WorkerService/OfferBatches',
+            elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.SerializeToString,
+            elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.FromString,
             options,
             channel_credentials,
             insecure,

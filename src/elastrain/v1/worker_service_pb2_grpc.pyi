@@ -39,7 +39,9 @@ class WorkerServiceStub:
     CreateCheckpoint: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.CreateCheckpointRequest, _worker_service_pb2.Checkpoint]
     """By the chief, once the checkpoint's blobs are stored. The newest two checkpoints are kept."""
     DeclineToJoin: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]
-    """By a newcomer that does not match the chief. The job then stops growing."""
+    """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
+    OfferBatches: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]
+    """By a data worker, each time that it begins to serve a fit call."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -52,7 +54,9 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     CreateCheckpoint: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.CreateCheckpointRequest, _worker_service_pb2.Checkpoint]  # type: ignore[assignment]
     """By the chief, once the checkpoint's blobs are stored. The newest two checkpoints are kept."""
     DeclineToJoin: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]  # type: ignore[assignment]
-    """By a newcomer that does not match the chief. The job then stops growing."""
+    """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
+    OfferBatches: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]  # type: ignore[assignment]
+    """By a data worker, each time that it begins to serve a fit call."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """For the training runtime. A worker's token stops working when the worker is gone or replaced."""
@@ -86,6 +90,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_service_pb2.DeclineToJoinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_service_pb2.DeclineToJoinResponse, _abc.Awaitable[_worker_service_pb2.DeclineToJoinResponse]]:
-        """By a newcomer that does not match the chief. The job then stops growing."""
+        """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
+
+    @_abc_1.abstractmethod
+    def OfferBatches(
+        self,
+        request: _worker_service_pb2.OfferBatchesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_service_pb2.OfferBatchesResponse, _abc.Awaitable[_worker_service_pb2.OfferBatchesResponse]]:
+        """By a data worker, each time that it begins to serve a fit call."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,6 +24,7 @@ class ClusterApi:
         self._database = database
         self._access = access
         self._uses_nats = uses_nats
+        self.dashboard_port = 0
 
     async def ensure_first_admin(self) -> None:
         def ensure(tx: Transaction) -> None:
@@ -38,6 +39,7 @@ class ClusterApi:
                 version=elastrain.__version__,
                 user=views.user(_existing(tx, caller.name)),
                 uses_nats=self._uses_nats,
+                dashboard_port=self.dashboard_port,
                 unpublished_events=tx.count_unpublished_events(),
             )
         )

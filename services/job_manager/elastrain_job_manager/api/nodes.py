@@ -121,6 +121,11 @@ class NodeApi:
         await self._database.write(report)
         return pb.ReportWorkerResponse()
 
+    async def ReportSamples(
+        self, request: pb.ReportSamplesRequest, caller: Caller
+    ) -> pb.ReportSamplesResponse:
+        return pb.ReportSamplesResponse()
+
     async def AppendLog(self, request: pb.AppendLogRequest, caller: Caller) -> pb.AppendLogResponse:
         job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
         size = await asyncio.to_thread(

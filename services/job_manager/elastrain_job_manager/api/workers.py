@@ -8,6 +8,7 @@ from elastrain_job_manager import lifecycle, pace, progress
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.records import JobRecord, WorkerState
+from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -26,6 +27,7 @@ class WorkerApi:
                 nodes = filter(None, map(tx.node, {worker.node for worker in job.workers}))
                 pace.measure(job, request, {d.id: d.type for node in nodes for d in node.devices}, tx.now)
                 progress.apply_report(job, request, tx.now)
+            history.record_point(tx, job)
             return _group(tx, job)
 
         return await self._database.write(report)
@@ -47,6 +49,9 @@ class WorkerApi:
 
         await asyncio.to_thread(delete_unless_output, *await self._database.write(create))
         return request.checkpoint
+
+    async def OfferBatches(self, request: pb.OfferBatchesRequest, caller: Caller) -> pb.OfferBatchesResponse:
+        return pb.OfferBatchesResponse()
 
     async def DeclineToJoin(
         self, request: pb.DeclineToJoinRequest, caller: Caller

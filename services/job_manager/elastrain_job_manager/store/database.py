@@ -16,7 +16,7 @@ from elastrain_job_manager.store.transaction import Transaction
 
 T = TypeVar("T")
 
-NEWEST_REVISION = "0001"
+NEWEST_REVISION = "0004"
 
 
 def open_engine(path: Path) -> sa.Engine:

@@ -16,6 +16,7 @@ users = sa.Table(
     sa.Column("token_hash", sa.Text, index=True),
     sa.Column("recent_devices", sa.Double, nullable=False),
     sa.Column("recent_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double),
 )
 
 nodes = sa.Table(
@@ -29,6 +30,8 @@ nodes = sa.Table(
     sa.Column("online", sa.Boolean, nullable=False),
     sa.Column("cores", sa.Integer, nullable=False),
     sa.Column("draining", sa.Boolean, nullable=False),
+    sa.Column("memory_bytes", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("leased", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 jobs = sa.Table(
@@ -73,6 +76,19 @@ jobs = sa.Table(
     sa.Column("queue_place", sa.Integer, nullable=False),
     sa.Column("speeds", sa.JSON, nullable=False),
     sa.Column("pace_window", sa.JSON),
+    sa.Column("pinned_node", sa.Text, nullable=False, server_default=""),
+    sa.Column("sweep_id", sa.Text, nullable=False, server_default=""),
+    sa.Column("memory_key", sa.Text, nullable=False, server_default=""),
+    sa.Column("peak_bytes", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("ran_out_at_bytes", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("idle_since", sa.Double),
+    sa.Column("input", sa.JSON),
+    sa.Column("no_data_workers_reason", sa.Text, nullable=False, server_default=""),
+    sa.Column("files_expired", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Index("ix_jobs_sweep_id", "sweep_id"),
+    sa.Index("ix_jobs_memory_key", "memory_key"),
+    sa.Index("ix_jobs_of_user", "user", "state"),
+    sa.Index("ix_jobs_expiry", "files_expired", "ended_at"),
     sa.UniqueConstraint("user", "request_id", name="uq_jobs_request"),
     sqlite_autoincrement=True,
 )
@@ -93,6 +109,12 @@ workers = sa.Table(
     sa.Column("files_digest", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("ended_at", sa.Double),
+    sa.Column("cap_bytes", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("shared", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("share", sa.Double, nullable=False, server_default="1"),
+    sa.Column("successor", sa.JSON),
+    sa.Column("outputs_asked", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("outputs_stored", sa.Integer, nullable=False, server_default="0"),
     sa.Index("ix_workers_present", "ended_at", "node"),
     sqlite_autoincrement=True,
 )

@@ -20,7 +20,9 @@ KEPT_CHECKPOINTS = 2
 OUTBOX_TOPIC = "outbox"
 
 # Too frequent to change the etag.
-_PROGRESS_COLUMNS = {"step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place"}
+_PROGRESS_COLUMNS = {
+    "step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place", "input",
+}  # fmt: skip
 _WORKER_FIELDS = [column.name for column in workers.c if column.name != "job_id"]
 
 
@@ -39,7 +41,7 @@ class Unpublished(NamedTuple):
 
 class Transaction:
     def __init__(self, connection: sa.Connection, now: float, traceparent: str) -> None:
-        self._run = connection.execute
+        self.run = connection.execute
         self.now = now
         self.traceparent = traceparent
         self.topics: set[str] = set()
@@ -76,58 +78,59 @@ class Transaction:
         wanted = {int(job_id) for job_id in job_ids}
         if not wanted:
             return {}
-        rows = self._run(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(wanted)))
+        rows = self.run(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(wanted)))
         return {str(job_id): state for job_id, state in rows}
 
     def job_id_of_worker(self, worker_id: int) -> int | None:
         """None for a worker that has ended."""
         query = sa.select(workers.c.job_id).where(workers.c.id == worker_id, workers.c.ended_at.is_(None))
-        return self._run(query).scalar()
+        return self.run(query).scalar()
 
     def chiefs_of(self, job_id: int) -> list[WorkerRecord]:
         """Past and present, oldest first."""
         query = workers.select().where(workers.c.job_id == job_id, workers.c.rank == 0).order_by("id")
-        return [_worker(row) for row in self._run(query)]
+        return [_worker(row) for row in self.run(query)]
 
     def add_job(self, job: JobRecord) -> None:
-        job.id = self._run(jobs.insert().returning(jobs.c.id), _columns_of(job)).scalar_one()
+        job.id = self.run(jobs.insert().returning(jobs.c.id), _columns_of(job)).scalar_one()
         self._add_events_of(job)
 
     @contextlib.contextmanager
     def changing(self, job: JobRecord) -> Iterator[JobRecord]:
         """Store what the block changes in the job, its workers and its events."""
         job_before = copy.deepcopy(_columns_of(job))
-        workers_before = {worker.id: replace(worker) for worker in job.workers}
+        workers_before = {worker.id: replace(worker) for worker in job.everyone}
         yield job
         changed = {name: value for name, value in _columns_of(job).items() if value != job_before[name]}
-        everyone = job.ended_workers + job.workers
+        everyone = job.ended_workers + job.everyone
         changed_workers = [worker for worker in everyone if worker != workers_before.get(worker.id)]
         for worker in changed_workers:
             values = {name: getattr(worker, name) for name in _WORKER_FIELDS if name != "id"}
             if worker.id:
-                self._run(workers.update().where(workers.c.id == worker.id), values)
+                self.run(workers.update().where(workers.c.id == worker.id), values)
             else:
                 insert = workers.insert().returning(workers.c.id)
-                worker.id = self._run(insert, values | {"job_id": job.id}).scalar_one()
+                worker.id = self.run(insert, values | {"job_id": job.id}).scalar_one()
         if changed_workers:
             self.topics.update(node_topic(worker.node) for worker in everyone)
         if changed_workers or changed.keys() - _PROGRESS_COLUMNS:
             changed["version"] = job.version = job.version + 1
             self.topics.add(job_topic(job.id))
         if changed:
-            self._run(jobs.update().where(jobs.c.id == job.id), changed)
+            self.run(jobs.update().where(jobs.c.id == job.id), changed)
         job.ended_workers.clear()
         self._add_events_of(job)
 
     def _jobs(self, query: sa.Select[Any]) -> list[JobRecord]:
         found = {
             row.id: JobRecord(**{**row._mapping, "spec": JobSpec.FromString(row.spec)})
-            for row in self._run(query)
+            for row in self.run(query)
         }
         if holders := [job.id for job in found.values() if job.held_since is not None]:
             present = workers.select().where(workers.c.job_id.in_(holders), workers.c.ended_at.is_(None))
-            for row in self._run(present.order_by("rank", "id")):
-                found[row.job_id].workers.append(_worker(row))
+            for row in self.run(present.order_by("rank", "id")):
+                job, worker = found[row.job_id], _worker(row)
+                (job.data_workers if worker.is_data_worker else job.workers).append(worker)
         return list(found.values())
 
     # Checkpoints
@@ -144,15 +147,15 @@ class Transaction:
         if earlier and earlier[0].manifest_digest == checkpoint.manifest_digest:
             return set()
         values = {name: getattr(checkpoint, name) for name in ("step", "finished_fits", "manifest_digest")}
-        self._run(checkpoints.insert(), values | {"job_id": job_id, "digests": sorted(digests)})
+        self.run(checkpoints.insert(), values | {"job_id": job_id, "digests": sorted(digests)})
         kept, dropped = earlier[: KEPT_CHECKPOINTS - 1], earlier[KEPT_CHECKPOINTS - 1 :]
-        self._run(checkpoints.delete().where(checkpoints.c.id.in_([row.id for row in dropped])))
+        self.run(checkpoints.delete().where(checkpoints.c.id.in_([row.id for row in dropped])))
         needed = {digest for row in kept for digest in row.digests} | set(digests)
         return {digest for row in dropped for digest in row.digests} - needed
 
     def _checkpoint_rows(self, job_id: int) -> Sequence[Any]:
         query = checkpoints.select().where(checkpoints.c.job_id == job_id).order_by(checkpoints.c.id.desc())
-        return self._run(query).all()
+        return self.run(query).all()
 
     # Users and nodes
 
@@ -170,7 +173,7 @@ class Transaction:
 
     def _users(self, condition: sa.ColumnElement[bool]) -> list[UserRecord]:
         return [
-            UserRecord(**row._mapping) for row in self._run(users.select().where(condition).order_by("name"))
+            UserRecord(**row._mapping) for row in self.run(users.select().where(condition).order_by("name"))
         ]
 
     def node(self, name: str) -> NodeRecord | None:
@@ -185,19 +188,19 @@ class Transaction:
     def _nodes(self, condition: sa.ColumnElement[bool]) -> list[NodeRecord]:
         return [
             NodeRecord(**{**row._mapping, "devices": list(Node.FromString(row.devices).devices)})
-            for row in self._run(nodes.select().where(condition).order_by("name"))
+            for row in self.run(nodes.select().where(condition).order_by("name"))
         ]
 
     def _upsert(self, table: sa.Table, values: dict[str, Any]) -> None:
-        if not self._run(table.update().where(table.c.name == values["name"]), values).rowcount:
-            self._run(table.insert(), values)
+        if not self.run(table.update().where(table.c.name == values["name"]), values).rowcount:
+            self.run(table.insert(), values)
 
     # Events
 
     def add_event(
         self, event_type: "Event.Type.ValueType", message: str, job: JobRecord | None = None
     ) -> None:
-        self._run(
+        self.run(
             events.insert(),
             {
                 "type": event_type,
@@ -212,19 +215,19 @@ class Transaction:
 
     def page_of_events(self, after_id: int, size: int, job_id: int | None) -> list[Event]:
         query = events.select().where(events.c.id > after_id).order_by("id").limit(size)
-        return [_event(row) for row in self._run(query if job_id is None else query.filter_by(job_id=job_id))]
+        return [_event(row) for row in self.run(query if job_id is None else query.filter_by(job_id=job_id))]
 
     def unpublished_events(self, limit: int) -> list[Unpublished]:
         query = events.select().filter_by(published=False).order_by("id").limit(limit)
-        return [Unpublished(_event(row), row.traceparent) for row in self._run(query)]
+        return [Unpublished(_event(row), row.traceparent) for row in self.run(query)]
 
     def count_unpublished_events(self) -> int:
-        return self._run(
+        return self.run(
             sa.select(sa.func.count()).select_from(events).filter_by(published=False)
         ).scalar_one()
 
     def mark_published(self, event_ids: Collection[int]) -> None:
-        self._run(events.update().where(events.c.id.in_(event_ids)), {"published": True})
+        self.run(events.update().where(events.c.id.in_(event_ids)), {"published": True})
 
     def _add_events_of(self, job: JobRecord) -> None:
         for event_type, message in job.events:

@@ -1,0 +1,1 @@
+"""Input pipelines whose batches any process can make: the cut, and the data workers."""
