@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from elastrain.v1 import history_service_pb2 as elastrain_dot_v1_dot_history__service__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,7 @@ if _version_not_supported:
 
 
 class HistoryServiceStub:
-    """What happened over time. It takes a user's token.
+    """What happened over time, and summaries of many jobs. It takes a user's token.
     """
 
     def __init__(self, channel):
@@ -34,15 +35,99 @@ class HistoryServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.GetCurves = channel.unary_unary(
+                '/elastrain.v1.HistoryService/GetCurves',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Curves.FromString,
+                _registered_method=True)
+        self.GetTimeline = channel.unary_unary(
+                '/elastrain.v1.HistoryService/GetTimeline',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetTimelineRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Timeline.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/elastrain.v1.HistoryService/GetUsage',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Usage.FromString,
+                _registered_method=True)
+        self.GetOverview = channel.unary_unary(
+                '/elastrain.v1.HistoryService/GetOverview',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetOverviewRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Overview.FromString,
+                _registered_method=True)
+        self.SearchJobs = channel.unary_unary(
+                '/elastrain.v1.HistoryService/SearchJobs',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.FromString,
+                _registered_method=True)
 
 
 class HistoryServiceServicer:
-    """What happened over time. It takes a user's token.
+    """What happened over time, and summaries of many jobs. It takes a user's token.
     """
+
+    def GetCurves(self, request, context):
+        """For the job's owner and for admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTimeline(self, request, context):
+        """Who held which device.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """For how long each user held devices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetOverview(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SearchJobs(self, request, context):
+        """Newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_HistoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetCurves': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCurves,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Curves.SerializeToString,
+            ),
+            'GetTimeline': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTimeline,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetTimelineRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Timeline.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetUsageRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Usage.SerializeToString,
+            ),
+            'GetOverview': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOverview,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetOverviewRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Overview.SerializeToString,
+            ),
+            'SearchJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.SearchJobs,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'elastrain.v1.HistoryService', rpc_method_handlers)
@@ -52,5 +137,140 @@ def add_HistoryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class HistoryService:
-    """What happened over time. It takes a user's token.
+    """What happened over time, and summaries of many jobs. It takes a user's token.
     """
+
+    @staticmethod
+    def GetCurves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/GetCurves',
+            elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Curves.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTimeline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/GetTimeline',
+            elastrain_dot_v1_dot_history__service__pb2.GetTimelineRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Timeline.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/GetUsage',
+            elastrain_dot_v1_dot_history__service__pb2.GetUsageRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Usage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOverview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/GetOverview',
+            elastrain_dot_v1_dot_history__service__pb2.GetOverviewRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Overview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SearchJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/SearchJobs',
+            elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

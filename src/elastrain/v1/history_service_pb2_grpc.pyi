@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from elastrain.v1 import history_service_pb2 as _history_service_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -26,22 +27,77 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class HistoryServiceStub:
-    """What happened over time. It takes a user's token."""
+    """What happened over time, and summaries of many jobs. It takes a user's token."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> HistoryServiceAsyncStub: ...
+    GetCurves: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetCurvesRequest, _history_service_pb2.Curves]
+    """For the job's owner and for admins."""
+    GetTimeline: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetTimelineRequest, _history_service_pb2.Timeline]
+    """Who held which device."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetUsageRequest, _history_service_pb2.Usage]
+    """For how long each user held devices."""
+    GetOverview: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetOverviewRequest, _history_service_pb2.Overview]
+    SearchJobs: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.SearchJobsRequest, _history_service_pb2.SearchJobsResponse]
+    """Newest first."""
 
 @_typing.type_check_only
 class HistoryServiceAsyncStub(HistoryServiceStub):
-    """What happened over time. It takes a user's token."""
+    """What happened over time, and summaries of many jobs. It takes a user's token."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    GetCurves: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetCurvesRequest, _history_service_pb2.Curves]  # type: ignore[assignment]
+    """For the job's owner and for admins."""
+    GetTimeline: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetTimelineRequest, _history_service_pb2.Timeline]  # type: ignore[assignment]
+    """Who held which device."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetUsageRequest, _history_service_pb2.Usage]  # type: ignore[assignment]
+    """For how long each user held devices."""
+    GetOverview: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetOverviewRequest, _history_service_pb2.Overview]  # type: ignore[assignment]
+    SearchJobs: _aio.UnaryUnaryMultiCallable[_history_service_pb2.SearchJobsRequest, _history_service_pb2.SearchJobsResponse]  # type: ignore[assignment]
+    """Newest first."""
 
 class HistoryServiceServicer(metaclass=_abc_1.ABCMeta):
-    """What happened over time. It takes a user's token."""
+    """What happened over time, and summaries of many jobs. It takes a user's token."""
 
-    ...
+    @_abc_1.abstractmethod
+    def GetCurves(
+        self,
+        request: _history_service_pb2.GetCurvesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Curves, _abc.Awaitable[_history_service_pb2.Curves]]:
+        """For the job's owner and for admins."""
+
+    @_abc_1.abstractmethod
+    def GetTimeline(
+        self,
+        request: _history_service_pb2.GetTimelineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Timeline, _abc.Awaitable[_history_service_pb2.Timeline]]:
+        """Who held which device."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _history_service_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Usage, _abc.Awaitable[_history_service_pb2.Usage]]:
+        """For how long each user held devices."""
+
+    @_abc_1.abstractmethod
+    def GetOverview(
+        self,
+        request: _history_service_pb2.GetOverviewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Overview, _abc.Awaitable[_history_service_pb2.Overview]]: ...
+
+    @_abc_1.abstractmethod
+    def SearchJobs(
+        self,
+        request: _history_service_pb2.SearchJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.SearchJobsResponse, _abc.Awaitable[_history_service_pb2.SearchJobsResponse]]:
+        """Newest first."""
 
 def add_HistoryServiceServicer_to_server(servicer: HistoryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,8 +1,177 @@
-"""Metrics over time: their tables and queries."""
+"""Metrics over time, and the queries that read many jobs or workers at once."""
 
-from elastrain_job_manager.records import JobRecord
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from elastrain.v1.job_pb2 import JobSpec
+from elastrain_job_manager.records import JobRecord, State, WorkerState
+from elastrain_job_manager.store.schema import jobs, metadata, workers
 from elastrain_job_manager.store.transaction import Transaction
+
+MAX_POINTS = 500
+MAX_CURVES = 24
+MAX_METRIC_NAME_CHARACTERS = 100
+
+_FIRST_GAP_SECONDS = 0.9  # every other report
+_ROWS_AT_ONCE = 1000
+
+points = sa.Table(
+    "points",
+    metadata,
+    sa.Column(
+        "job_id",
+        sa.BigInteger().with_variant(sa.Integer, "sqlite"),
+        sa.ForeignKey("jobs.id"),
+        primary_key=True,
+    ),
+    sa.Column("step", sa.BigInteger, primary_key=True),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("gap_seconds", sa.Double, nullable=False),  # the least time to the next point
+    sa.Column("chief_id", sa.BigInteger, nullable=False),
+    sa.Column("workers", sa.Integer, nullable=False),
+    sa.Column("input_wait", sa.Double),
+    sa.Column("metrics", sa.JSON, nullable=False),  # values as text, since JSON has no NaN
+)
+
+# Built once, since it runs for every report.
+_LATEST_POINT = (
+    sa.select(points.c.step, points.c.created_at, points.c.gap_seconds)
+    .where(points.c.job_id == sa.bindparam("job"))
+    .order_by(points.c.step.desc())
+    .limit(1)
+)
+
+
+class Point(NamedTuple):
+    step: int
+    created_at: float
+    chief_id: int
+    workers: int
+    input_wait: float | None
+    metrics: dict[str, str]
+
+
+class Stay(NamedTuple):
+    """A worker's life."""
+
+    job_id: int
+    user: str
+    device_ids: list[str]
+    share: float
+    rank: int
+    start: float
+    end: float
 
 
 def record_point(tx: Transaction, job: JobRecord) -> None:
-    """Called after each report of the job's chief."""
+    """Called after each report of the job's chief. When a job has too many points, every other one goes."""
+    if not job.step:
+        return
+    latest = tx.run(_LATEST_POINT, {"job": job.id}).first()
+    # A job that went back to a checkpoint repeats steps, and while it replays its script it reports old ones.
+    if latest and (job.step <= latest.step or tx.now - latest.created_at < latest.gap_seconds):
+        return
+    gap, own = latest.gap_seconds if latest else _FIRST_GAP_SECONDS, points.c.job_id == job.id
+    if tx.run(sa.select(sa.func.count()).where(own)).scalar_one() >= MAX_POINTS:
+        steps = tx.run(sa.select(points.c.step).where(own).order_by("step")).scalars().all()
+        tx.run(points.delete().where(own, points.c.step.in_(steps[1::2])))
+        gap *= 2
+    point = Point(
+        step=job.step,
+        created_at=tx.now,
+        chief_id=job.chief.id if job.chief else 0,
+        workers=sum(worker.state == WorkerState.RUNNING for worker in job.workers),
+        input_wait=job.input.get("wait_fraction", 0.0) if job.input else None,
+        metrics=charted_metrics(job),
+    )
+    tx.run(points.insert(), point._asdict() | {"job_id": job.id, "gap_seconds": gap})
+
+
+def charted_metrics(job: JobRecord) -> dict[str, str]:
+    names = [name for name in job.metrics if len(name) <= MAX_METRIC_NAME_CHARACTERS]
+    names.sort(key=lambda name: (name.removeprefix("val_") != "loss", name.removeprefix("val_"), name))
+    return {name: job.metrics[name] for name in names[:MAX_CURVES]}
+
+
+def points_of(tx: Transaction, job_id: int) -> list[Point]:
+    query = sa.select(*points.c[Point._fields]).where(points.c.job_id == job_id).order_by("step")
+    return [Point(*row) for row in tx.run(query)]
+
+
+def stays(
+    tx: Transaction, start: float, end: float, *, user: str = "", newest: int | None = None
+) -> Iterator[Stay]:
+    """Of the workers that lived between `start` and `end`, cut to that span."""
+    ended_at = workers.c.ended_at
+    query = (
+        sa.select(workers.c.job_id, jobs.c.user, *workers.c["device_ids", "share", "rank", "created_at"])
+        .add_columns(ended_at)
+        .join_from(workers, jobs)
+        .where(sa.or_(ended_at.is_(None), ended_at > start), workers.c.created_at < end)
+        .execution_options(yield_per=_ROWS_AT_ONCE)
+    )
+    if user:
+        query = query.where(jobs.c.user == user)
+    if newest:
+        query = query.order_by(sa.func.coalesce(ended_at, tx.now).desc()).limit(newest)
+    for job_id, owner, device_ids, share, rank, began, ended in tx.run(query):
+        yield Stay(job_id, owner, device_ids, share, rank, max(began, start), min(ended or tx.now, end))
+
+
+def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
+    ids, names = list(job_ids), {}
+    for first in range(0, len(ids), _ROWS_AT_ONCE):
+        query = sa.select(jobs.c.id, jobs.c.spec).where(jobs.c.id.in_(ids[first : first + _ROWS_AT_ONCE]))
+        names |= {job_id: JobSpec.FromString(spec).display_name for job_id, spec in tx.run(query)}
+    return names
+
+
+def count_jobs(tx: Transaction, state: State) -> Counter[str]:
+    """By user."""
+    query = sa.select(jobs.c.user, sa.func.count()).where(jobs.c.state == state).group_by(jobs.c.user)
+    return Counter(dict(tx.run(query).all()))
+
+
+def held_devices(tx: Transaction) -> dict[str, float]:
+    """By user."""
+    query = sa.select(jobs.c.user, workers.c.device_ids, workers.c.share).join_from(workers, jobs)
+    held: dict[str, float] = {}
+    for user, device_ids, share in tx.run(query.where(workers.c.ended_at.is_(None))):
+        held[user] = held.get(user, 0) + len(device_ids) * share
+    return held
+
+
+def head_of_queue(tx: Transaction, size: int) -> list[int]:
+    order = (jobs.c.queue_place == 0, jobs.c.queue_place, jobs.c.id)
+    query = sa.select(jobs.c.id).where(jobs.c.state == State.QUEUED).order_by(*order).limit(size)
+    return list(tx.run(query).scalars())
+
+
+def search_jobs(
+    tx: Transaction, size: int, before_id: int | None = None, text: str = "", **equal: str
+) -> list[int]:
+    """Ids, newest first. `equal` names columns, and an empty value matches any."""
+    query = sa.select(jobs.c.id).order_by(jobs.c.id.desc())
+    query = query.filter_by(**{column: value for column, value in equal.items() if value})
+    if before_id is not None:
+        query = query.where(jobs.c.id < before_id)
+    if not text:
+        return list(tx.run(query.limit(size)).scalars())
+    # A name is inside the spec, beside text that only its owner may search.
+    found, wanted = [], text.casefold()
+    with tx.run(query.add_columns(jobs.c.spec).execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
+        for job_id, spec in rows:
+            if wanted in JobSpec.FromString(spec).display_name.casefold() or text == str(job_id):
+                found.append(job_id)
+                if len(found) == size:
+                    break
+    return found
+
+
+def jobs_with_ids(tx: Transaction, job_ids: list[int]) -> list[JobRecord]:
+    """In the order given."""
+    found = {job.id: job for job in tx._jobs(jobs.select().where(jobs.c.id.in_(job_ids)))}
+    return [found[job_id] for job_id in job_ids]
