@@ -1,0 +1,121 @@
+// One job's page.
+
+import { call, list } from "./api.js";
+import { controls } from "./controls.js";
+import { curveCards } from "./curves.js";
+import { h, show } from "./dom.js";
+import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
+import { logCard } from "./log.js";
+import { outputsCard } from "./outputs.js";
+import {
+  card, hasEnded, jobsAddress, nothing, stateBadge, table, tile, trainingWorkers, userLink,
+} from "./parts.js";
+import { poll } from "./polling.js";
+
+const SHOWN_EVENTS = 200;
+
+export function jobView({ root, signal, me }, id) {
+  const name = `jobs/${id}`;
+  const [summary, curves, log, outputs] = [h("div.stack"), h("div.curves"), h("div"), h("div")];
+  const [eventList, details] = [h("div"), h("div.stack")];
+  root.append(summary, curves, log, h("div.columns.even", h("div.stack", outputs, eventList), details));
+  let events = [];
+  let curvesAt = null;
+  let showPrivateParts = null;
+
+  const refresh = poll(signal, async () => {
+    const job = await call("JobService/GetJob", { name }).catch((error) => {
+      if (error.code !== "NOT_FOUND") throw error;
+      show(root, card("Not found", null, nothing(error.message)));
+    });
+    if (!job || signal.aborted) return Infinity;
+    const isOwner = me.admin || me.id === job.user;
+    document.title = `${id} ${job.spec.displayName} · Elastrain`;
+    show(summary, heading(job, isOwner && controls(job, refresh)), tiles(job),
+      job.errorOutput && card("Error", null, h("pre.terminal", job.errorOutput)),
+      !isOwner && h("p.card.nothing", `Its metrics, log and outputs are for ${job.user} and admins.`));
+    show(details, workersCard(job), settingsCard(job));
+
+    if (isOwner) {
+      showPrivateParts ??= [logCard(log, signal), outputsCard(outputs)];
+      for (const showPart of showPrivateParts) showPart(job);
+      if (curvesAt !== `${job.step} ${job.etag}`) {
+        show(curves, curveCards(job, await call("HistoryService/GetCurves", { name })));
+        curvesAt = `${job.step} ${job.etag}`;
+      }
+    }
+    const later = await list("JobService/ListEvents", "events", { parent: name, pageToken: events.at(-1)?.id });
+    events = [...events, ...later].slice(-SHOWN_EVENTS);
+    show(eventList, eventsCard(events));
+    return hasEnded(job) ? Infinity : undefined;
+  });
+}
+
+function heading(job, buttons) {
+  return h("header.heading",
+    h("div",
+      h("h1", h("span.quiet", `${job.id} `), h("bdi", job.spec.displayName)),
+      h("div.line", stateBadge(job), userLink(job.user),
+        job.sweepId && h("a", { href: jobsAddress({ sweep: job.sweepId }) }, `Sweep ${job.sweepId}`),
+        job.idleTime && h("span.badge.paused", `idle for ${span(job.idleTime)}`),
+        h("span.quiet", job.reason))),
+    buttons);
+}
+
+function tiles(job) {
+  const { spec, input, stepSeconds } = job;
+  const longestPause = Math.max(...job.resizes.map((resize) => parseFloat(resize.pause)));
+  const dataWorkers = job.dataWorkers.length > 0 && `with ${countOf(job.dataWorkers.length, "data worker")}`;
+  return h("div.tiles",
+    tile("Step", whole(job.step), job.lastStep > 0 && `of ${whole(job.lastStep)}`),
+    tile("Workers", trainingWorkers(job), `asked for ${range(spec.minWorkers, spec.maxWorkers)}`),
+    tile("Speed", stepSeconds ? duration(stepSeconds) : "–", stepSeconds > 0 && "a step"),
+    tile("Input wait", input ? percent(input.waitFraction) : "–", dataWorkers),
+    tile("Resizes", job.resizes.length, job.resizes.length > 0 && `longest pause ${duration(longestPause)}`),
+    tile(hasEnded(job) ? "Took" : "Since its start", job.startTime ? span(job.startTime, job.endTime) : "–",
+      job.expectedEndTime && `ends in ${span(null, job.expectedEndTime)}`));
+}
+
+function workersCard(job) {
+  const workers = [...job.workers, ...job.dataWorkers.map((worker) => ({ ...worker, rank: "data" }))];
+  return workers.length > 0 && card("Workers", null, table(workers, [
+    ["Rank", (worker) => worker.rank],
+    ["Where", (worker) => worker.deviceIds.join(", ") || worker.node, "text"],
+    ["State", (worker) => word(worker.state)],
+    ["Grant", (worker) => (worker.shared ? size(worker.grantBytes) : worker.deviceIds.length > 0 && "whole"), "wide"],
+    ["Process", (worker) => worker.pid || "", "wide"],
+  ]));
+}
+
+function settingsCard(job) {
+  const { spec } = job;
+  const quoted = (argument) => (/^[\w@%+=:,./-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
+  const code = (text) => text && h("code", text);
+  const pairs = (values) => code(Object.entries(values).map((pair) => pair.join("=")).sort().join("\n"));
+  const rows = Object.entries({
+    Command: code(spec.shellCommand || spec.argv.map(quoted).join(" ")),
+    Parameters: pairs(spec.parameters),
+    Environment: pairs(spec.env),
+    Secrets: Object.keys(spec.secrets).sort().join(", "),
+    "Logical workers": spec.logicalWorkers,
+    Resize: spec.resizeMode.split("_").pop().toLowerCase(),
+    Priority: word(spec.priority),
+    "GPU memory": spec.autoGpuMemory ? "auto" : spec.gpuMemoryBytes > 0 && size(spec.gpuMemoryBytes),
+    "Peak memory": job.memoryUse?.peakBytes > 0 && size(job.memoryUse.peakBytes),
+    "GPU types": spec.gpuTypes.join(", "),
+    "Data workers": spec.maxDataWorkers > 0 && range(spec.minDataWorkers, spec.maxDataWorkers),
+    Input: job.input?.cut,
+    "Time limit": spec.timeLimit && duration(parseFloat(spec.timeLimit)),
+    After: spec.after.length > 0 && spec.after.map((id) => h("a", { href: `#/jobs/${id}` }, `${id} `)),
+    Seed: spec.seed,
+    Submitted: moment(job.createTime),
+    "Exit code": job.exitCode,
+    "Weights' SHA-256": code(job.weightsSha256),
+  }).filter(([, value]) => value || value === 0);
+  return card("Details", null, h("dl", rows.map(([label, value]) => [h("dt", label), h("dd", value)])));
+}
+
+function eventsCard(events) {
+  return card("Events", h("small", events.length === SHOWN_EVENTS ? `the newest ${SHOWN_EVENTS}` : "newest first"),
+    h("dl.events", events.toReversed().map((event) => [h("dt", moment(event.createTime)), h("dd", event.message)])));
+}

@@ -1,0 +1,66 @@
+// The end of a job's log, live.
+
+import { stream } from "./api.js";
+import { h } from "./dom.js";
+import { size } from "./format.js";
+import { card, hasEnded } from "./parts.js";
+import { poll } from "./polling.js";
+
+const TAIL_BYTES = 256 * 1024;
+const MOST_LINES = 2000;
+const MOST_LINE_CHARACTERS = 4000;
+const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))/g;
+const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f]/g;
+
+/** Returns a function that takes the job whenever that has been read again. */
+export function logCard(root, signal) {
+  const [note, finished, unfinished] = [h("small"), h("span"), h("span")];
+  const screen = h("pre.terminal", { tabindex: 0 }, finished, unfinished);
+  root.append(card("Log", note, screen));
+  let job;
+  let offset = 0;
+  let decoder = new TextDecoder();
+  let rest = "";
+  let isWhole = true;
+
+  function write(bytes, at) {
+    const follows = screen.scrollHeight - screen.scrollTop - screen.clientHeight < 20;
+    if (at > offset) {
+      [decoder, rest, isWhole] = [new TextDecoder(), "", false];
+      finished.replaceChildren();
+    }
+    offset = at + bytes.length;
+    const lines = (rest + decoder.decode(bytes, { stream: true })).split("\n");
+    rest = lines.pop().slice(-4 * MOST_LINE_CHARACTERS);
+    isWhole &&= finished.childNodes.length + lines.length <= MOST_LINES;
+    finished.append(...lines.slice(-MOST_LINES).map((line) => `${asDisplayed(line)}\n`));
+    for (let extra = finished.childNodes.length - MOST_LINES; extra > 0; extra--) finished.firstChild.remove();
+    unfinished.textContent = asDisplayed(rest);
+    if (follows) screen.scrollTop = screen.scrollHeight;
+  }
+
+  poll(signal, async () => {
+    const isLast = hasEnded(job);
+    if (job.filesExpired) {
+      note.textContent = "deleted for its age";
+      return Infinity;
+    }
+    let received = 0;
+    for await (const reply of stream("JobService/ReadLog", { name: job.name, offsetBytes: offset, tailBytes: TAIL_BYTES })) {
+      const bytes = Uint8Array.from(atob(reply.data), (character) => character.charCodeAt(0));
+      write(bytes, Number(reply.offsetBytes));
+      received += bytes.length;
+      if (received > 2 * TAIL_BYTES) return 1000; // the job writes faster than this reads, so skip ahead
+    }
+    note.textContent = !offset ? "empty" : isWhole ? size(offset) : `the end of ${size(offset)} · elastrain logs ${job.id} has all`;
+    return isLast ? Infinity : 1000;
+  });
+
+  return (latest) => (job = latest);
+}
+
+/** What a terminal would be left showing: a progress bar's last state, and no colour codes. */
+function asDisplayed(line) {
+  const shown = line.replace(ESCAPES, "").split("\r").map((part) => part.replace(CONTROLS, "")).findLast(Boolean) ?? "";
+  return shown.length > MOST_LINE_CHARACTERS ? `…${shown.slice(-MOST_LINE_CHARACTERS)}` : shown;
+}
