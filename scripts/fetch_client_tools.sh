@@ -17,7 +17,7 @@ from_debian() {
     -o Debug::NoLocking=true -o Acquire::Languages=none -o APT::Sandbox::User="$(id -un)")
   local go=(golang-go golang-google-grpc-dev golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc)
   local packages=()
-  has chromium || packages+=(chromium fonts-dejavu-core)
+  has chromium || packages+=(chromium)
   has sdk-go || packages+=("${go[@]}")
   [ ${#packages[@]} -gt 0 ] || return
 
@@ -41,6 +41,7 @@ exec '$debian/usr/lib/chromium/chromium'"
       wrapper sdk-go "GO111MODULE=off CGO_ENABLED=0 GOFLAGS= GOCACHE='$tools/go-cache' \
 GOPATH='$tools/go:$debian/usr/share/gocode:/usr/share/gocode' exec '$root/bin/go'"
       mkdir -p "$tools/go/src" && ln -sfn "$PWD/sdk/go" "$tools/go/src/elastrain"
+      "$tools/bin/sdk-go" build elastrain/... # fills its cache, so that no test waits for the libraries
     fi
   done
 }
