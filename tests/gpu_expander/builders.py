@@ -13,14 +13,31 @@ ALL_FOUR = ("n/0", "n/1", "n/2", "n/3")
 _worker_ids = count(1)
 
 
-def node(name="n", gpus=4, cpus=64, kind="T4", draining=False):
-    return Node(name, cpus, tuple(Device(f"{name}/{index}", kind, 16) for index in range(gpus)), draining)
+def node(name="n", gpus=4, cpus=64, kind="T4", offers=(), overhead=0, lost=(), **fields):
+    """Its cards have 16 bytes, and offer them all unless `offers` says otherwise."""
+    devices = tuple(
+        Device(f"{name}/{index}", kind, offer, overhead, 16, index in lost)
+        for index, offer in enumerate(offers or [16] * gpus)
+    )
+    return Node(name, cpus, devices, **fields)
 
 
-def job(name, user, low=1, high=None, holds=(), **fields):
-    workers = tuple(Worker(next(_worker_ids), device.split("/")[0], (device,)) for device in holds)
-    defaults = {"logical_workers": high or low, "resumable": True, "waiting_since": NOON}
-    return Job(name, user, low, high or low, **defaults | fields, workers=workers)
+def job(name, user, low=1, high=None, holds=(), share=0, data_on=(), **fields):
+    """With `share`, it needs and holds so many bytes of each device."""
+    workers = tuple(
+        Worker(
+            next(_worker_ids), device.split("/")[0], (device,), grant_bytes=share or 16, shared=bool(share)
+        )
+        for device in holds
+    )
+    defaults = {
+        "logical_workers": high or low,
+        "resumable": True,
+        "waiting_since": NOON,
+        "needed_bytes": share,
+    }
+    data_workers = tuple(Worker(next(_worker_ids), each, ()) for each in data_on)
+    return Job(name, user, low, high or low, **defaults | fields, workers=workers, data_workers=data_workers)
 
 
 def measured(seconds, kind="T4"):
@@ -40,18 +57,41 @@ def carried_out(snapshot, changes, now=NOON):
     jobs = []
     for each in snapshot.jobs:
         change = changes[each.id]
-        workers = [replace(worker, stopping=worker.id in change.stop) for worker in each.staying]
+        regrants = {regrant.worker_id: regrant.grant_bytes for regrant in change.regrants}
+        workers = [
+            _successor(worker, change)
+            if worker.stopping
+            else replace(
+                worker,
+                stopping=worker.id in change.stop or worker.id in regrants,
+                next_grant_bytes=regrants.get(worker.id, 0),
+            )
+            for worker in each.workers
+            if worker.next_grant_bytes or not worker.stopping
+        ]
+        if workers and each.workers[0].id in change.stop:
+            workers = [replace(worker, stopping=True, next_grant_bytes=0) for worker in workers]
+        data_workers = [
+            replace(w, stopping=w.id in change.stop_data_workers) for w in each.staying_data_workers
+        ]
+        data_workers += [Worker(next(_worker_ids), name, ()) for name in change.start_data_workers]
         for place in change.start:
+            devices = tuple(device.id for device in place.devices)
             workers.append(
-                Worker(next(_worker_ids), place.node, tuple(device.id for device in place.devices))
+                Worker(next(_worker_ids), place.node, devices, False, place.grant_bytes, place.shared)
             )
             each = replace(each, sized_at=now, held_since=each.held_since if each.workers else now)
             if each.exact and place.devices:
                 each = replace(each, device_type=place.devices[0].type)
         if each.workers and not workers:
             each = replace(each, waiting_since=now, device_seconds=1.0)
-        jobs.append(replace(each, workers=tuple(workers)))
+        jobs.append(replace(each, workers=tuple(workers), data_workers=tuple(data_workers)))
     return replace(snapshot, jobs=tuple(jobs))
+
+
+def _successor(worker, change):
+    stopping = worker.id in change.stop
+    return Worker(next(_worker_ids), worker.node, worker.device_ids, stopping, worker.next_grant_bytes, True)
 
 
 def settled(snapshot, now=NOON, check=lambda before, changes, after: None):
@@ -71,3 +111,8 @@ def sizes(snapshot, now=NOON):
 
 def nodes_of(snapshot, now=NOON):
     return {each.id: sorted(worker.node for worker in each.workers) for each in settled(snapshot, now).jobs}
+
+
+def devices_of(snapshot, now=NOON):
+    jobs = settled(snapshot, now).jobs
+    return {each.id: sorted(device for w in each.workers for device in w.device_ids) for each in jobs}

@@ -104,9 +104,7 @@ def test_workers_stay_on_one_node_and_an_exact_job_on_one_type():
 
 
 def test_cpus_limit_workers_and_are_the_reason():
-    busy = settled(
-        cluster(node(cpus=4), job("a", "vision", threads=3), job("b", "speech", gpus=0, threads=2))
-    )
+    busy = settled(cluster(node(cpus=4), job("a", "vision", cpus=3), job("b", "speech", gpus=0, cpus=2)))
     assert sum(len(each.workers) for each in busy.jobs) == 1
     assert any("CPUs for each worker" in change.reason for change in decide(busy, NOON).values())
 

@@ -13,14 +13,29 @@ from elastrain_gpu_expander.speeds import Speeds
 from tests.gpu_expander.builders import NOON, job, measured, node, settled
 
 # Shrinking a failure takes minutes.
-EXAMPLES = settings(max_examples=80, phases=[Phase.generate])
+EXAMPLES = settings(max_examples=120, phases=[Phase.generate])
 STEP_TIMES = st.dictionaries(st.sampled_from([1, 2, 3, 4, (2, 2), (4, 2)]), st.sampled_from([0.2, 0.5, 1, 3]))
 
 
 @st.composite
 def histories(draw):
+    """Half are of whole devices alone. The others add shares, foreign memory, pins and data workers."""
+    is_mixed = draw(st.booleans())
+
+    def maybe(plain, *others):
+        return draw(st.sampled_from([plain, *others])) if is_mixed else plain
+
     nodes = [
-        node(f"n{n}", draw(st.integers(0, 4)), draw(st.integers(1, 8)), draw(st.sampled_from(["T4", "V100"])))
+        node(
+            f"n{n}",
+            gpus := draw(st.integers(0, 4)),
+            draw(st.integers(1, 8)) * maybe(1, 3),
+            draw(st.sampled_from(["T4", "V100"])),
+            offers=[maybe(16, 16, 15, 10, 5) for _ in range(gpus)],
+            overhead=maybe(0, 1),
+            lost=maybe((), (), (), (0,)),
+            memory_bytes=maybe(0, 8),
+        )
         for n in range(draw(st.integers(1, 4)))
     ]
     users = {
@@ -38,64 +53,128 @@ def histories(draw):
             live=(live := draw(st.booleans())),
             resumable=not live or draw(st.booleans()),
             gpus=draw(st.sampled_from([1, 1, 1, 0, 2])),
-            threads=draw(st.integers(1, 2)),
+            cpus=draw(st.integers(1, 2)),
             exact=draw(st.booleans()),
             priority=draw(st.integers(1, 3)),
             speeds=draw(st.just(Speeds()) | STEP_TIMES.map(measured)),
             steps_left=draw(st.sampled_from([None, 50, 1e5])),
+            share=maybe(0, 2, 3, 5, 7, 10, 15),
+            auto=maybe(False, True),
+            memory_bytes=maybe(0, 0, 3),
+            pinned_node=maybe("", "", "", "", "", "n1"),
+            min_data_workers=maybe(0, 0, 1),
+            wanted_data_workers=maybe(0, 0, 3),
+            wait_fraction=maybe(0, 0.3, 0.9),
         )
-        for n in range(draw(st.integers(1, 6)))
+        for n in range(draw(st.integers(1, 6)) + maybe(0, 3))
     ]
-    return Snapshot(users, tuple(nodes), ()), jobs
+    return Snapshot(users, tuple(nodes), (), maybe(False, True), maybe(4, 2)), jobs
+
+
+def portion(snapshot, worker):
+    sizes = {device.id: device.memory_bytes for machine in snapshot.nodes for device in machine.devices}
+    return sum(worker.grant_bytes / sizes[each] if worker.shared else 1 for each in worker.device_ids)
+
+
+def never_gives_too_much(before, changes, after):
+    """At the worst moment: the starts are made, and nothing that was to stop is gone yet."""
+    held = [(each, worker) for each in before.jobs for worker in each.workers]
+    data_workers = Counter(worker.node for each in before.jobs for worker in each.data_workers)
+    started = set()
+    for each in after.jobs:
+        if count := len(changes[each.id].start):
+            held += [(each, worker) for worker in each.workers[-count:]]
+            started.update(device for worker in each.workers[-count:] for device in worker.device_ids)
+        data_workers.update(changes[each.id].start_data_workers)
+    for machine in after.nodes:
+        here = [each for each, worker in held if worker.node == machine.name]
+        assert sum(each.cpus for each in here) + data_workers[machine.name] <= machine.cpus
+        assert not machine.memory_bytes or sum(each.memory_bytes for each in here) <= machine.memory_bytes
+        for device in (device for device in machine.devices if device.id in started):
+            tenants = [(each.id, worker) for each, worker in held if device.id in worker.device_ids]
+            assert not device.lost
+            assert sum(worker.grant_bytes for _, worker in tenants) <= device.offered_bytes
+            assert len(tenants) == 1 or all(worker.shared for _, worker in tenants)
+            assert len(tenants) == len(dict(tenants)) <= after.jobs_per_card
+    for name, user in after.users.items():
+        total = sum(portion(after, worker) for each, worker in held if each.user == name)
+        assert user.quota is None or total <= user.quota
 
 
 def keeps_the_rules(before, changes, after):
-    held = [(each, worker) for each in after.jobs for worker in each.workers]
-    still_there = held + [(each, w) for each in before.jobs for w in each.workers if w.stopping]
-    devices = Counter(device for _, worker in still_there for device in worker.device_ids)
-    assert set(devices.values()) <= {1}
-    for machine in after.nodes:
-        assert (
-            sum(each.threads for each, worker in still_there if worker.node == machine.name) <= machine.cpus
-        )
-    for name, user in after.users.items():
-        assert user.quota is None or sum(e.gpus for e, _ in still_there if e.user == name) <= user.quota
+    never_gives_too_much(before, changes, after)
     kinds = {device.id: device.type for machine in after.nodes for device in machine.devices}
     drained = {machine.name for machine in after.nodes if machine.draining}
     for old, new in zip(before.jobs, after.jobs, strict=True):
         change = changes[new.id]
-        assert len(new.staying) == 0 or new.min_workers <= len(new.staying) <= new.max_workers
-        assert not new.staying or not old.staying or new.staying[0] == old.staying[0]
-        assert new.staying or not old.staying or new.resumable
-        assert new.live or not old.staying or new.staying in ((), old.staying)
+        has, had = kept(new), kept(old)
+        assert not has or new.min_workers <= len(has) <= new.max_workers
+        assert not has or not had or has[0] == had[0]
+        assert has or not had or new.resumable
+        assert new.live or not had or has in ([], had)
         assert not new.exact or len({kinds[d] for worker in new.workers for d in worker.device_ids}) <= 1
-        assert not (change.start and change.stop)
-        assert drained.isdisjoint(place.node for place in change.start)
+        assert bool(change.start) + bool(change.stop) + bool(change.regrants) <= 1
+        assert not change.regrants or (old.auto and old.live and old.resumable)
+        assert not change.regrants or not all(each.workers for each in before.jobs)
+        assert all(place.cap_bytes >= new.needed_bytes for place in change.start if place.devices)
+        nodes = {*(place.node for place in change.start), *change.start_data_workers}
+        assert drained.isdisjoint(nodes)
+        assert not new.pinned_node or nodes <= {new.pinned_node}
+        assert len(new.data_workers) <= max(new.min_data_workers, new.wanted_data_workers)
         assert change.reason.endswith(".") or old.workers != old.staying
 
 
+def kept(each):
+    """The places of the workers that stay, or have a successor."""
+    return [(w.node, w.device_ids) for w in each.workers if w.next_grant_bytes or not w.stopping]
+
+
 def fits(snapshot, waiting):
-    """By counting, and so independently of the policy's own search."""
+    """By counting, and so independently of the policy's own search. Under a quota, a share counts whole."""
     held = [(each, worker) for each in snapshot.jobs for worker in each.workers]
     quota = snapshot.users[waiting.user].quota
-    wanted = (
-        sum(each.gpus for each, _ in held if each.user == waiting.user) + waiting.min_workers * waiting.gpus
-    )
-    if waiting.gpus and quota is not None and wanted > quota:
+    used = sum(portion(snapshot, worker) for each, worker in held if each.user == waiting.user)
+    if waiting.gpus and quota is not None and used + waiting.min_workers * waiting.gpus > quota:
         return False
+
+    def has_room(device):
+        tenants = [worker for _, worker in held if device.id in worker.device_ids]
+        if not waiting.needed_bytes:
+            return not tenants and device.offered_bytes >= 8
+        if not tenants and waiting.gpus == 1:
+            return waiting.needed_bytes <= device.offered_bytes
+        granted = sum(worker.grant_bytes for worker in tenants) + waiting.needed_bytes + device.overhead_bytes
+        is_open = len(tenants) < snapshot.jobs_per_card and all(worker.shared for worker in tenants)
+        return is_open and granted <= device.offered_bytes
+
     room = Counter()
-    for machine in (machine for machine in snapshot.nodes if not machine.draining):
+    for machine in snapshot.nodes:
+        if machine.draining or waiting.pinned_node not in ("", machine.name):
+            continue
         here = [each for each, worker in held if worker.node == machine.name]
-        workers = (machine.cpus - sum(each.threads for each in here)) // waiting.threads
+        workers = (machine.cpus - sum(each.cpus for each in here)) // waiting.cpus
+        if machine.memory_bytes and waiting.memory_bytes:
+            left = machine.memory_bytes - sum(each.memory_bytes for each in here)
+            workers = min(workers, left // waiting.memory_bytes)
         kind = machine.devices[0].type if machine.devices and waiting.exact and waiting.gpus else ""
         if waiting.gpus:
-            workers = min(workers, (len(machine.devices) - sum(each.gpus for each in here)) // waiting.gpus)
+            devices = sum(has_room(device) for device in machine.devices if not device.lost)
+            workers = min(workers, devices // waiting.gpus)
         room[kind] += workers if waiting.device_type in ("", kind) else 0
     return max(room.values(), default=0) >= waiting.min_workers
 
 
+def learnt(snapshot):
+    """Each running `auto` job has found out what it needs."""
+    jobs = (
+        replace(each, needed_bytes=4) if each.auto and each.workers and not each.needed_bytes else each
+        for each in snapshot.jobs
+    )
+    return replace(snapshot, jobs=tuple(jobs))
+
+
 def at_rest(snapshot, now):
-    snapshot = settled(snapshot, now, keeps_the_rules)
+    snapshot = settled(learnt(snapshot), now, keeps_the_rules)
     changes = decide(snapshot, now)
     if not any("is reserved for it" in change.reason for change in changes.values()):
         assert [each.id for each in snapshot.jobs if not each.workers and fits(snapshot, each)] == []
@@ -126,21 +205,22 @@ def test_nothing_changes_without_a_cause(history):
     snapshot, jobs = history
     snapshot = replace(snapshot, jobs=tuple(jobs))
     for minute in range(6):
-        snapshot = settled(snapshot, NOON + 60 * minute)
+        snapshot = settled(learnt(snapshot), NOON + 60 * minute)
     for minute in range(6, 10):
-        assert not any(each.start or each.stop for each in decide(snapshot, NOON + 60 * minute).values())
+        assert not any(each.acts for each in decide(snapshot, NOON + 60 * minute).values())
 
 
-@settings(EXAMPLES, max_examples=30)
-@given(histories())
-def test_no_job_that_fits_the_empty_cluster_starves_under_a_stream_of_newcomers(history):
+@settings(EXAMPLES, max_examples=40)
+@given(histories(), st.sampled_from([0, 4]))
+def test_no_job_that_fits_the_empty_cluster_starves_under_a_stream_of_newcomers(history, share):
     snapshot, jobs = history
     owed = {each.id for each in jobs if fits(snapshot, each)}
     snapshot = replace(snapshot, jobs=tuple(jobs))
     turns_had = Counter()
     for turn in range(60):
         now = NOON + turn * TURN_SECONDS
-        small = [job(f"{user}{turn}", user, resumable=False, waiting_since=now, priority=1) for user in "xyz"]
+        fields = {"resumable": False, "waiting_since": now, "priority": 1, "share": share}
+        small = [job(f"{user}{turn}", user, **fields) for user in "xyz"]
         snapshot = settled(replace(snapshot, jobs=(*snapshot.jobs, *small)), now, keeps_the_rules)
         running = [each for each in snapshot.jobs if each.workers]
         owed -= {each.id for each in running}

@@ -1,7 +1,7 @@
 """A plan in the making: the workers that each job will have once it has been carried out."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from elastrain_gpu_expander.dues import Due
 from elastrain_gpu_expander.room import Layout, Room
 from elastrain_gpu_expander.snapshot import Job, Worker
 from elastrain_gpu_expander.speeds import Shape, mix
-from elastrain_gpu_expander.survey import Survey
+from elastrain_gpu_expander.survey import ROUNDING, Survey
 
 _RESTARTS_OF_REST = 2
 """After a start, a job is left alone for this many times as long as the start takes."""
@@ -26,42 +26,50 @@ class _Option:
 class Draft:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
-        self.room = Room(survey.open_nodes, survey.cluster.jobs)
+        self.room = Room(survey.open_nodes, survey.cluster.jobs, survey.holdings, pack=survey.cluster.pack)
         self.planned = {job.id: list(job.staying) for job in survey.cluster.jobs}
         """Workers that are yet to start have the id 0."""
-        self.devices_of: Counter[str] = Counter()
+        self.devices_of: defaultdict[str, float] = defaultdict(float)
         for job in survey.cluster.jobs:
-            self.devices_of[job.user] += len(job.staying) * job.gpus
+            self.devices_of[job.user] += self._portion(job.staying)
 
     def assign(self, job: Job, workers: Sequence[Worker]) -> None:
         self.room.free(job, self.planned[job.id])
         self.room.book(job, workers)
-        self.devices_of[job.user] += (len(workers) - len(self.planned[job.id])) * job.gpus
+        self.devices_of[job.user] += self._portion(workers) - self._portion(self.planned[job.id])
         self.planned[job.id] = list(workers)
 
     def add(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> None:
         added = self.room.take(job, layout, pool)
-        self.devices_of[job.user] += len(added) * job.gpus
+        self.devices_of[job.user] += self._portion(added)
         self.planned[job.id] = self.planned[job.id] + added
 
     def is_untouched(self, job: Job) -> bool:
         planned = self.planned[job.id]
         return len(planned) == len(job.staying) and all(worker.id for worker in planned)
 
-    def most_by_quota(self, job: Job) -> int:
+    def most_by_quota(self, job: Job, pool: Collection[str] = ()) -> int:
         if not job.gpus:
             return job.max_workers
-        left = self.survey.quota(job.user) - self.devices_of[job.user]
-        return min(len(self.planned[job.id]) + left // job.gpus, job.max_workers)
+        more = self.survey.workers_within(job, self.quota_left(job.user), pool)
+        return min(len(self.planned[job.id]) + more, job.max_workers)
+
+    def quota_left(self, user: str) -> float:
+        return self.survey.quota(user) - self.devices_of[user]
+
+    def is_in_quota(self, job: Job, workers: Sequence[Worker]) -> bool:
+        """Whether the job could have these workers instead of those planned."""
+        more = self._portion(workers) - self._portion(self.planned[job.id])
+        return not job.gpus or more <= self.quota_left(job.user) + ROUNDING
 
     def cut_to(self, job: Job, due: Due) -> None:
-        """Give up what is beyond its due, and what is on a draining node."""
+        """Give up what is beyond its due, and what is on a draining node or a lost device."""
         left, kept = dict(due.by_type), list[Worker]()
         for worker in self.survey.most_missed_first(job):
             kind = self.survey.type_under(worker)
             is_due = len(kept) < due.workers and (not job.gpus or left.get(kind, 0) > 0)
             is_pinned = not job.resumable and len(kept) < job.floor
-            is_open = worker.node in self.survey.open_names
+            is_open = self.survey.is_open(worker)
             if is_pinned or (is_due and is_open):
                 kept.append(worker)
                 left[kind] = left.get(kind, 0) - job.gpus * is_open
@@ -76,31 +84,54 @@ class Draft:
         planned, outlook = self.planned[job.id], self.survey.outlook(job)
         if not outlook.present or self.is_untouched(job):
             return
-        ordered, most = self.survey.most_missed_first(job), self.most_by_quota(job)
+        ordered = self.survey.most_missed_first(job)
         options = [list(job.staying)]
         if job.live:
             rungs = outlook.ladder(outlook.present.device_type)
             options += [ordered[:size] for size, _ in reversed(rungs) if len(planned) < size < len(ordered)]
         worth = self.worth(job, planned)
         self.room.free(job, planned)
-        stuck = [worker for worker in planned if worker.node not in self.survey.open_names]
+        stuck = [worker for worker in planned if not self.survey.is_open(worker)]
         fitting = (
             each
             for each in options
-            if len(each) <= most and self.room.is_spare(job, [w for w in each if w not in stuck])
+            if len(each) <= job.max_workers
+            and self.is_in_quota(job, each)
+            and self.room.is_spare(job, [w for w in each if w not in stuck])
         )
         better = next((each for each in fitting if self.worth(job, each) >= worth), None)
         self.room.book(job, planned)
         if better:
             self.assign(job, better)
 
+    def keep_instead_of_replacing(self, job: Job) -> None:
+        """A worker that was cut stays after all, if a new one is planned on its node and type of device."""
+        planned = self.planned[job.id]
+        if not job.staying or not planned or planned[-1].id:
+            return
+        kept, new = [w for w in planned if w.id], [w for w in planned if not w.id]
+        self.assign(job, kept)
+        for worker in (worker for worker in job.staying if worker not in kept):
+            place = worker.node, self.survey.type_under(worker)
+            twins = [each for each in new if (each.node, self.survey.type_under(each)) == place]
+            twin = min(twins, key=lambda each: each.device_ids != worker.device_ids, default=None)
+            if twin and self.room.is_spare(job, [worker]):
+                rest = list(new)
+                rest.remove(twin)
+                is_apart = all(set(worker.device_ids).isdisjoint(each.device_ids) for each in rest)
+                if is_apart and self.is_in_quota(job, [*kept, worker, *rest]):
+                    kept, new = [*kept, worker], rest
+        has_chief = job.live and job.staying[0] in kept
+        is_whole = len(kept) == len(job.staying) and not new
+        self.assign(job, kept + new if has_chief or is_whole else planned)
+
     def improve(
         self, job: Job, most: int, pools: Sequence[tuple[str, ...]], closed: Collection[str] = ()
     ) -> None:
         """Give the job the best shape of at most `most` workers that there is room for."""
         planned, outlook = self.planned[job.id], self.survey.outlook(job)
-        most, worth = min(most, self.most_by_quota(job)), self.worth(job, planned)
-        best = _Option(worth, planned, {}, ())
+        limits = {pool: min(most, self.most_by_quota(job, pool)) for pool in pools}
+        best = _Option(self.worth(job, planned), planned, {}, ())
         for kept in self._bases(job):
             meanwhile = self._step_seconds(job, kept)
             near = list(dict.fromkeys(worker.node for worker in kept))
@@ -109,7 +140,7 @@ class Draft:
             for pool in (pool for pool in pools if own.issubset(pool)):
                 kind = mix(pool)
                 for size, seconds in reversed(outlook.ladder(kind)):
-                    if size > most:
+                    if size > limits[pool]:
                         continue
                     if size <= len(kept) or outlook.worth_of_change(seconds, meanwhile) <= best.worth:
                         break
@@ -123,6 +154,9 @@ class Draft:
         if self.planned[job.id] != best.kept:
             self.assign(job, best.kept)
         self.add(job, best.layout, best.pool)
+        # A share counts for more on a smaller device than was allowed for.
+        if best.layout and job.shares and self.quota_left(job.user) < -ROUNDING:
+            self.assign(job, planned)
 
     def may_restart(self, job: Job) -> bool:
         """Of its own accord, or for the sake of packing. A live job needs measured speeds as a cause."""
@@ -140,6 +174,9 @@ class Draft:
         if len(kept) == len(workers) == len(job.staying):
             return outlook.worth_as_it_is
         return outlook.worth_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
+
+    def _portion(self, workers: Sequence[Worker]) -> float:
+        return sum(map(self.survey.portion, workers))
 
     def _bases(self, job: Job) -> list[list[Worker]]:
         """What a new shape can build on: all workers that it keeps, all but strays, or none."""

@@ -1,13 +1,15 @@
 """How many workers each job is due, and on which types of device. Nodes play no part yet."""
 
 import heapq
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from elastrain_gpu_expander.shares import Shares
 from elastrain_gpu_expander.snapshot import Job
 from elastrain_gpu_expander.speeds import mix
-from elastrain_gpu_expander.survey import Survey
+from elastrain_gpu_expander.stock import Stock
+from elastrain_gpu_expander.survey import ROUNDING, Survey
 
 # In devices. Shares drift with recent use, and without this a device would go to and fro on a near tie.
 _HOLDERS_EDGE = 0.5
@@ -27,7 +29,7 @@ class _Account:
     """One user's jobs, next step first. Jobs that take no device have an account of their own."""
 
     weight: float
-    given: int = 0
+    given: float = 0
     steps: list[tuple[int, int, float, int, int]] = field(default_factory=list)
     """A heap of (stage, -priority, rank within these, index of the job, size)."""
 
@@ -51,9 +53,12 @@ def due_sizes(survey: Survey, shares: Shares) -> dict[str, Due]:
 class _Dealer:
     def __init__(self, survey: Survey, shares: Shares) -> None:
         self._survey = survey
-        self._left = dict(survey.devices)
+        self._stock = Stock(survey)
         self._cpus = sum(node.cpus for node in survey.open_nodes)
-        self._quota_left = {name: survey.quota(name) for name in survey.cluster.users}
+        self._memory_bytes = sum(node.memory_bytes or math.inf for node in survey.open_nodes)
+        self._quota_left: dict[str, float] = {name: survey.quota(name) for name in survey.cluster.users}
+        self._refused: dict[str, int] = {}
+        """The smallest size for which a job's shares found no cards."""
         self._accounts = {
             (name, takes_devices): _Account(weight)
             for name, weight in shares.weights.items()
@@ -70,7 +75,7 @@ class _Dealer:
         own = {self._survey.type_under(worker) for worker in job.staying} if job.gpus else set()
         pool = next((pool for pool in self._survey.pools(job) if own.issubset(pool)), tuple(sorted(own)))
         self.dues[job.id] = Due(job.floor, pool, held)
-        self._account(job).given += job.floor * max(job.gpus, 1)
+        self._account(job).given += self._step(job, 0, job.floor, pool)
 
     def give(self, job: Job, size: int) -> bool:
         due = self.dues[job.id]
@@ -78,18 +83,19 @@ class _Dealer:
         pool = due.pool if due.workers else self._best_pool(job, size)
         if workers <= 0 or pool is None or workers > self._room(job, pool):
             return False
-        due.workers, due.pool, devices = size, pool, workers * job.gpus
-        self._cpus -= workers * job.threads
-        self._quota_left[job.user] -= devices
-        self._account(job).given += workers * max(job.gpus, 1)
-        held = Counter(map(self._survey.type_under, job.staying)) if len(pool) > 1 else {}
-        for limit in (held, None):  # of a mix, first the types that it has
-            for name in pool:
-                most = devices if limit is None else limit.get(name, 0) * job.gpus - due.by_type.get(name, 0)
-                if (count := min(devices, most, self._left.get(name, 0))) > 0:
-                    self._left[name] -= count
-                    due.by_type[name] = due.by_type.get(name, 0) + count
-                    devices -= count
+        step = self._step(job, due.workers, size, pool)
+        in_quota = not job.gpus or step <= self._quota_left[job.user] + ROUNDING
+        taken = self._stock.take(job, due.workers, size, pool, due.by_type) if in_quota else None
+        if taken is None:
+            self._refused[job.id] = size
+            return False
+        due.workers, due.pool = size, pool
+        for name, count in taken.items():
+            due.by_type[name] = due.by_type.get(name, 0) + count
+        self._cpus -= workers * job.cpus
+        self._memory_bytes -= workers * job.memory_bytes
+        self._quota_left[job.user] -= step * bool(job.gpus)
+        self._account(job).given += step
         return True
 
     def deal(self) -> None:
@@ -122,8 +128,14 @@ class _Dealer:
             stage, priority, rank, index, size = account.steps[0]
             job = self._survey.jobs[index]
             if rank != _UNPRICED:
-                more = (size - self.dues[job.id].workers) * max(job.gpus, 1)
-                return (account.given + more - _HOLDERS_EDGE * (size <= len(job.workers))) / account.weight
+                due = self.dues[job.id]
+                more = self._step(job, due.workers, size, due.pool)
+                if stage == _GROWTH and job.shares:  # each worker breaks into another card
+                    more = (size - due.workers) * job.gpus
+                if size <= len(job.workers):
+                    return (account.given + more - _HOLDERS_EDGE * min(more, 1)) / account.weight
+                # However small a share, it does not take a user's only device without waiting for its turn.
+                return max(account.given + more, _HOLDERS_EDGE + ROUNDING) / account.weight
             heapq.heappop(account.steps)  # priced only now, since on a full cluster most never get here
             gain, size = self._best_growth(job)
             if size:
@@ -134,6 +146,7 @@ class _Dealer:
         """The larger size that gains most for each device, and that gain."""
         due = self.dues[job.id]
         most = min(due.workers + self._room(job, due.pool), job.max_workers)
+        most = min(most, self._refused.get(job.id, most + 1) - 1)
         if most <= due.workers:
             return 0.0, 0
         if job.id not in self._worths:
@@ -143,7 +156,7 @@ class _Dealer:
         for size, worth in worths.items():
             if due.workers < size <= most and (gain := (worth - base) / (size - due.workers)) > best_gain:
                 best_gain, best_size = gain, size
-        return best_gain / max(job.gpus, 1), best_size
+        return best_gain / (self._survey.new_portion(job, due.pool) or 1), best_size
 
     def _best_pool(self, job: Job, size: int) -> tuple[str, ...] | None:
         """Where the job is, or else where it would end soonest."""
@@ -166,21 +179,32 @@ class _Dealer:
         return min(pools, key=fastest_step)
 
     def _room(self, job: Job, pool: tuple[str, ...]) -> int:
-        by_cpus = self._cpus // job.threads
+        """At most so many more workers."""
+        survey, count = self._survey, self._cpus // job.cpus
+        if job.memory_bytes and self._memory_bytes < count * job.memory_bytes:
+            count = int(self._memory_bytes) // job.memory_bytes
         if not job.gpus:
-            return by_cpus
-        devices = min(sum(self._left.get(name, 0) for name in pool), self._quota_left[job.user])
-        return min(by_cpus, devices // job.gpus)
+            return count
+        by_quota = survey.workers_within(job, self._quota_left[job.user], pool)
+        if not survey.is_plain(job):  # those that it has may count for less than new ones
+            by_quota += max(len(job.staying) - self.dues[job.id].workers, 0)
+        return min(count, by_quota, self._stock.devices_left(job, pool) // job.gpus)
+
+    def _step(self, job: Job, had: int, size: int, pool: tuple[str, ...]) -> float:
+        """What going from one size to another adds to the job's account."""
+        if not job.gpus:
+            return size - had
+        return self._survey.devices_at(job, size, pool) - self._survey.devices_at(job, had, pool)
 
     def _charge_for_holding(self, job: Job, workers: int) -> dict[str, int]:
         held: Counter[str] = Counter()
-        self._quota_left[job.user] -= workers * job.gpus
         for worker in self._survey.most_missed_first(job)[:workers]:
-            if worker.node in self._survey.open_names:
-                self._cpus -= job.threads
+            self._quota_left[job.user] -= self._survey.portion(worker)
+            if self._survey.is_open(worker):
+                self._cpus -= job.cpus
+                self._memory_bytes -= job.memory_bytes
+                self._stock.hold(job, worker)
                 held.update(self._survey.type_of[each] for each in worker.device_ids)
-        for name, count in held.items():
-            self._left[name] -= count
         return held
 
     def _account(self, job: Job) -> _Account:

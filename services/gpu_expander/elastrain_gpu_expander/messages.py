@@ -1,5 +1,6 @@
 """Between the API's messages and the policy's types."""
 
+from dataclasses import asdict
 from statistics import median
 
 from google.protobuf.duration_pb2 import Duration
@@ -7,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain import job_spec
 from elastrain.v1 import scheduling_service_pb2 as pb
+from elastrain.v1.cluster_pb2 import Device as DeviceMessage
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.job_pb2 import Worker as WorkerMessage
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsRequest, ComputeGrantsResponse
@@ -21,13 +23,17 @@ def seconds(time: Timestamp | Duration) -> float:
 
 
 def grants_request(snapshot: pb.Snapshot) -> ComputeGrantsRequest:
+    jobs = [demand.job for demand in snapshot.jobs]
     return ComputeGrantsRequest(
         device_ids=[device.id for node in snapshot.nodes if node.online for device in node.devices],
-        requested_bytes={demand.job.id: demand.job.spec.gpu_memory_bytes for demand in snapshot.jobs},
+        requested_bytes={job.id: job.spec.gpu_memory_bytes for job in jobs},
+        learnt={job.id: job.memory_use for job in jobs if job.spec.auto_gpu_memory},
     )
 
 
-def read_snapshot(snapshot: pb.Snapshot, grants: ComputeGrantsResponse) -> Snapshot:
+def read_snapshot(
+    snapshot: pb.Snapshot, grants: ComputeGrantsResponse, *, pack: bool = False, jobs_per_card: int = 4
+) -> Snapshot:
     """Where `grants` has no word on a device or a job, its nominal size or its own request stands in."""
     users = {
         user.id: User(user.weight or 1.0, user.quota if user.HasField("quota") else None, user.recent_devices)
@@ -37,11 +43,10 @@ def read_snapshot(snapshot: pb.Snapshot, grants: ComputeGrantsResponse) -> Snaps
         Node(
             node.id,
             node.cpus,
-            tuple(
-                Device(d.id, d.type, grants.offered_bytes.get(d.id, d.memory_bytes or None))
-                for d in node.devices
-            ),
+            tuple(_device(device, grants) for device in node.devices),
             node.draining,
+            node.memory_bytes,
+            node.leased,
         )
         for node in snapshot.nodes
         if node.online
@@ -53,7 +58,35 @@ def read_snapshot(snapshot: pb.Snapshot, grants: ComputeGrantsResponse) -> Snaps
         if node.online
     )
     jobs = tuple(_job(demand, grants, has_crowded_slots) for demand in snapshot.jobs)
-    return Snapshot({job.user: User() for job in jobs} | users, nodes, jobs)
+    return Snapshot({job.user: User() for job in jobs} | users, nodes, jobs, pack, jobs_per_card)
+
+
+def _device(device: DeviceMessage, grants: ComputeGrantsResponse) -> Device:
+    nominal = max(device.memory_bytes - device.reserved_memory_bytes, 0) if device.memory_bytes else None
+    offered, overhead = grants.offered_bytes.get(device.id, nominal), grants.overhead_bytes.get(device.id, 0)
+    return Device(device.id, device.type, offered, overhead, device.memory_bytes, device.lost)
+
+
+def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
+    return Worker(
+        worker.id,
+        worker.node,
+        tuple(worker.device_ids),
+        worker.state == WorkerMessage.STATE_STOPPING,
+        worker.grant_bytes,
+        worker.shared,
+        next_grant_bytes,
+    )
+
+
+def _next_grants(demand: pb.JobDemand, grants: ComputeGrantsResponse) -> dict[int, int]:
+    """A stopping worker whose grant could be tightened is taken to have a successor coming."""
+    job, need = demand.job, grants.needed_bytes.get(demand.job.id, 0)
+    if not (job.spec.auto_gpu_memory and need and demand.resumable and demand.max_workers):
+        return {}
+    stopping = [w for w in job.workers if w.state == WorkerMessage.STATE_STOPPING and w.device_ids]
+    tight = [(w, need + max(grants.overhead_bytes.get(each, 0) for each in w.device_ids)) for w in stopping]
+    return {w.id: grant for w, grant in tight if grant < w.grant_bytes and job_spec.is_live(job.spec)}
 
 
 def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots: bool) -> Job:
@@ -65,6 +98,8 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         if not (has_crowded_slots and _SLOT_TYPE in speed.device_types)
     }
     pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
+    has_controller = bool(grants.needed_bytes)
+    next_grants = _next_grants(demand, grants)
     return Job(
         id=job.id,
         user=job.user,
@@ -76,17 +111,16 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         priority=spec.priority,
         urgent=spec.priority == JobSpec.PRIORITY_URGENT,
         gpus=spec.gpus,
-        threads=spec.threads or 1,
+        cpus=spec.cpus or spec.threads or 1,
+        memory_bytes=spec.memory_bytes,
         gpu_types=tuple(spec.gpu_types),
         needed_bytes=grants.needed_bytes.get(job.id, spec.gpu_memory_bytes),
+        may_share=has_controller,
+        auto=spec.auto_gpu_memory and has_controller,
+        pinned_node=demand.pinned_node,
         exact=spec.exact,
         device_type=demand.device_type,
-        workers=tuple(
-            Worker(
-                worker.id, worker.node, tuple(worker.device_ids), worker.state == WorkerMessage.STATE_STOPPING
-            )
-            for worker in job.workers
-        ),
+        workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),
         speeds=Speeds(measured),
         steps_done=job.step,
         steps_left=max(job.last_step - job.step, 0) if job.last_step else None,
@@ -99,6 +133,10 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         held_since=seconds(demand.hold_time),
         # Rests are against thrashing, which one shrink and one growth are not.
         sized_at=seconds(demand.size_time) if live or len(job.resizes) >= 2 else 0.0,
+        data_workers=tuple(map(_worker, job.data_workers)),
+        min_data_workers=demand.min_data_workers,
+        wanted_data_workers=demand.wanted_data_workers,
+        wait_fraction=job.input.wait_fraction,
     )
 
 
@@ -109,12 +147,14 @@ def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
     for job_id, change in changes.items():
         job = jobs[job_id]
         is_told = change.reason in ("", job.reason) and change.queue_place == job.queue_place
-        if change.start or change.stop or not is_told:
+        if change.acts or not is_told:
             start = [
                 pb.Placement(
                     node=placement.node,
                     device_ids=[device.id for device in placement.devices],
-                    grant_bytes=min((device.offered_bytes or 0 for device in placement.devices), default=0),
+                    grant_bytes=placement.grant_bytes,
+                    cap_bytes=placement.cap_bytes,
+                    shared=placement.shared,
                 )
                 for placement in change.start
             ]
@@ -125,5 +165,8 @@ def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
                 stop_worker_ids=change.stop,
                 reason=change.reason,
                 queue_place=change.queue_place,
+                regrants=[pb.Regrant(**asdict(regrant)) for regrant in change.regrants],
+                start_data_workers=change.start_data_workers,
+                stop_data_worker_ids=change.stop_data_workers,
             )
     return plan

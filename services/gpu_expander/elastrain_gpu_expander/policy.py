@@ -1,23 +1,80 @@
 """The decision: how many workers each job gets, and where. It is a pure function of a snapshot and a time."""
 
-from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from elastrain_gpu_expander import reasons
+from elastrain_gpu_expander import data_workers, reasons, tightening
 from elastrain_gpu_expander.draft import Draft
 from elastrain_gpu_expander.dues import Due, due_sizes
+from elastrain_gpu_expander.holdings import Holdings
 from elastrain_gpu_expander.repacking import repack
 from elastrain_gpu_expander.reservation import Reservation, clear_room, reserve
-from elastrain_gpu_expander.shares import Shares, fair_shares
-from elastrain_gpu_expander.snapshot import Change, Job, Snapshot
+from elastrain_gpu_expander.shares import PATIENCE_SECONDS, Shares, fair_shares
+from elastrain_gpu_expander.snapshot import Change, Job, Regrant, Snapshot, User
+from elastrain_gpu_expander.starts import changes_now
 from elastrain_gpu_expander.survey import Survey
 
 _MOST_CLEARINGS = 8  # each looks at every job; the rest follow in the next decision
 
 
+@dataclass(frozen=True)
+class _Plan:
+    draft: Draft
+    shares: Shares
+    reservation: Reservation | None
+    queue: list[Job]
+
+
 def decide(cluster: Snapshot, now: float) -> dict[str, Change]:
     """A change, with a reason, for each job that can take one. `now` is on the clock of the jobs' times."""
-    survey = Survey(cluster, now)
+    changes = {}
+    for part in _apart(cluster):
+        changes |= _decide_part(part, now)
+    return changes
+
+
+def _apart(cluster: Snapshot) -> list[Snapshot]:
+    """Each leased node, with the jobs pinned to it, is a cluster of its own where no quota applies."""
+    leased = {node.name: node for node in cluster.nodes if node.leased}
+    if not leased:
+        return [cluster]
+    jobs: dict[str, list[Job]] = {"": []}
+    for job in cluster.jobs:
+        jobs.setdefault(job.pinned_node if job.pinned_node in leased else "", []).append(job)
+    own = tuple(node for node in cluster.nodes if not node.leased)
+    return [replace(cluster, nodes=own, jobs=tuple(jobs.pop("")))] + [
+        replace(
+            cluster, users={job.user: User() for job in pinned}, nodes=(leased[name],), jobs=tuple(pinned)
+        )
+        for name, pinned in jobs.items()
+    ]
+
+
+def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
+    holdings, under_way = Holdings(cluster.jobs, cluster.jobs_per_card), tightening.under_way(cluster)
+    # A plan with every grant tight shows which ones are in the way. The others stay as they are.
+    grants = tightening.possible(cluster)
+    while True:
+        plan = _plan(Survey(tightening.once_tightened(cluster, under_way | grants), now, holdings))
+        takers = tightening.needed(plan.draft, grants)
+        if len(takers) == len(grants):
+            break
+        grants = {worker_id: grants[worker_id] for worker_id in takers}
+    changes = changes_now(plan.draft)
+    data_workers.deal(plan.draft, changes)
+    for job in plan.draft.survey.jobs if grants else ():
+        change = changes[job.id]
+        if not (change.start or change.stop):
+            change.regrants = [
+                Regrant(w.id, w.grant_bytes, job.needed_bytes) for w in job.staying if w.id in grants
+            ]
+    reasons.explain(changes, plan.draft, plan.shares, plan.reservation, plan.queue, takers)
+    for change in changes.values() if under_way else ():
+        change.stop = [worker_id for worker_id in change.stop if worker_id not in under_way]
+    return changes
+
+
+def _plan(survey: Survey) -> _Plan:
     shares = fair_shares(survey)
     dues = due_sizes(survey, shares)
     draft = Draft(survey)
@@ -29,9 +86,9 @@ def decide(cluster: Snapshot, now: float) -> dict[str, Change]:
     placer.place_dues(dues)
     _undo_needless_cuts(draft)
     placer.fill_idle_devices(queue := _queue(draft, shares))
-    changes = _changes(draft)
-    reasons.explain(changes, draft, shares, reservation, queue)
-    return changes
+    for job in survey.jobs:
+        draft.keep_instead_of_replacing(job)
+    return _Plan(draft, shares, reservation, queue)
 
 
 def _undo_needless_cuts(draft: Draft) -> None:
@@ -60,7 +117,7 @@ class _Placer:
         self._no_room_for: set[tuple[object, ...]] = set()
 
     def place_dues(self, dues: dict[str, Due]) -> None:
-        """Starts before growth; jobs of one type before mixed ones; large first, while nodes are whole."""
+        """Starts before growth; jobs with less choice before others; large first, while nodes are whole."""
         planned = self._draft.planned
         jobs = [job for job in self._survey.jobs if dues[job.id].workers]
 
@@ -68,8 +125,11 @@ class _Placer:
             self._no_room_for.clear()
             self._improve(job, dues[job.id].workers, [dues[job.id].pool])
 
-        def turn(job: Job) -> tuple[bool, bool, int]:
-            return bool(planned[job.id]), len(dues[job.id].pool) > 1, -dues[job.id].workers * job.gpus
+        def turn(job: Job) -> tuple[int, ...]:
+            due = dues[job.id]
+            choice = not job.pinned_node, job.shares, len(due.pool) > 1
+            size = due.workers * job.gpus, job.needed_bytes
+            return self._just_gave_way(job), bool(planned[job.id]), *choice, -size[0], -size[1]
 
         for job in sorted(jobs, key=turn):
             self._improve(job, dues[job.id].workers, [dues[job.id].pool])
@@ -84,11 +144,18 @@ class _Placer:
         for job in queue:
             self._improve(job, job.min_workers, self._survey.pools(job))
         for job in holders + [job for job in queue if planned[job.id]]:
-            if self._draft.room.spare_by_type.total() or not job.gpus:
+            if self._draft.room.spare_by_type.total() or job.shares or not job.gpus:
                 self._improve(job, job.max_workers, self._survey.pools(job))
         for job in queue:  # a job that moved has left a gap
             if not planned[job.id]:
                 self._improve(job, job.min_workers, self._survey.pools(job))
+
+    def _just_gave_way(self, job: Job) -> bool:
+        """Dues only estimate where shares fit. Placed early, such a job could take back what it gave up."""
+        if not job.shares or self._draft.planned[job.id]:
+            return False
+        is_recent = job.device_seconds > 0 and self._survey.now - job.waiting_since < PATIENCE_SECONDS
+        return is_recent or bool(job.workers)
 
     def _improve(self, job: Job, most: int, pools: list[tuple[str, ...]]) -> None:
         draft, reservation = self._draft, self._reservation
@@ -99,10 +166,13 @@ class _Placer:
         if reservation and not job.staying and job is not reservation.job and not reservation.lets_in(job):
             closed = reservation.nodes
             if job.user == reservation.job.user and job.gpus:  # keep its room in the quota too
-                quota_left = self._survey.quota(job.user) - draft.devices_of[job.user]
-                quota_left -= reservation.job.min_workers * reservation.job.gpus
-                most = min(most, len(before) + quota_left // job.gpus)
-        key = job.needs, bool(closed), *pools
+                kept = self._survey.devices_at(reservation.job, reservation.job.min_workers)
+                most = min(
+                    most, len(before) + self._survey.workers_within(job, draft.quota_left(job.user) - kept)
+                )
+        # Whether a share is within a quota depends on the device.
+        has_quota = job.shares and self._survey.cluster.users[job.user].quota is not None
+        key = job.needs, bool(closed), has_quota and job.user, *pools
         if min(most, draft.most_by_quota(job)) < job.min_workers or (not before and key in self._no_room_for):
             return
         had = list(before)
@@ -115,48 +185,12 @@ class _Placer:
 
 def _queue(draft: Draft, shares: Shares) -> list[Job]:
     """The jobs without workers, in the order in which devices would reach them."""
-    level = Counter(draft.devices_of)
+    level = draft.devices_of.copy()
     turns = []
     waiting = (job for job in draft.survey.jobs if not draft.planned[job.id])
     for job in sorted(waiting, key=lambda job: -job.priority):
-        level[job.user] += job.min_workers * job.gpus
+        level[job.user] += job.min_workers * draft.survey.new_portion(job)
         turns.append(
             ((not job.urgent, job is not shares.reserved, level[job.user] / shares.weights[job.user]), job)
         )
     return [job for _, job in sorted(turns, key=lambda turn: turn[0])]
-
-
-def _changes(draft: Draft) -> dict[str, Change]:
-    """Stops, and those starts whose devices, CPUs and quota no stopping worker still holds."""
-    survey = draft.survey
-    cpus = {node.name: node.cpus for node in survey.cluster.nodes}
-    occupied: Counter[str] = Counter()
-    for job in survey.cluster.jobs:
-        occupied[job.user] += len(job.workers) * job.gpus
-        for worker in job.workers:
-            cpus[worker.node] = cpus.get(worker.node, 0) - job.threads
-    changes = {}
-    for job in survey.jobs:
-        planned = draft.planned[job.id]
-        kept = {worker.id for worker in planned}
-        change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
-        if 0 not in kept or change.stop or (job.workers and not job.staying):
-            continue
-        ready = []
-        for worker in planned[len(job.staying) :]:
-            in_quota = not job.gpus or occupied[job.user] + job.gpus <= survey.quota(job.user)
-            if (
-                in_quota
-                and cpus[worker.node] >= job.threads
-                and draft.room.busy.isdisjoint(worker.device_ids)
-            ):
-                ready.append(worker)
-                cpus[worker.node] -= job.threads
-                occupied[job.user] += job.gpus
-        if job.staying or len(ready) >= (job.min_workers if job.live else len(planned)):
-            change.start = [draft.room.placement(worker) for worker in ready]
-        else:
-            for worker in ready:
-                cpus[worker.node] += job.threads
-                occupied[job.user] -= job.gpus
-    return changes

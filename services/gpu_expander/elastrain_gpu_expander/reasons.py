@@ -1,6 +1,8 @@
 """Why a job waits, or has the size that it has."""
 
+import bisect
 import heapq
+from collections.abc import Iterator
 from functools import cached_property
 
 from elastrain.units import count_of, format_size
@@ -8,7 +10,7 @@ from elastrain_gpu_expander.draft import Draft
 from elastrain_gpu_expander.reservation import Reservation
 from elastrain_gpu_expander.shares import Shares
 from elastrain_gpu_expander.snapshot import Change, Job
-from elastrain_gpu_expander.survey import Survey
+from elastrain_gpu_expander.survey import ROUNDING, Survey
 
 _MOST_NAMED = 3
 
@@ -19,6 +21,7 @@ def explain(
     shares: Shares,
     reservation: Reservation | None,
     queue: list[Job],
+    tightened_for: dict[int, Job],
 ) -> None:
     """Fill in each change's reason and place in the queue. No reason holds a figure that ticks."""
     teller = _Teller(draft, shares, reservation)
@@ -30,6 +33,11 @@ def explain(
                 changes[job.id] = Change(reason=teller.never_fits(job))
         elif change.stop:
             change.reason = teller.stops(job)
+        elif change.regrants:
+            taker = tightened_for[change.regrants[0].worker_id]
+            change.reason = f"It is giving up memory that it does not need, to make room for job {taker.id}."
+        elif job.is_being_tightened:
+            continue
         elif change.start or (job.staying and job.staying == job.workers):
             change.reason = teller.runs(job, len(job.staying) + len(change.start))
         elif not job.workers and draft.planned[job.id]:
@@ -52,7 +60,7 @@ class _Teller:
 
     def never_fits(self, job: Job) -> str:
         quota = self._survey.quota(job.user)
-        if job.min_workers * job.gpus > quota:
+        if not self._survey.fits_quota(job):
             return f"Needs {_need(job)}, but {job.user}'s quota is {quota}."
         if job.needs not in self._told:
             self._told[job.needs] = _too_large(job, self._survey)
@@ -63,6 +71,8 @@ class _Teller:
         size, stays = count_of(len(planned), "worker"), any(worker.id for worker in planned)
         if drained := sorted({worker.node for worker in job.staying} - self._survey.open_names):
             return f"It is leaving {drained[0]}, which is being drained."
+        if lost := self._lost_under(job):
+            return f"It is leaving {lost}, which was lost."
         if len(job.staying) > job.max_workers:
             return f"It is shrinking to {size}." if stays else f"It starts again with {size}."
         given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
@@ -70,7 +80,7 @@ class _Teller:
         if taker and len(planned) < len(job.staying):
             verb = "shrinking" if planned else "suspended" if job.resumable else "stopped, losing its work,"
             return f"It is {verb} to make room for job {taker.id}."
-        if self._devices_held[job.user] > self._survey.quota(job.user):
+        if self._devices_held[job.user] > self._survey.quota(job.user) + ROUNDING:
             return f"It is giving up devices to meet {job.user}'s quota."
         if planned and not stays:
             return f"It starts again with {size}."
@@ -93,19 +103,18 @@ class _Teller:
 
     def waits_for_stops(self, job: Job) -> str:
         awaited = (each for worker in self._draft.planned[job.id] for each in worker.device_ids)
-        holders = {other.id: other for each in awaited if (other := self._holders.get(each))}
-        if not holders:
+        verbs = {job_id: verb for each in awaited for job_id, verb in self._giving_way(each)}
+        if not verbs:
             return f"Needs {_need(job)}, and waits for workers of other jobs to stop."
-        told = []
-        for other in list(holders.values())[:_MOST_NAMED]:
-            verb = "shrinking" if self._draft.planned[other.id] else "stopping"
-            told.append(f"{self._holding(other)}, and is {verb}")
+        jobs = self._survey.holdings.jobs
+        told = [f"{self._holding(jobs[each])}, and is {verbs[each]}" for each in list(verbs)[:_MOST_NAMED]]
         return f"Needs {_need(job)}; {'; '.join(told)}."
 
     def waits(self, job: Job) -> str:
         held, quota = self._draft.devices_of[job.user], self._survey.quota(job.user)
-        if job.gpus and held + job.min_workers * job.gpus > quota:
-            return f"Needs {_need(job)}, and {job.user}'s jobs already take {held} of a quota of {quota}."
+        if job.gpus and held + job.min_workers * self._survey.new_portion(job) > quota + ROUNDING:
+            taken = f"{_devices(held)} of a quota of {quota}"
+            return f"Needs {_need(job)}, and {job.user}'s jobs already take {taken}."
         key = "waits", *job.needs
         if key not in self._told:
             self._told[key] = self._shortage(job)
@@ -130,10 +139,43 @@ class _Teller:
 
     def _shortage(self, job: Job) -> str:
         room = self._draft.room
-        free = room.suitable_devices(job) if room.spare_by_type.total() else 0
+        if job.shares and not job.pinned_node:  # needs differ from job to job, so count without a search
+            holes = [(sizes, job.needed_bytes) for name, sizes in self._holes.items() if job.takes(name)]
+            free = sum(len(sizes) - bisect.bisect_left(sizes, need) for sizes, need in holes)
+        else:
+            free = room.suitable_devices(job) if job.shares or room.spare_by_type.total() else 0
         if free >= job.min_workers * job.gpus:
-            return f"Needs {_each(job)} for each worker on one node, and too few nodes have both free."
-        return f"Needs {_need(job)}, with {free} free; {self._largest_holders or 'other jobs come first'}."
+            if job.shares and any(room.find(job, job.min_workers, pool) for pool in self._survey.pools(job)):
+                return f"Needs {_need(job)}, and on those that have room that would pass its owner's quota."
+            both = "all that" if job.memory_bytes else "both"
+            return f"Needs {_each(job)} for each worker on one node, and too few nodes have {both} free."
+        holders = self._largest_holders or "other jobs come first"
+        return f"Needs {_need(job)}, with {free} free; {holders}.{self._on_memory(job)}"
+
+    def _on_memory(self, job: Job) -> str:
+        if not job.needed_bytes:
+            return _on_crowding(job, self._survey)
+        if not job.may_share:
+            return " It cannot share a device while the memory controller is down."
+        limit = self._survey.cluster.jobs_per_card
+        if any(
+            job.takes(name) and job.needed_bytes <= size for name, size in self._room_on_full_cards.items()
+        ):
+            return f" Devices that have the memory already hold {count_of(limit, 'job')}, which is the limit."
+        return " The other devices have too little memory left."
+
+    def _lost_under(self, job: Job) -> str:
+        return next((each for w in job.staying for each in w.device_ids if each in self._survey.lost_ids), "")
+
+    def _giving_way(self, device_id: str) -> Iterator[tuple[str, str]]:
+        """The jobs that are to hold less of the device, and how."""
+        for job_id, worker in self._survey.holdings.tenants.get(device_id, {}).items():
+            planned = self._draft.planned[job_id]
+            successor = next((each for each in planned if each.id == worker.id), None)
+            if successor is None:
+                yield job_id, "shrinking" if planned else "stopping"
+            elif successor.grant_bytes < worker.grant_bytes:
+                yield job_id, "giving up memory that it does not need"
 
     def _is_fastest(self, job: Job, device_type: str, size: int) -> bool:
         outlook = self._survey.outlook(job)
@@ -141,23 +183,44 @@ class _Teller:
         return outlook.present is not None and smaller <= outlook.step_seconds(outlook.present)
 
     def _holding(self, job: Job) -> str:
-        holds = f"job {job.id} holds {len(job.workers) * job.gpus}"
+        holds = f"job {job.id} holds {_devices(sum(map(self._survey.portion, job.workers)))}"
         share = self._shares.devices.get(job.user)
-        return holds if share is None else f"{holds} against its owner's share of {share:.0f}"
+        if share is None:
+            return holds
+        return f"{holds} against its owner's share of {round(share) if share >= 1 else round(share, 1):g}"
 
     @cached_property
     def _largest_holders(self) -> str:
-        holders = [job for job in self._survey.cluster.jobs if job.staying and job.gpus]
-        named = heapq.nlargest(_MOST_NAMED, holders, key=lambda job: len(job.staying) * job.gpus)
+        holders = [job for job in self._survey.holdings.jobs.values() if job.staying and job.gpus]
+        named = heapq.nlargest(
+            _MOST_NAMED, holders, key=lambda job: sum(map(self._survey.portion, job.staying))
+        )
         rest = len(holders) - len(named)
         return ", ".join(map(self._holding, named)) + (
             f" and {count_of(rest, 'other job')} the rest" * bool(rest)
         )
 
     @cached_property
-    def _holders(self) -> dict[str, Job]:
-        jobs = self._survey.cluster.jobs
-        return {each: job for job in jobs for worker in job.workers for each in worker.device_ids}
+    def _holes(self) -> dict[str, list[int]]:
+        """By type, rising: the largest need that each device has room for."""
+        room, holes = self._draft.room, dict[str, list[int]]()
+        for node in room.nodes:
+            for each, size in room.holes(node).items():
+                device = self._survey.device[each]
+                is_empty = size == device.offered_bytes
+                holes.setdefault(device.type, []).append(size if is_empty else size - device.overhead_bytes)
+        return {name: sorted(sizes) for name, sizes in holes.items()}
+
+    @cached_property
+    def _room_on_full_cards(self) -> dict[str, int]:
+        """By type: the largest need that only the limit on a card's jobs keeps out."""
+        survey, room = self._survey, dict[str, int]()
+        for each, tenants in survey.holdings.tenants.items():
+            device = survey.device.get(each)
+            if device and len(tenants) >= survey.cluster.jobs_per_card:
+                left = (device.offered_bytes or 0) - sum(worker.grant_bytes for worker in tenants.values())
+                room[device.type] = max(room.get(device.type, 0), left - device.overhead_bytes)
+        return room
 
     @cached_property
     def _takers(self) -> dict[str, Job]:
@@ -167,34 +230,60 @@ class _Teller:
         return {each: job for job, worker in new for each in (worker.node, *worker.device_ids)}
 
     @cached_property
-    def _devices_held(self) -> dict[str, int]:
-        held = dict.fromkeys(self._survey.cluster.users, 0)
+    def _devices_held(self) -> dict[str, float]:
+        held = dict.fromkeys(self._survey.cluster.users, 0.0)
         for job in self._survey.cluster.jobs:
-            held[job.user] += len(job.staying) * job.gpus
+            held[job.user] += sum(map(self._survey.portion, job.staying))
         return held
 
 
 def _too_large(job: Job, survey: Survey) -> str:
+    if job.pinned_node and job.pinned_node not in survey.open_names:
+        if any(node.name == job.pinned_node for node in survey.cluster.nodes):
+            return f"It runs only on {job.pinned_node}, which is being drained."
+        return f"Waits for its leased VM: {job.pinned_node}."
     if not survey.open_nodes:
         return "Every online node is drained." if survey.cluster.nodes else "No node is online."
     suitable = survey.whole.suitable_devices(job)
     if suitable < job.min_workers * job.gpus:
         drained = " outside its drained nodes" if len(survey.open_nodes) < len(survey.cluster.nodes) else ""
-        return (
-            f"Needs {_need(job)}, but the cluster has {f'only {suitable}' if suitable else 'none'}{drained}."
-        )
+        has = f"{'it' if job.pinned_node else 'the cluster'} has {f'only {suitable}' if suitable else 'none'}"
+        lost = sum(job.takes(survey.type_of[each]) for each in survey.lost_ids)
+        causes = _on_crowding(job, survey) + f" The driver has lost {count_of(lost, 'device')}." * bool(lost)
+        return f"Needs {_need(job)}, but {has}{drained}.{causes}"
     alike = ", all devices of one type" if job.exact and job.gpus else ""
     workers = count_of(job.min_workers, "worker")
     return f"Needs {workers}, each with {_each(job)} on one node{alike}; no nodes fit."
 
 
+def _on_crowding(job: Job, survey: Survey) -> str:
+    """Names the devices that the job could use, but for memory that is not ours to grant."""
+    kept_out = [
+        device.id
+        for device in survey.encroached
+        if job.takes(device.type) and job.needed_bytes <= device.memory_bytes and not job.fits(device)
+    ]
+    if not kept_out:
+        return ""
+    names = ", ".join(kept_out[:_MOST_NAMED]) + " and more" * (len(kept_out) > _MOST_NAMED)
+    return f" Processes outside the cluster, and the driver, hold too much of the memory of {names}."
+
+
+def _devices(count: float) -> str:
+    return f"{round(count, 2):g}"
+
+
 def _each(job: Job) -> str:
-    return f"{count_of(job.gpus, 'device')} and {count_of(job.threads, 'CPU')}"
+    devices, cpus = count_of(job.gpus, "device"), count_of(job.cpus, "CPU")
+    if job.memory_bytes:
+        return f"{devices}, {cpus} and {format_size(job.memory_bytes)} of host memory"
+    return f"{devices} and {cpus}"
 
 
 def _need(job: Job) -> str:
+    place = f" on {job.pinned_node}" if job.pinned_node else ""
     if not job.gpus:
-        return count_of(job.min_workers * job.threads, "CPU")
+        return count_of(job.min_workers * job.cpus, "CPU") + place
     types = " or ".join([job.device_type] if job.device_type else job.gpu_types)
     need = count_of(job.min_workers * job.gpus, f"{types} device".strip())
-    return f"{need} with {format_size(job.needed_bytes)}" if job.needed_bytes else need
+    return (f"{need} with {format_size(job.needed_bytes)}" if job.needed_bytes else need) + place

@@ -19,7 +19,7 @@ def repack(draft: Draft, dues: dict[str, Due], place: Callable[[Job], None]) -> 
     gains = []
     for job in draft.survey.jobs:
         due, planned = dues[job.id], draft.planned[job.id]
-        if due.workers > 1 and planned and job.gpus and job.speeds.measured:
+        if due.workers > 1 and planned and job.gpus and job.speeds.measured and not job.shares:
             outlook = draft.survey.outlook(job)
             packed = outlook.packed(mix(due.pool), due.workers)
             if len(planned) < due.workers or len({worker.node for worker in planned}) > packed.nodes:

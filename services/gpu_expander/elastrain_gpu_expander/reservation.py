@@ -75,9 +75,9 @@ def _place(draft: Draft, job: Job) -> bool:
 
 def _give_back(draft: Draft, job: Job, before: list[Worker], *, check_quota: bool) -> None:
     kept = draft.planned[job.id]
-    most = draft.most_by_quota(job) if check_quota else len(before)
     smaller = range(len(before) - 1, max(len(kept), job.floor - 1), -1) if job.live else ()
     for size in (len(before), *smaller):
-        if size <= most and draft.room.is_spare(job, before[len(kept) : size]):
+        is_allowed = not check_quota or (size <= job.max_workers and draft.is_in_quota(job, before[:size]))
+        if is_allowed and draft.room.is_spare(job, before[len(kept) : size]):
             draft.assign(job, before[:size])
             return

@@ -20,12 +20,20 @@ from elastrain_gpu_expander.policy import decide
 
 log = logging.getLogger(__name__)
 
-_WAKING_EVENTS = set(Event.Type.values()) - {Event.TYPE_JOB_RESIZED, Event.TYPE_LEASE_QUOTED}
+_WAKING_EVENTS = set(Event.Type.values()) - {
+    Event.TYPE_JOB_RESIZED,
+    Event.TYPE_LEASE_QUOTED,
+    Event.TYPE_DEVICES_SAMPLED,  # too many; the timer notices an offer that has grown
+    Event.TYPE_JOB_IDLE,
+}
 _TRIES = 5
 
 
 class Expander:
-    def __init__(self, job_manager: Connection, mem_controller: Connection) -> None:
+    def __init__(
+        self, job_manager: Connection, mem_controller: Connection, *, pack: bool, jobs_per_card: int
+    ) -> None:
+        self._pack, self._jobs_per_card = pack, jobs_per_card
         self._scheduling = SchedulingServiceStub(job_manager.channel)
         self._memory = MemoryControllerServiceStub(mem_controller.channel)
         self._has_controller = True
@@ -48,7 +56,9 @@ class Expander:
             snapshot = self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
         if not snapshot.jobs:
             return pb.Plan()
-        cluster = messages.read_snapshot(snapshot, self._grants(snapshot))
+        cluster = messages.read_snapshot(
+            snapshot, self._grants(snapshot), pack=self._pack, jobs_per_card=self._jobs_per_card
+        )
         return messages.write_plan(snapshot, decide(cluster, messages.seconds(snapshot.read_time)))
 
     def _grants(self, snapshot: pb.Snapshot) -> ComputeGrantsResponse:
@@ -56,9 +66,7 @@ class Expander:
             grants = self._memory.ComputeGrants(messages.grants_request(snapshot), timeout=2)
         except ElastrainError as error:
             if self._has_controller:
-                log.warning(
-                    "Memory controller: %s Until it is back, devices count at their full size.", error
-                )
+                log.warning("Memory controller: %s Until it is back, jobs get only whole devices.", error)
             self._has_controller = False
             return ComputeGrantsResponse()
         self._has_controller = True
@@ -81,7 +89,7 @@ async def running(
         closing(Connection(job_manager, token)) as jobs,
         closing(Connection(mem_controller, token)) as memory,
     ):
-        expander = Expander(jobs, memory)
+        expander = Expander(jobs, memory, pack=pack, jobs_per_card=jobs_per_card)
         async with (
             serving(
                 "gpu-expander", listen, {gpu_expander_pb2: expander}, service_token_guard(token)

@@ -12,6 +12,21 @@ class Device:
     id: str
     type: str
     offered_bytes: int | None = None
+    """All that may be granted on it. This can fall below what is."""
+    overhead_bytes: int = 0
+    """What a process takes outside its allocator."""
+    memory_bytes: int = 0
+    """0 where it is not known apart from the offer."""
+    lost: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return self.memory_bytes or self.offered_bytes or 1
+
+    @property
+    def is_crowded_out(self) -> bool:
+        """Processes that are not ours have most of it, so it is no use to a job that counts on all of it."""
+        return self.offered_bytes is not None and 2 * self.offered_bytes < self.memory_bytes
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,17 @@ class Node:
     cpus: int
     devices: tuple[Device, ...]
     draining: bool = False
+    memory_bytes: int = 0
+    """0: not counted."""
+    leased: bool = False
+
+    @cached_property
+    def sound_devices(self) -> tuple[Device, ...]:
+        return tuple(device for device in self.devices if not device.lost)
+
+    @cached_property
+    def overhead_bytes(self) -> int:
+        return max((device.overhead_bytes for device in self.sound_devices), default=0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +62,16 @@ class Worker:
     node: str
     device_ids: tuple[str, ...]
     stopping: bool = False
+    grant_bytes: int = 0
+    """On each of its devices."""
+    shared: bool = False
+    next_grant_bytes: int = 0
+    """That of its successor, while it is being replaced by one with a smaller grant."""
+
+    @property
+    def share_bytes(self) -> int:
+        """0 if it has its devices to itself."""
+        return self.grant_bytes if self.shared else 0
 
 
 @dataclass(frozen=True)
@@ -52,9 +88,17 @@ class Job:
     urgent: bool = False
     """Granted by an admin: its minimum comes before everyone's share."""
     gpus: int = 1
-    threads: int = 1
+    cpus: int = 1
+    memory_bytes: int = 0
+    """Host memory. Like `gpus` and `cpus`, for each worker."""
     gpu_types: tuple[str, ...] = ()
     needed_bytes: int = 0
+    """The cap on each device. 0: it takes whole devices."""
+    may_share: bool = True
+    """False while the memory controller is down, since nobody then knows what else is on a card."""
+    auto: bool = False
+    """Its need is learnt."""
+    pinned_node: str = ""
     exact: bool = True
     device_type: str = ""
     workers: tuple[Worker, ...] = ()
@@ -76,6 +120,27 @@ class Job:
     """When that wait ended, if it has workers."""
     sized_at: float = 0.0
     """When it last got workers. 0 if its owner has asked for another size since."""
+    data_workers: tuple[Worker, ...] = ()
+    min_data_workers: int = 0
+    wanted_data_workers: int = 0
+    wait_fraction: float = 0.0
+    """The share of recent time that its trainers waited for input."""
+
+    @property
+    def shares(self) -> bool:
+        return self.needed_bytes > 0 and self.gpus > 0 and self.may_share
+
+    @property
+    def is_being_tightened(self) -> bool:
+        return any(worker.next_grant_bytes for worker in self.workers)
+
+    @property
+    def most_data_workers(self) -> int:
+        return max(self.min_data_workers, self.wanted_data_workers)
+
+    @cached_property
+    def staying_data_workers(self) -> tuple[Worker, ...]:
+        return tuple(worker for worker in self.data_workers if not worker.stopping)
 
     @cached_property
     def staying(self) -> tuple[Worker, ...]:
@@ -86,19 +151,25 @@ class Job:
         """The least that it runs with. That is under its minimum after a loss, or a resize upwards."""
         return min(self.min_workers, len(self.staying)) if self.staying else self.min_workers
 
-    @property
+    @cached_property
     def needs(self) -> tuple[object, ...]:
         """Equal for jobs whose minimums fit in the same places."""
-        devices = self.gpus, self.gpu_types, self.device_type, self.needed_bytes, self.exact
-        return self.min_workers, self.threads, *devices
+        devices = self.gpus, self.gpu_types, self.device_type, self.needed_bytes, self.may_share, self.auto
+        return self.min_workers, self.cpus, self.memory_bytes, self.pinned_node, self.exact, *devices
+
+    def may_use(self, node: str) -> bool:
+        return not self.pinned_node or node == self.pinned_node
 
     def takes(self, device_type: str) -> bool:
         if self.device_type and device_type != self.device_type:
             return False
         return not self.gpu_types or _is_named(device_type, self.gpu_types)
 
-    def suits(self, device: Device) -> bool:
-        return self.needed_bytes <= (device.offered_bytes or 0) and self.takes(device.type)
+    def fits(self, device: Device) -> bool:
+        """Whether the device would have the memory, were it empty."""
+        if device.offered_bytes is None:
+            return self.auto or not self.needed_bytes
+        return self.needed_bytes <= device.offered_bytes if self.needed_bytes else not device.is_crowded_out
 
 
 @lru_cache(maxsize=4096)
@@ -117,12 +188,25 @@ class Snapshot:
     """Only those that are online."""
     jobs: tuple[Job, ...]
     """Oldest first."""
+    pack: bool = False
+    """Shares go on as few cards as can hold them, even while others are idle."""
+    jobs_per_card: int = 4
 
 
 @dataclass(frozen=True)
 class Placement:
     node: str
     devices: tuple[Device, ...]
+    grant_bytes: int = 0
+    cap_bytes: int = 0
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Regrant:
+    worker_id: int
+    grant_bytes: int
+    cap_bytes: int
 
 
 @dataclass
@@ -133,3 +217,13 @@ class Change:
     """Empty: the last one still holds."""
     queue_place: int = 0
     """From 1, for a job that waits and could run here."""
+    regrants: list[Regrant] = field(default_factory=list)
+    start_data_workers: list[str] = field(default_factory=list)
+    """The node of each."""
+    stop_data_workers: list[int] = field(default_factory=list)
+
+    @property
+    def acts(self) -> bool:
+        return bool(
+            self.start or self.stop or self.regrants or self.start_data_workers or self.stop_data_workers
+        )
