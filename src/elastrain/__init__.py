@@ -8,6 +8,7 @@ from elastrain.errors import (
     ConflictError,
     ElastrainError,
     InvalidInputError,
+    LimitError,
     NotFoundError,
     PermissionDeniedError,
     UnavailableError,
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from elastrain.client import Client, Job
     from elastrain.job_status import JobStatus
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AuthenticationError",
     "Client",
@@ -26,6 +27,7 @@ __all__ = [
     "InvalidInputError",
     "Job",
     "JobStatus",
+    "LimitError",
     "NotFoundError",
     "PermissionDeniedError",
     "UnavailableError",

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from elastrain import tracing
+from elastrain import tls, tracing
 from elastrain.errors import UnavailableError
 from elastrain.v1.event_pb2 import Event
 
@@ -60,6 +61,10 @@ class NatsBus:
         self._client = Client()
         self._has_stream = False
         self._last_error = ""
+        self._security: dict[str, Any] = {}
+        if url.startswith("tls://") and (authority := tls.own_authority()):
+            context = ssl.create_default_context(cadata=authority.decode())
+            self._security = {"tls": context, "tls_hostname": tls.SERVER_NAME}
 
     async def connect(self) -> None:
         from nats.errors import Error
@@ -67,7 +72,11 @@ class NatsBus:
         while True:
             try:
                 await self._client.connect(
-                    self._url, max_reconnect_attempts=-1, reconnect_time_wait=1, error_cb=self._report
+                    self._url,
+                    max_reconnect_attempts=-1,
+                    reconnect_time_wait=1,
+                    error_cb=self._report,
+                    **self._security,
                 )
                 return
             except (Error, OSError) as error:

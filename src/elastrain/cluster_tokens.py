@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
+from elastrain import tls
 from elastrain.errors import InvalidInputError
 from elastrain.home import write_private
 
@@ -24,7 +25,7 @@ def new_token() -> str:
 def find_token(folder: Path, kind: str) -> str | None:
     variable = f"ELASTRAIN_{kind.upper()}_TOKEN"
     if token := os.getenv(variable, "").strip():
-        if len(token) < MIN_TOKEN_CHARACTERS:
+        if len(tls.secret_of(token)) < MIN_TOKEN_CHARACTERS:
             raise InvalidInputError(f"{variable} must have at least {MIN_TOKEN_CHARACTERS} characters.")
         return token
     path = folder / f"{kind}-token"
@@ -39,9 +40,14 @@ def kept_secret(path: Path) -> str:
 
 
 def ensure_tokens(folder: Path) -> ClusterTokens:
-    tokens = [
-        find_token(folder, kind) or kept_secret(folder / f"{kind}-token") for kind in ClusterTokens._fields
-    ]
+    """Pinned to the authority of this process's certificate, if it has one."""
+    tokens = []
+    for kind in ClusterTokens._fields:
+        path = folder / f"{kind}-token"
+        found = find_token(folder, kind) or kept_secret(path)
+        tokens.append(tls.pinned(found, tls.own_authority()))
+        if path.exists() and path.read_text().strip() == found != tokens[-1]:
+            write_private(path, tokens[-1] + "\n")
     if len(set(tokens)) < len(tokens):
         raise InvalidInputError("The admin, join and service tokens must differ from each other.")
     return ClusterTokens(*tokens)

@@ -25,5 +25,9 @@ class ConflictError(ElastrainError):
     """The call does not suit the present state, as when resuming a job that has ended."""
 
 
+class LimitError(ElastrainError):
+    """The user has reached a limit on their jobs, their storage or their rate of calls."""
+
+
 class UnavailableError(ElastrainError):
     """No cluster answers."""

@@ -17,7 +17,7 @@ T = TypeVar("T")
 KEYS = (
     "name", "command", "workdir", "requirements", "env", "workers", "logical_workers", "resize", "seed",
     "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
-    "retries", "after", "checkpoint_interval",
+    "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets",
 )  # fmt: skip
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
@@ -37,6 +37,9 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
     if "env" in values and "env" in overrides:
         env = Value(_env(values["env"]) | _env(overrides["env"]), values["env"].place)
         overrides = {**overrides, "env": env}
+    if "secrets" in values and "secrets" in overrides:
+        both = Value([*values["secrets"].items(), *overrides["secrets"].items()], overrides["secrets"].place)
+        overrides = {**overrides, "secrets": both}
     values.update(overrides)
 
     spec = JobSpec()
@@ -89,7 +92,7 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.min_workers, spec.max_workers = read_workers(value)
         case "data_workers":
             spec.min_data_workers, spec.max_data_workers = value.parse(parse_range)
-        case "logical_workers" | "threads":
+        case "logical_workers" | "threads" | "cpus":
             setattr(spec, key, _whole_number(value, 1))
         case "gpus" | "retries":
             setattr(spec, key, _whole_number(value, 0))
@@ -105,9 +108,12 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.auto_gpu_memory = True
         case "gpu_memory":
             spec.gpu_memory_bytes = value.parse(parse_size)
+        case "memory":
+            spec.memory_bytes = value.parse(parse_size)
         case "gpu_types" | "after":
-            words = [word.strip() for item in value.items() for word in item.text().split(",")]
-            getattr(spec, key).extend(word for word in words if word)
+            getattr(spec, key).extend(_words(value))
+        case "secrets":
+            spec.secrets.update(_secrets(value))
         case "time_limit" | "checkpoint_interval":
             seconds = value.parse(parse_duration)
             if not 1 <= seconds <= job_spec.MAX_DURATION_SECONDS:
@@ -133,6 +139,21 @@ def _env(value: Value) -> dict[str, Value]:
             raise item.error(f'"{name}" has no value. Write {name}=VALUE.')
         env[name] = Value(text, item.place)
     return env
+
+
+def _words(value: Value) -> list[str]:
+    words = [word.strip() for item in value.items() for word in item.text().split(",")]
+    return [word for word in words if word]
+
+
+def _secrets(value: Value) -> dict[str, str]:
+    """Only names are written down. No message may repeat what could be a value."""
+    if isinstance(value.content, dict) or any("=" in item.text() for item in value.items()):
+        raise value.error("give only names. Each value is read from the environment variable of that name.")
+    for name in _words(value):
+        if not os.getenv(name):
+            raise value.error(f"{name} is not set in this environment. Export it first.")
+    return {name: os.environ[name] for name in _words(value)}
 
 
 def _whole_number(value: Value, low: int, high: int = 2**31 - 1) -> int:

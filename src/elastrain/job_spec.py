@@ -1,5 +1,6 @@
 """A job's defaults and limits. The client and the job manager apply the same ones."""
 
+import functools
 import re
 import shlex
 from collections.abc import Iterator
@@ -59,6 +60,19 @@ def is_live(spec: JobSpec) -> bool:
     return spec.resize_mode == JobSpec.RESIZE_MODE_LIVE
 
 
+def cpus_of_worker(spec: JobSpec) -> int:
+    return spec.cpus or spec.threads or 1
+
+
+@functools.lru_cache(maxsize=4096)
+def names_type(names: tuple[str, ...], device_type: str) -> bool:
+    """So "A10" names an "NVIDIA A10", but not an "NVIDIA A100-SXM4-80GB"."""
+    return any(
+        re.search(rf"(?<![a-z0-9]){re.escape(name.lower())}(?![a-z0-9])", device_type.lower())
+        for name in names
+    )
+
+
 def describe(spec: JobSpec) -> dict[str, object]:
     """A complete spec under the job file's keys."""
     fixed_memory = format_size(spec.gpu_memory_bytes) if spec.gpu_memory_bytes else None
@@ -68,11 +82,14 @@ def describe(spec: JobSpec) -> dict[str, object]:
         "command": spec.shell_command or list(spec.argv),
         "requirements": spec.requirements or None,
         "env": dict(sorted(spec.env.items())),
+        "secrets": sorted(spec.secrets),
         "workers": format_range(spec.min_workers, spec.max_workers),
         "logical_workers": spec.logical_workers,
         "resize": JobSpec.ResizeMode.Name(spec.resize_mode).removeprefix("RESIZE_MODE_").lower(),
         "seed": spec.seed if spec.HasField("seed") else None,
         "threads": spec.threads,
+        "cpus": cpus_of_worker(spec),
+        "memory": format_size(spec.memory_bytes) if spec.memory_bytes else None,
         "exact": spec.exact,
         "gpus": spec.gpus,
         "gpu_memory": "auto" if spec.auto_gpu_memory else fixed_memory,
@@ -110,6 +127,8 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
         ("workers", spec.max_workers, spec.min_workers, MAX_WORKERS),
         ("logical_workers", spec.logical_workers, 1, MAX_WORKERS),
         ("threads", spec.threads, 1, 1024),
+        ("cpus", spec.cpus, 0, 4096),
+        ("memory", spec.memory_bytes, 0, 2**50),
         ("gpus", spec.gpus, 0, 64),
         ("gpu_memory", spec.gpu_memory_bytes, 0, 2**50),
         ("data_workers", spec.min_data_workers, 0, MAX_WORKERS),
@@ -127,9 +146,20 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
         yield "workers", f"{spec.max_workers} is more than the job can use, since logical_workers is {parts}."
     if spec.gpus == 0 and (spec.gpu_types or spec.gpu_memory_bytes or spec.auto_gpu_memory):
         yield "gpus", "0 does not go with gpu_types or gpu_memory."
-    for name, text in spec.env.items():
-        if not name or "=" in name or "\0" in name + text:
-            yield "env", f'"{name}" cannot be set: a name is not empty and has no "=", and neither holds NUL.'
+    if spec.min_data_workers and not is_live(spec):
+        yield "data_workers", "they serve Keras's fit, and so need `resize: live`."
+    for key, variables in [("env", spec.env), ("secrets", spec.secrets)]:
+        for name, text in variables.items():
+            if not name or "=" in name or "\0" in name + text:
+                yield (
+                    key,
+                    f'"{name}" cannot be set: a name is not empty and has no "=", and neither holds NUL.',
+                )
+    for name in sorted(set(spec.secrets) & set(spec.env)):
+        yield "secrets", f"{name} is in env too, where `status` would show it."
+    requirements = PurePosixPath(spec.requirements)
+    if requirements.is_absolute() or ".." in requirements.parts or "\0" in spec.requirements:
+        yield "requirements", "name a file inside the working directory, as in requirements.txt."
     for job_id in spec.after:
         if not re.fullmatch(r"[0-9]{1,18}", job_id):
             yield "after", f'"{job_id}" is not a job id.'

@@ -25,6 +25,8 @@ class WorkerSettings:
     traceparent: str
     is_data_worker: bool = False
     max_data_workers: int = 0
+    tls: bool = False
+    """Whether the job's own gRPC servers use TLS, as the cluster does."""
 
     def save(self, folder: Path) -> None:
         write_private(folder / _FILE, json.dumps(asdict(self)))

@@ -6,7 +6,7 @@ from elastrain.v1.job_pb2 import JobSpec, Resize
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager import lifecycle, plans, progress
+from elastrain_job_manager import exits, lifecycle, plans, progress
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord
 
 NODES = {
@@ -36,7 +36,7 @@ def started(workers=1, in_fit=False, **fields):
 
 
 def end(job, index, how):
-    lifecycle.worker_ended(job, job.workers[index], how, "output", 2.0)
+    exits.worker_ended(job, job.workers[index], how, "output", 2.0)
 
 
 def test_a_live_job_holds_its_minimum_but_grows_only_inside_fit():
@@ -85,7 +85,7 @@ def test_a_killed_job_that_cannot_resume_fails():
 
 def test_a_chief_that_is_killed_again_and_again_without_progress_fails_at_last():
     job = started(2, in_fit=True)
-    for _ in range(lifecycle.MAX_KILLS):
+    for _ in range(exits.MAX_KILLS):
         end(job, 0, KILLED)
         progress.apply_report(job, ReportProgressRequest(resumable=True, member_ids=[2]), 2.0)
         assert (job.next_state, job.chief.device_ids) == (None, ["n/0"])

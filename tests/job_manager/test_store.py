@@ -9,25 +9,25 @@ from elastrain.v1.folder_pb2 import FolderEntry
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.files.outputs import merge_outputs
 from elastrain_job_manager.records import UserRecord
-from elastrain_job_manager.store import database, schema
+from elastrain_job_manager.store import database, engines, schema
 
 
 def test_the_migrations_build_the_schema(tmp_path):
-    with database.open_engine(tmp_path / "db").connect() as connection:
+    with engines.open_engine(tmp_path / "db").connect() as connection:
         context = MigrationContext.configure(connection)
-        assert context.get_current_revision() == database.NEWEST_REVISION
+        assert context.get_current_revision() == engines.NEWEST_REVISION
         assert compare_metadata(context, schema.metadata) == []
 
 
 def test_a_newer_or_foreign_database_is_refused_and_left_alone(tmp_path):
-    with database.open_engine(tmp_path / "db").begin() as connection:
+    with engines.open_engine(tmp_path / "db").begin() as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     (tmp_path / "notes").write_text("not a database" * 100)
 
     with pytest.raises(ElastrainError, match="format 9999"):
-        database.open_engine(tmp_path / "db")
+        engines.open_engine(tmp_path / "db")
     with pytest.raises(ElastrainError, match="cannot be opened"):
-        database.open_engine(tmp_path / "notes")
+        engines.open_engine(tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "not a database" * 100
 
 
@@ -41,7 +41,7 @@ def test_a_failed_change_takes_no_other_change_of_its_commit_with_it(tmp_path):
         return change
 
     async def scenario():
-        store = database.Database(database.open_engine(tmp_path / "db"))
+        store = database.Database(tmp_path / "db")
         outcomes = await asyncio.gather(*(store.write(add(name)) for name in "abc"), return_exceptions=True)
         names = await store.read(lambda tx: [user.name for user in tx.users()])
         await store.close()
@@ -56,7 +56,7 @@ def test_log_chunks_may_repeat_or_overlap_but_leave_no_gap(tmp_path):
     logs.append(1, 4, 0, b"next")
 
     assert sizes == [3, 3, 5, 5]
-    assert [logs.read(1, [1, 2, 4], offset) for offset in (1, 6, 9)] == [b"bcde", b"ext", b""]
+    assert [logs.read(1, [1, 2, 4], offset).data for offset in (1, 6, 9)] == [b"bcde", b"ext", b""]
 
 
 def test_outputs_of_the_same_name_are_both_kept():

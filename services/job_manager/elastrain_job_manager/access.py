@@ -1,13 +1,17 @@
 """Who is calling, and which calls are open to them. Whose job it is, each call checks for itself."""
 
+import asyncio
 import hashlib
 import hmac
+import time
 from dataclasses import dataclass
 from enum import Enum
 
+from elastrain import tls
 from elastrain.cluster_tokens import ClusterTokens
 from elastrain.errors import AuthenticationError, PermissionDeniedError
-from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.limits import CallRate
+from elastrain_job_manager.records import JobRecord, UserRecord
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -52,7 +56,9 @@ _OPEN_TO: dict[str, tuple[Kind, ...]] = {
     "WorkerService": (Kind.WORKER,),
     "SchedulingService": (Kind.SERVICE,),
     "LeaseService": (Kind.ADMIN, Kind.SERVICE),
+    "LeaseService.ListWaitingJobs": (*_PEOPLE, Kind.SERVICE),
     "HistoryService": _PEOPLE,
+    "Metrics": (*_PEOPLE, Kind.SERVICE),
 }
 
 
@@ -60,20 +66,30 @@ def hash_token(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
+def has_expired(user: UserRecord, now: float) -> bool:
+    return user.expires_at is not None and user.expires_at <= now
+
+
 class Access:
     """Users' tokens are random and stored hashed. Nodes' and workers' are signed, and not stored at all."""
 
-    def __init__(self, database: Database, tokens: ClusterTokens, signing_key: str) -> None:
+    def __init__(self, database: Database, tokens: ClusterTokens, signing_key: str, rate: CallRate) -> None:
         self._database = database
         self._signing_key = signing_key.encode()
+        self._rate = rate
+        self._authority = tls.authority_in(tokens.join)
         self.tokens = tokens
+        self.join_token = tokens.join
         self.cluster_id = self._sign("cluster")[:16]
 
+    def pinned(self, secret: str) -> str:
+        return tls.pinned(secret, self._authority)
+
     def node_token(self, name: str, instance_id: str) -> str:
-        return f"node:{name}:{self._sign(f'node:{name}:{instance_id}')}"
+        return self.pinned(f"node:{name}:{self._sign(f'node:{name}:{instance_id}')}")
 
     def worker_token(self, worker_id: int) -> str:
-        return f"worker:{worker_id}:{self._sign(f'worker:{worker_id}')}"
+        return self.pinned(f"worker:{worker_id}:{self._sign(f'worker:{worker_id}')}")
 
     def group_secret(self, job_id: int) -> str:
         return self._sign(f"group:{job_id}")
@@ -83,13 +99,15 @@ class Access:
             raise AuthenticationError(
                 "This call needs a token. Use `elastrain login`, or set ELASTRAIN_TOKEN."
             )
-        caller = await self._database.read(lambda tx: self._identify(tx, token))
+        caller = await self._database.read(lambda tx: self._identify(tx, tls.secret_of(token)))
         if caller is None:
             raise AuthenticationError("The token is unknown to this cluster, or has been revoked.")
         service_and_method = method.removeprefix("elastrain.v1.")
         allowed = _OPEN_TO.get(service_and_method) or _OPEN_TO[service_and_method.split(".")[0]]
         if caller.kind not in allowed:
             raise PermissionDeniedError(f"This needs {allowed[0].value}, not {caller.kind.value}.")
+        if caller.kind is Kind.USER and (delay := self._rate.delay_for(caller.name, time.monotonic())):
+            await asyncio.sleep(delay)
         return caller
 
     def _identify(self, tx: Transaction, token: str) -> Caller | None:
@@ -107,11 +125,13 @@ class Access:
                 if job_id and _same(token, self.worker_token(int(number))):
                     return Caller(Kind.WORKER, worker_id=int(number), job_id=job_id)
         user = tx.user_with_token(hash_token(token))
+        if user and has_expired(user, tx.now):
+            raise AuthenticationError(f"The token of {user.name} has expired. An admin can renew it.")
         return Caller(Kind.ADMIN if user.admin else Kind.USER, user.name) if user else None
 
     def _sign(self, subject: str) -> str:
         return hmac.new(self._signing_key, subject.encode(), "sha256").hexdigest()
 
 
-def _same(one: str, other: str) -> bool:
-    return hmac.compare_digest(one.encode(), other.encode())
+def _same(secret: str, token: str) -> bool:
+    return hmac.compare_digest(secret.encode(errors="replace"), tls.secret_of(token).encode())

@@ -1,25 +1,15 @@
-"""A job's state machine. These functions change a record in memory, and do no I/O.
+"""A job's state machine, with `stopping` and `exits`. They change a record in memory, and do no I/O."""
 
-A job changes state only when its workers are gone, because until then it holds their devices. So every stop
-has two halves: `_stop` warns the workers and sets `next_state`, and `_settle` moves there after the last one.
-"""
-
-import signal
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from elastrain import job_spec
 from elastrain.errors import ConflictError
-from elastrain.units import count_of, format_duration, format_range
+from elastrain.units import count_of, format_duration, format_range, format_size
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain.v1.node_service_pb2 import WorkerExit
-from elastrain.v1.scheduling_service_pb2 import Placement
-from elastrain_job_manager.records import ENDED, JobRecord, State, WorkerRecord, WorkerState
-
-MAX_KILLS = 10  # without a bound, a job that the kernel's OOM killer keeps choosing would restart for ever
-
-_KILL_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+from elastrain.v1.scheduling_service_pb2 import Placement, Regrant
+from elastrain_job_manager.records import DATA_RANK, ENDED, JobRecord, State, WorkerRecord, WorkerState
+from elastrain_job_manager.stopping import place, stop, warn
 
 
 def usable_range(job: JobRecord) -> tuple[int, int]:
@@ -31,6 +21,18 @@ def usable_range(job: JobRecord) -> tuple[int, int]:
         high = low
     limit = job.worker_limit or high
     return min(low, limit), min(high, limit)
+
+
+def data_worker_range(job: JobRecord) -> tuple[int, int]:
+    """The fewest data workers that the job should have now, and how many would help."""
+    if job.next_state or not job.reached_fit or not (job.input or {}).get("can_use_data_workers"):
+        return 0, 0
+    assert job.input is not None
+    high = job.spec.max_data_workers
+    if job.no_data_workers_reason:
+        high = sum(worker.state != WorkerState.STOPPING for worker in job.data_workers)
+    low = min(job.spec.min_data_workers, high)
+    return low, min(max(job.input["wanted_data_workers"], low), high)
 
 
 def can_resume(job: JobRecord) -> bool:
@@ -48,7 +50,7 @@ def can_be_suspended(job: JobRecord) -> bool:
 def cancel(job: JobRecord, by: str, now: float) -> None:
     if State.CANCELLED not in (job.state, job.next_state):
         _require_not_ended(job, "cancelled")
-        _stop(job, State.CANCELLED, f"Cancelled by {by}.", now)
+        stop(job, State.CANCELLED, f"Cancelled by {by}.", now)
 
 
 def pause(job: JobRecord, by: str, now: float) -> None:
@@ -56,13 +58,13 @@ def pause(job: JobRecord, by: str, now: float) -> None:
         _require_not_ending(job, "paused")
         from_top = job.started_at is not None and not can_resume(job)
         note = " It was not inside an elastic fit, so it will start again from the top." if from_top else ""
-        _stop(job, State.PAUSED, f"Paused by {by}.{note}", now)
+        stop(job, State.PAUSED, f"Paused by {by}.{note}", now)
 
 
 def resume(job: JobRecord, by: str, now: float) -> None:
     _require_not_ending(job, "resumed")
     if State.PAUSED in (job.state, job.next_state):
-        _stop(job, State.QUEUED, f"Resumed by {by}.", now)
+        stop(job, State.QUEUED, f"Resumed by {by}.", now)
 
 
 def resize(job: JobRecord, low: int, high: int) -> None:
@@ -100,17 +102,52 @@ def _require_not_ending(job: JobRecord, verb: str) -> None:
 # What the expander proposes
 
 
-def add_workers(job: JobRecord, placements: Sequence[Placement], traceparent: str, now: float) -> None:
+def add_workers(
+    job: JobRecord,
+    placements: Sequence[Placement],
+    traceparent: str,
+    now: float,
+    share_of: Callable[[Placement], float] = lambda placement: 1.0,
+) -> None:
     live = job_spec.is_live(job.spec)
     for placement in placements:
         rank = min(len(job.workers), 1) if live else len(job.workers)
         state = WorkerState.RESERVED if live and rank and not job.reached_fit else WorkerState.STARTING
         devices = list(placement.device_ids)
-        job.workers.append(
-            WorkerRecord(placement.node, devices, placement.grant_bytes, rank, state, now, traceparent)
+        worker = WorkerRecord(placement.node, devices, placement.grant_bytes, rank, state, now, traceparent)
+        worker.cap_bytes, worker.shared, worker.share = (
+            placement.cap_bytes,
+            placement.shared,
+            share_of(placement),
         )
-        job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {_place(job.workers[-1])}.")
+        job.workers.append(worker)
+        job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {place(worker)}.")
     job.held_since, job.sized_at = job.held_since or now, now
+
+
+def add_data_worker(job: JobRecord, node: str, traceparent: str, now: float) -> None:
+    job.data_workers.append(WorkerRecord(node, [], 0, DATA_RANK, WorkerState.STARTING, now, traceparent))
+    job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {place(job.data_workers[-1])}.")
+
+
+def regrant(job: JobRecord, worker: WorkerRecord, smaller: Regrant, share: float, now: float) -> None:
+    """TensorFlow can neither lower a cap nor give memory back, so the process is replaced."""
+    grant = {
+        "grant_bytes": smaller.grant_bytes,
+        "cap_bytes": smaller.cap_bytes,
+        "shared": True,
+        "share": share,
+    }
+    job.announce(
+        Event.TYPE_GRANT_CHANGED,
+        f"Its grant on {', '.join(worker.device_ids)} goes from {format_size(worker.grant_bytes)} to "
+        f"{format_size(smaller.grant_bytes)}, to make room for another job.",
+    )
+    if worker.state == WorkerState.RESERVED:
+        vars(worker).update(grant)
+    else:
+        worker.successor = grant
+        warn(job, worker, now)
 
 
 def stop_workers(job: JobRecord, worker_ids: Collection[int], reason: str, now: float) -> None:
@@ -119,9 +156,10 @@ def stop_workers(job: JobRecord, worker_ids: Collection[int], reason: str, now: 
         job.restart = job.restart or {"from_workers": len(job.workers), "since": now}
     elif not any(worker.is_chief for worker in chosen):
         for worker in chosen:
+            worker.successor = None
             warn(job, worker, now)
         return
-    _stop(job, State.QUEUED, reason, now)
+    stop(job, State.QUEUED, reason, now)
 
 
 # What nodes report
@@ -156,90 +194,16 @@ def record_resize(
     )
 
 
-def worker_ended(job: JobRecord, worker: WorkerRecord, end: WorkerExit, output: str, now: float) -> None:
-    """`output` is the end of the worker's log."""
-    was_warned = worker.state == WorkerState.STOPPING
-    was_member = worker.state == WorkerState.RUNNING
-    code = 128 - end.code if end.code < 0 else end.code
-    finished = code == 0 and not (end.stopped or end.lost or end.node_error)
-    live = job_spec.is_live(job.spec)
-    _remove(job, worker, now)
-    if worker.is_chief and end.files_digest:
-        worker.files_digest = end.files_digest
-        # A resumable job gets its files from its checkpoint, at the point in the script where they belong.
-        job.carried_digest = "" if live and job.resumable else end.files_digest
-
-    if job.next_state in (State.FAILED, State.CANCELLED):
-        pass
-    elif live and worker.is_chief and finished:  # even if warned: it ended before the signal came
-        job.exit_code = 0
-        _stop(job, State.SUCCEEDED, "It finished.", now)
-    elif was_warned:
-        pass
-    elif live and not worker.is_chief:
-        _newcomer_ended(job, end, code, was_member, output)
-    elif finished:
-        job.exit_code, job.next_state = 0, State.SUCCEEDED
-        job.reason = f"It waits for worker {job.workers[0].rank} to end." if job.workers else "It finished."
-    elif end.lost or end.stopped:
-        _stop(job, State.QUEUED, f"It lost its worker on {worker.node}, and will start again.", now)
-    elif end.node_error:
-        _fail(job, code or 1, end.node_error, "", now)
-    elif code in _KILL_CODES and can_resume(job) and job.kills < MAX_KILLS:
-        job.kills += 1
-        if live:
-            _replace_chief(job, worker, now)
-        else:
-            _stop(job, State.QUEUED, f"Worker {worker.rank} was killed, so all start again.", now)
-    else:
-        subject = "It" if live or job.spec.max_workers == 1 else f"Worker {worker.rank}"
-        _fail(job, code, f"{subject} {_describe_exit(code)}.", output, now)
-    _settle(job, now)
-
-
-def _newcomer_ended(job: JobRecord, end: WorkerExit, code: int, was_member: bool, output: str) -> None:
-    """The chief trains on. Another newcomer is tried unless it would only fail the same way."""
-    if end.lost or end.stopped or (code == 0 and was_member):  # behind a pipe, a kill ends in 0
-        return
-    if code in _KILL_CODES and not end.node_error:
-        job.kills += not was_member
-        if job.kills <= MAX_KILLS:
-            return
-    job.error_output = output
-    cause = end.node_error or f"It {_describe_exit(code)}."
-    stop_growing(job, len(job.workers), f"It stopped growing because an added worker failed. {cause}")
-
-
 def stop_growing(job: JobRecord, limit: int, reason: str) -> None:
     if job.worker_limit is None or limit < job.worker_limit:
         job.worker_limit, job.worker_limit_reason = max(limit, 1), reason
         job.announce(Event.TYPE_JOB_CHANGED, "It cannot use more workers.")
 
 
-def _replace_chief(job: JobRecord, killed: WorkerRecord, now: float) -> None:
-    """On the same devices, so that the other workers can stay and rejoin."""
-    job.workers.insert(0, replace(killed, id=0, pid=0, state=WorkerState.STARTING, created_at=now))
-    job.workers[0].ended_at, job.workers[0].files_digest = None, ""
-    for worker in job.workers:
-        if worker.state == WorkerState.RUNNING:
-            worker.state = WorkerState.WARMING_UP
-    job.announce(Event.TYPE_JOB_CHANGED, "Its chief was killed. A new one starts from the last checkpoint.")
-
-
-def _fail(job: JobRecord, code: int, reason: str, output: str, now: float) -> None:
-    job.failures += 1
-    if job.failures <= job.spec.retries:
-        _stop(job, State.QUEUED, f"{reason} Retry {job.failures} of {job.spec.retries} follows.", now)
-    else:
-        job.exit_code, job.error_output = code, output
-        _stop(job, State.FAILED, reason, now)
-
-
-def _describe_exit(code: int) -> str:
-    if code - 128 not in range(1, 32):
-        return f"exited with code {code}"
-    hint = ", as when a machine runs out of memory" if code - 128 == signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(code - 128).name}{hint}"
+def stop_adding_data_workers(job: JobRecord, reason: str) -> None:
+    if not job.no_data_workers_reason:
+        job.no_data_workers_reason = reason
+        job.announce(Event.TYPE_JOB_CHANGED, "It cannot use more data workers.")
 
 
 # What time and other jobs bring about
@@ -250,7 +214,7 @@ def enforce_time_limit(job: JobRecord, now: float) -> None:
     held = job.held_seconds + (now - job.held_since if job.held_since else 0)
     if limit and held > limit and any(worker.state != WorkerState.STOPPING for worker in job.workers):
         job.exit_code = None
-        _stop(job, State.FAILED, f"It ran past its time limit of {format_duration(limit)}.", now)
+        stop(job, State.FAILED, f"It ran past its time limit of {format_duration(limit)}.", now)
 
 
 def awaited_jobs(job: JobRecord, states: Mapping[str, str]) -> list[str]:
@@ -264,56 +228,5 @@ def follow_earlier_jobs(job: JobRecord, states: Mapping[str, str], now: float) -
     job.reason = f"Waits for job {', '.join(awaited)} to succeed."
     for job_id in awaited:
         if states[job_id] in ENDED:
-            _stop(job, State.FAILED, f"It was to follow job {job_id}, which ended as {states[job_id]}.", now)
+            stop(job, State.FAILED, f"It was to follow job {job_id}, which ended as {states[job_id]}.", now)
             return
-
-
-# Stopping
-
-
-def warn(job: JobRecord, worker: WorkerRecord, now: float) -> None:
-    if worker.state == WorkerState.RESERVED:
-        _remove(job, worker, now)
-    elif worker.state != WorkerState.STOPPING:
-        worker.state = WorkerState.STOPPING
-        job.announce(Event.TYPE_WORKER_STOPPING, f"It is giving up {_place(worker)}.")
-
-
-def _stop(job: JobRecord, next_state: State, reason: str, now: float) -> None:
-    job.next_state, job.reason = next_state, reason
-    if next_state == State.PAUSED:
-        job.restart = None
-    for worker in list(job.workers):
-        warn(job, worker, now)
-    _settle(job, now)
-
-
-def _remove(job: JobRecord, worker: WorkerRecord, now: float) -> None:
-    job.workers.remove(worker)
-    job.ended_workers.append(worker)
-    worker.state, worker.ended_at = WorkerState.ENDED, now
-    if worker.is_chief:
-        job.chief_address, job.resizes_of_chief, job.fit_returned = "", 0, False
-    job.announce(Event.TYPE_WORKER_ENDED, f"It no longer holds {_place(worker)}.")
-
-
-def _settle(job: JobRecord, now: float) -> None:
-    if job.workers or job.next_state is None:
-        return
-    job.state, job.next_state = job.next_state, None
-    job.held_seconds += now - (job.held_since or now)
-    job.held_since, job.waiting_since, job.queue_place = None, now, 0
-    job.reached_fit, job.worker_limit = False, None
-    if job.state != State.SUCCEEDED:
-        job.worker_limit_reason = ""
-    if job.state in ENDED:
-        job.ended_at = now
-    else:
-        job.exit_code = None
-    job.announce(
-        Event.TYPE_JOB_ENDED if job.state in ENDED else Event.TYPE_JOB_CHANGED, f"It is now {job.state}."
-    )
-
-
-def _place(worker: WorkerRecord) -> str:
-    return ", ".join(worker.device_ids) or f"CPUs on {worker.node}"

@@ -30,6 +30,8 @@ async def _relay_some(database: Database, bus: Bus, cluster_id: str) -> None:
         for event, traceparent in waiting:
             with tracing.continued_span("job-manager", f"publish {type_name(event)}", traceparent):
                 await bus.publish(event, f"{cluster_id}-{event.id}")
+            about = {"job": event.job_id, "traceparent": traceparent}
+            log.info("%s%s", f"Job {event.job_id}: " if event.job_id else "", event.message, extra=about)
             published.append(event.id)
     finally:
         if published:

@@ -1,29 +1,50 @@
 """Checks a plan against the present. It was made from a snapshot, so parts of it may no longer hold."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from elastrain import job_spec, tracing
-from elastrain.v1.scheduling_service_pb2 import JobChange
+from elastrain.v1.cluster_pb2 import Device
+from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
 from elastrain_job_manager import lifecycle
-from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerState
+from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.stopping import warn
+
+_ROUNDING = 1e-6
 
 
 class Bookings:
     """What jobs hold, including workers that are still on their way out."""
 
     def __init__(self, jobs: Iterable[JobRecord]) -> None:
-        self.devices: set[str] = set()
+        self.holders: defaultdict[str, list[WorkerRecord]] = defaultdict(list)
         self.cpus: Counter[str] = Counter()
-        self.devices_of_user: Counter[str] = Counter()
+        self.memory_bytes: Counter[str] = Counter()
+        self.devices_of_user: defaultdict[str, float] = defaultdict(float)
         for job in jobs:
-            for worker in job.workers:
-                self.add(job, worker.node, worker.device_ids)
+            for worker in job.everyone:
+                self.add(job, worker)
 
-    def add(self, job: JobRecord, node: str, device_ids: Iterable[str]) -> None:
-        self.devices.update(device_ids)
-        self.cpus[node] += job.spec.threads
-        self.devices_of_user[job.user] += job.spec.gpus
+    def add(self, job: JobRecord, worker: WorkerRecord) -> None:
+        if worker.is_data_worker:
+            self.cpus[worker.node] += 1
+            return
+        for device_id in worker.device_ids:
+            self.holders[device_id].append(worker)
+        self.cpus[worker.node] += job_spec.cpus_of_worker(job.spec)
+        self.memory_bytes[worker.node] += job.spec.memory_bytes
+        if not job.pinned_node:  # a leased VM is paid for, and is nobody's share
+            self.devices_of_user[job.user] += worker.devices_held
+
+    def has_room(self, device: Device, placement: Placement) -> bool:
+        holders = self.holders.get(device.id, [])
+        if device.lost or not placement.shared:
+            return not (device.lost or holders)
+        granted = sum(holder.grant_bytes for holder in holders) + placement.grant_bytes
+        is_within = (
+            placement.grant_bytes > 0 and granted <= device.memory_bytes - device.reserved_memory_bytes
+        )
+        return is_within and all(holder.shared for holder in holders)
 
 
 def apply_change(
@@ -35,34 +56,58 @@ def apply_change(
     traceparent: str,
     now: float,
 ) -> bool:
-    """Apply the whole change and return True, or apply none of it."""
-    low, high = lifecycle.usable_range(job)
-    if change.etag != str(job.version) or not high or (change.start and change.stop_worker_ids):
+    """Apply the change and return True, or apply none of it. Data workers that no longer fit are left out."""
+    kinds = [bool(change.start), bool(change.stop_worker_ids), bool(change.regrants)]
+    if change.etag != str(job.version) or not lifecycle.usable_range(job)[1] or sum(kinds) > 1:
         return False
-    if change.start:
-        types = _device_types_if_free(job, change, nodes, bookings)
-        staying = sum(worker.state != WorkerState.STOPPING for worker in job.workers)
-        held = bookings.devices_of_user[job.user] + len(change.start) * job.spec.gpus
-        if (
-            types is None
-            or job.next_state is not None
-            or (job.workers and not job_spec.is_live(job.spec))
-            or staying + len(change.start) > high
-            or (not job.workers and len(change.start) < low)
-            or (owner.quota is not None and job.spec.gpus and held > owner.quota)
-            or (job.spec.exact and len(types | {job.device_type} - {""}) > 1)
-        ):
-            return False
-        if job.spec.exact and types:
-            job.device_type = types.pop()
-        for placement in change.start:
-            bookings.add(job, placement.node, placement.device_ids)
-        # Another job's end may have woken the expander, but a worker belongs in its own job's trace.
-        parent = traceparent if tracing.same_trace(traceparent, job.traceparent) else job.traceparent
-        lifecycle.add_workers(job, change.start, parent, now)
+    if any(kinds) and any(worker.successor for worker in job.workers):
+        return False
+    # Another job's end may have woken the expander, but a worker belongs in its own job's trace.
+    parent = traceparent if tracing.same_trace(traceparent, job.traceparent) else job.traceparent
+    if change.start and not _start(job, change, owner, nodes, bookings, parent, now):
+        return False
+    if change.regrants and not _regrant(job, change, nodes, now):
+        return False
     job.reason, job.queue_place = change.reason or job.reason, change.queue_place
     if change.stop_worker_ids:
         lifecycle.stop_workers(job, change.stop_worker_ids, job.reason, now)
+    _change_data_workers(job, change, nodes, bookings, parent, now)
+    return True
+
+
+def _start(
+    job: JobRecord,
+    change: JobChange,
+    owner: UserRecord,
+    nodes: Mapping[str, NodeRecord],
+    bookings: Bookings,
+    traceparent: str,
+    now: float,
+) -> bool:
+    def share_of(placement: Placement) -> float:
+        node = nodes[placement.node]
+        return _share(placement.grant_bytes, node, placement.device_ids) if placement.shared else 1.0
+
+    low, high = lifecycle.usable_range(job)
+    types = _device_types_if_free(job, change, nodes, bookings)
+    if types is None:
+        return False
+    held = bookings.devices_of_user[job.user] + job.spec.gpus * sum(map(share_of, change.start))
+    is_over_quota = owner.quota is not None and job.spec.gpus and held > owner.quota + _ROUNDING
+    if (
+        job.next_state is not None
+        or (job.workers and not job_spec.is_live(job.spec))
+        or _staying(job.workers) + len(change.start) > high
+        or (not job.workers and len(change.start) < low)
+        or (is_over_quota and not job.pinned_node)
+        or (job.spec.exact and len(types | {job.device_type} - {""}) > 1)
+    ):
+        return False
+    if job.spec.exact and types:
+        job.device_type = types.pop()
+    lifecycle.add_workers(job, change.start, traceparent, now, share_of)
+    for worker in job.workers[-len(change.start) :]:
+        bookings.add(job, worker)
     return True
 
 
@@ -70,19 +115,72 @@ def _device_types_if_free(
     job: JobRecord, change: JobChange, nodes: Mapping[str, NodeRecord], bookings: Bookings
 ) -> set[str] | None:
     types: set[str] = set()
-    taken: set[str] = set()
-    cpus: Counter[str] = Counter()
+    taken = {device_id for worker in job.workers for device_id in worker.device_ids}
+    added: Counter[str] = Counter()
     for placement in change.start:
         node = nodes.get(placement.node)
-        if node is None or not node.online or node.draining or len(placement.device_ids) != job.spec.gpus:
+        if node is None or not _is_open_to(job, node) or len(placement.device_ids) != job.spec.gpus:
             return None
-        cpus[node.name] += job.spec.threads
-        if bookings.cpus[node.name] + cpus[node.name] > node.cpus:
+        added[node.name] += 1
+        cpus = bookings.cpus[node.name] + added[node.name] * job_spec.cpus_of_worker(job.spec)
+        memory = bookings.memory_bytes[node.name] + added[node.name] * job.spec.memory_bytes
+        if cpus > node.cpus or (job.spec.memory_bytes and 0 < node.memory_bytes < memory):
             return None
-        type_of = {device.id: device.type for device in node.devices}
+        devices = {device.id: device for device in node.devices}
         for device_id in placement.device_ids:
-            if device_id not in type_of or device_id in taken or device_id in bookings.devices:
+            if (
+                device_id not in devices
+                or device_id in taken
+                or not bookings.has_room(devices[device_id], placement)
+            ):
                 return None
             taken.add(device_id)
-            types.add(type_of[device_id])
+            types.add(devices[device_id].type)
     return types
+
+
+def _regrant(job: JobRecord, change: JobChange, nodes: Mapping[str, NodeRecord], now: float) -> bool:
+    staying = {worker.id: worker for worker in job.workers if worker.state != WorkerState.STOPPING}
+    if job.next_state or not (job_spec.is_live(job.spec) and lifecycle.can_be_suspended(job)):
+        return False
+    for each in change.regrants:
+        if each.worker_id not in staying or not 0 < each.grant_bytes < staying[each.worker_id].grant_bytes:
+            return False
+    for each in change.regrants:
+        worker = staying[each.worker_id]
+        lifecycle.regrant(
+            job, worker, each, _share(each.grant_bytes, nodes[worker.node], worker.device_ids), now
+        )
+    return True
+
+
+def _change_data_workers(
+    job: JobRecord,
+    change: JobChange,
+    nodes: Mapping[str, NodeRecord],
+    bookings: Bookings,
+    traceparent: str,
+    now: float,
+) -> None:
+    for worker in job.data_workers:
+        if worker.id in change.stop_data_worker_ids:
+            warn(job, worker, now)
+    for node in filter(None, map(nodes.get, change.start_data_workers)):
+        is_wanted = _staying(job.data_workers) < lifecycle.data_worker_range(job)[1]
+        if is_wanted and _is_open_to(job, node) and bookings.cpus[node.name] < node.cpus:
+            lifecycle.add_data_worker(job, node.name, traceparent, now)
+            bookings.add(job, job.data_workers[-1])
+
+
+def _is_open_to(job: JobRecord, node: NodeRecord) -> bool:
+    is_allowed = node.name == job.pinned_node if job.pinned_node else not node.leased
+    return is_allowed and node.online and not node.draining
+
+
+def _share(grant_bytes: int, node: NodeRecord, device_ids: Iterable[str]) -> float:
+    sizes = [device.memory_bytes for device in node.devices if device.id in device_ids]
+    return grant_bytes / min(sizes) if sizes and all(sizes) else 1.0
+
+
+def _staying(workers: Iterable[WorkerRecord]) -> int:
+    return sum(worker.state != WorkerState.STOPPING for worker in workers)

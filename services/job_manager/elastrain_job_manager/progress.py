@@ -1,9 +1,11 @@
 """What a chief's report changes in its job's record."""
 
+from elastrain.units import count_of
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
 from elastrain_job_manager import lifecycle
 from elastrain_job_manager.records import JobRecord, WorkerState
+from elastrain_job_manager.stopping import warn
 
 MAX_METRICS = 100
 
@@ -13,6 +15,7 @@ _JOINING = (WorkerState.WARMING_UP, WorkerState.READY, WorkerState.RUNNING)
 def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> None:
     if report.fit_index != job.fit_index:
         job.worker_limit, job.worker_limit_reason = None, ""
+        job.input, job.no_data_workers_reason = None, ""
     if (True, report.resumable, report.fit_index) != (job.reached_fit, job.resumable, job.fit_index):
         job.announce(Event.TYPE_JOB_CHANGED, f"It reached fit call {report.fit_index + 1}.")
     job.reached_fit, job.resumable, job.fit_index = True, report.resumable, report.fit_index
@@ -20,6 +23,9 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
     job.fit_returned = report.fit_returned
     job.step, job.last_step = report.step, report.last_step
     job.metrics = {name: repr(value) for name, value in sorted(report.metrics.items())[:MAX_METRICS]}
+    job.peak_bytes = max(report.peak_memory_bytes, 0) or job.peak_bytes
+    if report.HasField("input"):
+        _note_input(job, report)
     if report.single_worker_reason:
         lifecycle.stop_growing(job, 1, report.single_worker_reason)
 
@@ -32,10 +38,29 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
         if worker.is_chief:
             continue
         if worker.id in report.silent_ids:
-            lifecycle.warn(job, worker, now)
+            warn(job, worker, now)
         elif worker.state == WorkerState.RESERVED and not report.single_worker_reason:
             worker.state = WorkerState.STARTING
         elif worker.state in _JOINING and worker.id in report.member_ids:
             worker.state = WorkerState.RUNNING
         elif worker.state in _JOINING:
             worker.state = WorkerState.READY if worker.id in report.ready_ids else WorkerState.WARMING_UP
+    for worker in job.data_workers:
+        if worker.id in report.silent_ids:
+            warn(job, worker, now)
+
+
+def _note_input(job: JobRecord, report: ReportProgressRequest) -> None:
+    wanted_before, waiting = lifecycle.data_worker_range(job)[1], report.input.wait_fraction
+    job.input = {
+        "cut": report.input.cut[:1000].replace("\0", ""),
+        "can_use_data_workers": report.input.can_use_data_workers,
+        "wait_fraction": round(min(waiting, 1.0), 3) if waiting > 0 else 0.0,
+        "wanted_data_workers": report.input.wanted_data_workers,
+    }
+    if (wanted := lifecycle.data_worker_range(job)[1]) != wanted_before:
+        job.announce(
+            Event.TYPE_JOB_CHANGED,
+            f"It waits for input {job.input['wait_fraction']:.0%} of the time, and asks for "
+            f"{count_of(wanted, 'data worker')}.",
+        )

@@ -94,6 +94,8 @@ class JobRecord:
     """Since its last checkpoint."""
     pinned_node: str = ""
     sweep_id: str = ""
+    files_can_expire: bool = True
+    """False for jobs from before there was a rule."""
     files_expired: bool = False
 
     # Device memory.
@@ -139,6 +141,14 @@ class JobRecord:
     data_workers: list[WorkerRecord] = field(default_factory=list)
     ended_workers: list[WorkerRecord] = field(default_factory=list)
     events: list[tuple["Event.Type.ValueType", str]] = field(default_factory=list)
+
+    @property
+    def display_name(self) -> str:
+        return self.spec.display_name
+
+    @property
+    def follows_others(self) -> bool:
+        return bool(self.spec.after)
 
     @property
     def chief(self) -> WorkerRecord | None:

@@ -1,11 +1,14 @@
 """The job manager, put together."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from elastrain import tls
 from elastrain.bus import Bus, NatsBus, in_background
 from elastrain.cluster_tokens import ensure_tokens, kept_secret
+from elastrain.errors import ElastrainError
 from elastrain.folder_lock import locked
 from elastrain.rpc.server import serving
 from elastrain.rpc.wire import join_address, split_address
@@ -19,6 +22,7 @@ from elastrain.v1 import (
     scheduling_service_pb2,
     worker_service_pb2,
 )
+from elastrain_job_manager import webhook
 from elastrain_job_manager.access import Access
 from elastrain_job_manager.api.blobs import BlobApi
 from elastrain_job_manager.api.cluster import ClusterApi
@@ -29,46 +33,81 @@ from elastrain_job_manager.api.nodes import NodeApi
 from elastrain_job_manager.api.scheduling import SchedulingApi
 from elastrain_job_manager.api.workers import WorkerApi
 from elastrain_job_manager.dashboard.server import serving_dashboard
+from elastrain_job_manager.expiry import Expiry
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
+from elastrain_job_manager.limits import CallRate, Storage
 from elastrain_job_manager.outbox import relay_events
-from elastrain_job_manager.store.database import Database, open_engine
+from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.settings import Settings
+from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 from elastrain_job_manager.upkeep import Liveness, keep_up
 
+_DASHBOARD_OFFSET = 4
+
 
 @asynccontextmanager
-async def running(folder: Path, listen: str, bus: Bus, node_timeout_seconds: float) -> AsyncIterator[str]:
+async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> AsyncIterator[str]:
     """Yields the address at which it answers."""
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(folder, "job manager"))
-        database = Database(open_engine(folder / "elastrain.db"))
+        database = Database(settings.database_url or folder / "elastrain.db")
         stack.push_async_callback(database.close)
-        blobs, logs = BlobStore(folder / "blobs"), LogStore(folder / "logs")
-        access = Access(database, ensure_tokens(folder), kept_secret(folder / "signing-key"))
+        blobs, logs = BlobStore(folder / "blobs"), LogStore(folder / "logs", settings.log_limit_bytes)
+        signing_key, rate = kept_secret(folder / "signing-key"), CallRate(settings.calls_per_second)
+        access = Access(database, ensure_tokens(folder), signing_key, rate)
         online = [node.name for node in await database.read(Transaction.nodes) if node.online]
-        liveness = Liveness(online, node_timeout_seconds)
-        cluster_api = ClusterApi(database, access, uses_nats=isinstance(bus, NatsBus))
+        liveness, samples = Liveness(online, settings.node_timeout_seconds), Samples()
+        storage = Storage(database, blobs, logs, settings.storage_per_user_bytes)
+        cluster_api = ClusterApi(database, access, samples, uses_nats=isinstance(bus, NatsBus))
+        scheduling_api = SchedulingApi(database, samples)
         await cluster_api.ensure_first_admin()
-
         apis = {
-            job_service_pb2: JobApi(database, blobs, logs),
+            job_service_pb2: JobApi(database, blobs, logs, storage, settings.jobs_per_user),
             cluster_service_pb2: cluster_api,
-            blob_service_pb2: BlobApi(database, blobs),
-            node_service_pb2: NodeApi(database, access, blobs, logs, liveness),
+            blob_service_pb2: BlobApi(database, blobs, storage),
+            node_service_pb2: NodeApi(database, access, blobs, logs, liveness, samples, bus),
             worker_service_pb2: WorkerApi(database, blobs),
-            scheduling_service_pb2: SchedulingApi(database),
+            scheduling_service_pb2: scheduling_api,
             lease_service_pb2: LeaseApi(database, access, blobs),
             history_service_pb2: HistoryApi(database),
         }
-        await stack.enter_async_context(
-            in_background(relay_events(database, bus, access.cluster_id), keep_up(database, liveness))
-        )
+
+        loops = [
+            relay_events(database, bus, access.cluster_id),
+            keep_up(database, liveness, samples, settings.idle_seconds),
+            Expiry(database, blobs, logs).run(settings.keep_files_seconds),
+        ]
+        if settings.webhook_url:
+            await webhook.mark_start(database, folder / "webhook-cursor")
+            loops.append(webhook.call_webhook(database, settings.webhook_url, folder / "webhook-cursor"))
+        await stack.enter_async_context(in_background(*loops))
+
+        calls: Counter[tuple[str, str]] = Counter()
 
         async def metrics(token: str) -> bytes:
-            return b""
+            from elastrain_job_manager.metrics import exposition
 
-        cluster_api.dashboard_port = await stack.enter_async_context(
-            serving_dashboard(join_address(split_address(listen)[0], 0), apis, access.guard, None, metrics)
-        )
-        yield await stack.enter_async_context(serving("job-manager", listen, apis, access.guard))
+            await access.guard("Metrics", token)
+            asked_at, counts = scheduling_api.asked_at, dict(calls)
+            return await database.read(lambda tx: exposition(tx, samples, folder, asked_at, counts))
+
+        host, port = split_address(listen)
+        https = identity.for_https() if (identity := tls.identity()) else None
+        *preferred, last_resort = _dashboard_ports(port, settings.dashboard_port)
+        for candidate in (*preferred, last_resort):
+            dashboard = serving_dashboard(join_address(host, candidate), apis, access.guard, https, metrics)
+            try:
+                cluster_api.dashboard_port = await stack.enter_async_context(dashboard)
+                break
+            except (OSError, ElastrainError):
+                if candidate == last_resort:
+                    raise
+        yield await stack.enter_async_context(serving("job-manager", listen, apis, access.guard, calls))
+
+
+def _dashboard_ports(api_port: int, asked: int | None) -> list[int]:
+    if asked is not None:
+        return [asked]
+    return [api_port + _DASHBOARD_OFFSET, 0] if 0 < api_port < 65536 - _DASHBOARD_OFFSET else [0]

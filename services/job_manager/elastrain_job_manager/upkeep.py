@@ -1,18 +1,20 @@
-"""What the passing of time changes: silent nodes, recent use, time limits, and jobs that follow others."""
+"""What time changes: silent nodes, recent use, time limits, idle jobs and jobs that follow others."""
 
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from elastrain import recent_use
+from elastrain.errors import ElastrainError
 from elastrain.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
-from elastrain_job_manager import lifecycle
-from elastrain_job_manager.records import JobRecord, WorkerRecord
+from elastrain_job_manager import exits, lifecycle
+from elastrain_job_manager.records import JobRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -40,6 +42,9 @@ class Liveness:
         """The job manager itself stood still for this long, as when a laptop sleeps."""
         self._heard = {node: heard + seconds for node, heard in self._heard.items()}
 
+    def excuse_all(self) -> None:
+        self._heard = dict.fromkeys(self._heard, time.monotonic())
+
     def give_up_on_silent_nodes(self) -> list[str]:
         silent = [
             node for node, heard in self._heard.items() if time.monotonic() - heard > self.timeout_seconds
@@ -54,47 +59,80 @@ def lose_workers(
 ) -> None:
     for job in tx.jobs_on(node):
         with tx.changing(job):
-            for worker in list(job.workers):
+            for worker in job.everyone:
                 # Losing a chief can release the job's reserved workers, so look again each time.
-                if worker in job.workers and worker.node == node and is_lost(worker):
-                    lifecycle.worker_ended(job, worker, WorkerExit(lost=True), "", tx.now)
+                if worker in job.everyone and worker.node == node and is_lost(worker):
+                    exits.worker_ended(job, worker, WorkerExit(lost=True), "", tx.now)
 
 
-async def keep_up(database: Database, liveness: Liveness) -> None:
+async def keep_up(database: Database, liveness: Liveness, samples: Samples, idle_seconds: float) -> None:
     while True:
         began = time.monotonic()
         await asyncio.sleep(_ROUND_SECONDS)
         liveness.excuse(time.monotonic() - began - _ROUND_SECONDS)
         silent = liveness.give_up_on_silent_nodes()
+
+        def one_round(tx: Transaction, silent: list[str] = silent) -> None:
+            _give_up_nodes(tx, silent, liveness.timeout_seconds)
+            _tend_jobs(tx, samples, idle_seconds)
+
         try:
-            await database.write(lambda tx, silent=silent: _round(tx, silent, liveness.timeout_seconds))  # type: ignore[misc]
-        except Exception:
-            log.exception("Upkeep failed")
+            await database.write(one_round)
+        except Exception as error:
+            log.error("Upkeep failed: %s", error, exc_info=not isinstance(error, ElastrainError))
+            liveness.excuse_all()  # nodes cannot be heard while the database is away
             for node in silent:
                 liveness.heard_from(node)  # so that it falls silent again, and is not left online for good
 
 
-def _round(tx: Transaction, silent_nodes: list[str], timeout_seconds: float) -> None:
-    for node in filter(None, map(tx.node, silent_nodes)):
+def _give_up_nodes(tx: Transaction, silent_nodes: list[str], timeout_seconds: float) -> None:
+    for node in [node for node in map(tx.node, silent_nodes) if node and node.online]:
         tx.save_node(replace(node, online=False))
         tx.add_event(
             Event.TYPE_NODE_LOST, f"{node.name} has been silent for {format_duration(timeout_seconds)}."
         )
         lose_workers(tx, node.name)
-    scheduled = tx.scheduled_jobs()
-    _sample_use(tx, scheduled)
-    jobs = [job for job in scheduled if job.spec.after or job.spec.HasField("time_limit")]
-    states = tx.states_of(job_id for job in jobs for job_id in job.spec.after)
-    for job in jobs:
+
+
+def _tend_jobs(tx: Transaction, samples: Samples, idle_seconds: float) -> None:
+    holding = tx.holding_jobs()
+    _sample_use(tx, holding)
+    for job in holding:
+        idle_for = _idle_for(job, samples)
+        flag_changes = idle_for is not None and (idle_for >= idle_seconds) == (job.idle_since is None)
+        if flag_changes or job.spec.HasField("time_limit"):
+            with tx.changing(job):
+                if flag_changes:
+                    _turn_idle_flag(job, idle_for or 0.0, tx.now)
+                lifecycle.enforce_time_limit(job, tx.now)
+    followers = tx.queued_followers()
+    states = tx.states_of(job_id for job in followers for job_id in job.spec.after)
+    for job in followers:
         with tx.changing(job):
-            lifecycle.enforce_time_limit(job, tx.now)
             lifecycle.follow_earlier_jobs(job, states, tx.now)
 
 
+def _idle_for(job: JobRecord, samples: Samples) -> float | None:
+    """Since any of its devices was last used. None while that is not known."""
+    running = [worker for worker in job.workers if worker.state == WorkerState.RUNNING]
+    seen = [samples.of_worker(worker.id, device_id) for worker in running for device_id in worker.device_ids]
+    return min(each.idle_seconds for each in seen if each) if seen and all(seen) else None
+
+
+def _turn_idle_flag(job: JobRecord, idle_for: float, now: float) -> None:
+    if job.idle_since is None:
+        job.idle_since = now - idle_for
+        job.announce(Event.TYPE_JOB_IDLE, f"It has not used its devices for {format_duration(idle_for)}.")
+    else:
+        job.idle_since = None
+        job.announce(Event.TYPE_JOB_CHANGED, "It uses its devices again.")
+
+
 def _sample_use(tx: Transaction, jobs: list[JobRecord]) -> None:
-    held: Counter[str] = Counter()
+    held: defaultdict[str, float] = defaultdict(float)
     for job in jobs:
-        held[job.user] += len(job.workers) * job.spec.gpus
+        if not job.pinned_node:
+            held[job.user] += sum(worker.devices_held for worker in job.workers)
     for user in tx.users():
         seconds = tx.now - user.recent_at
         # An idle user is written seldom, so a long gap was idle but for its end.

@@ -2,13 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 
-from elastrain.v1.cluster_pb2 import Grant, Node, User
-from elastrain.v1.job_pb2 import Job, Worker
+from elastrain.v1.cluster_pb2 import Node, User
+from elastrain.v1.job_pb2 import Input, Job, Worker
+from elastrain.v1.job_service_pb2 import Sweep
 from elastrain_job_manager import pace
+from elastrain_job_manager.exits import last_line
 from elastrain_job_manager.plans import Bookings
-from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerState
+from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.samples import Samples
 
-_PRIVATE_SPEC_FIELDS = ("shell_command", "argv", "env", "workdir_digest", "requirements", "seed")
+_PRIVATE_SPEC_FIELDS = (
+    "shell_command",
+    "argv",
+    "env",
+    "workdir_digest",
+    "requirements",
+    "seed",
+    "secrets",
+    "parameters",
+)
 
 
 def public_job(record: JobRecord) -> Job:
@@ -25,20 +37,21 @@ def public_job(record: JobRecord) -> Job:
         last_step=record.last_step,
         etag=str(record.version),
         queue_place=record.queue_place,
+        sweep_id=record.sweep_id,
+        step_seconds=record.speeds[-1]["step_seconds"] if record.speeds else 0.0,
+        files_expired=record.files_expired,
     )
     for name in _PRIVATE_SPEC_FIELDS:
         job.spec.ClearField(name)  # type: ignore[arg-type]
     by_rank = sorted(record.workers, key=lambda each: (each.rank, each.state != WorkerState.RUNNING, each.id))
-    for rank, worker in enumerate(by_rank):
-        job.workers.add(
-            id=worker.id,
-            rank=rank,
-            state=Worker.State.Value(f"STATE_{worker.state.upper()}"),
-            node=worker.node,
-            device_ids=worker.device_ids,
-            pid=worker.pid,
-            grant_bytes=worker.grant_bytes,
-        )
+    job.workers.extend(_worker(worker, rank) for rank, worker in enumerate(by_rank))
+    job.data_workers.extend(_worker(worker, rank) for rank, worker in enumerate(record.data_workers))
+    if record.input:
+        job.input.CopyFrom(Input(**record.input))
+        job.input.ClearField("cut")
+    if record.peak_bytes or record.ran_out_at_bytes:
+        job.memory_use.peak_bytes = record.peak_bytes
+        job.memory_use.ran_out_at_bytes = record.ran_out_at_bytes
     for resize in record.resizes:
         shown = job.resizes.add(
             from_workers=resize["from_workers"], to_workers=resize["to_workers"], step=resize["step"]
@@ -48,6 +61,7 @@ def public_job(record: JobRecord) -> Job:
         (job.create_time, record.created_at),
         (job.start_time, record.started_at),
         (job.end_time, record.ended_at),
+        (job.idle_time, record.idle_since),
         (job.expected_end_time, pace.expected_end(record)),
     ]:
         if seconds is not None:
@@ -55,10 +69,27 @@ def public_job(record: JobRecord) -> Job:
     return job
 
 
+def _worker(record: WorkerRecord, rank: int) -> Worker:
+    return Worker(
+        id=record.id,
+        rank=rank,
+        state=Worker.State.Value(f"STATE_{record.state.upper()}"),
+        node=record.node,
+        device_ids=record.device_ids,
+        pid=record.pid,
+        grant_bytes=record.grant_bytes,
+        cap_bytes=record.cap_bytes,
+        shared=record.shared,
+    )
+
+
 def owners_job(record: JobRecord) -> Job:
     """With the parts that tell of the job's code, environment or results."""
     job = public_job(record)
     job.spec.CopyFrom(record.spec)
+    job.spec.secrets.update(dict.fromkeys(record.spec.secrets, ""))
+    if record.input:
+        job.input.cut = f"{record.input['cut']} {record.no_data_workers_reason}".strip()
     job.metrics.update({name: float(value) for name, value in record.metrics.items()})
     job.weights_sha256 = record.weights_sha256
     job.error_output = record.error_output
@@ -73,12 +104,15 @@ def owners_job(record: JobRecord) -> Job:
     return job
 
 
-def last_line(output: str) -> str:
-    return output.strip().splitlines()[-1].strip()
+def sweep(jobs: Sequence[JobRecord]) -> Sweep:
+    sweep_id = jobs[0].sweep_id
+    return Sweep(name=f"sweeps/{sweep_id}", id=sweep_id, job_ids=[str(job.id) for job in jobs])
 
 
-def nodes_with_grants(records: Iterable[NodeRecord], jobs: Sequence[JobRecord]) -> list[Node]:
-    cpus = Bookings(jobs).cpus
+def nodes_with_grants(
+    records: Iterable[NodeRecord], jobs: Sequence[JobRecord], samples: Samples
+) -> list[Node]:
+    bookings = Bookings(jobs)
     nodes = [
         Node(
             name=f"nodes/{record.name}",
@@ -87,23 +121,38 @@ def nodes_with_grants(records: Iterable[NodeRecord], jobs: Sequence[JobRecord]) 
             cpus=record.cpus,
             devices=record.devices,
             online=record.online,
-            booked_cpus=cpus[record.name],
+            booked_cpus=bookings.cpus[record.name],
+            memory_bytes=record.memory_bytes,
+            booked_memory_bytes=bookings.memory_bytes[record.name],
+            leased=record.leased,
             cores=record.cores,
             draining=record.draining,
         )
         for record in records
+        if record.online or not (record.leased and record.draining)  # or else it has been released
     ]
     devices = {device.id: device for node in nodes for device in node.devices}
+    for device in (device for node in nodes if node.online for device in node.devices):
+        if sample := samples.of_device(device.id):
+            device.sample.CopyFrom(sample)
     for job in jobs:
         for worker in job.workers:
             for device_id in devices.keys() & worker.device_ids:
-                grant = Grant(job_id=str(job.id), user=job.user, memory_bytes=worker.grant_bytes)
-                devices[device_id].grants.append(grant)
+                use = samples.of_worker(worker.id, device_id)
+                devices[device_id].grants.add(
+                    job_id=str(job.id),
+                    user=job.user,
+                    memory_bytes=worker.grant_bytes,
+                    worker_id=worker.id,
+                    shared=worker.shared,
+                    used_bytes=use.used_bytes if use and use.HasField("used_bytes") else None,
+                    idle=job.idle_since is not None,
+                )
     return nodes
 
 
 def user(record: UserRecord) -> User:
-    return User(
+    shown = User(
         name=f"users/{record.name}",
         id=record.name,
         admin=record.admin,
@@ -112,3 +161,6 @@ def user(record: UserRecord) -> User:
         revoked=record.token_hash is None,
         recent_devices=record.recent_devices,
     )
+    if record.expires_at is not None:
+        shown.expire_time.FromMilliseconds(round(record.expires_at * 1000))
+    return shown

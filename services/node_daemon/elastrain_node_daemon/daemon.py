@@ -3,11 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastrain import tls
 from elastrain.cluster_tokens import kept_secret
 from elastrain.errors import AuthenticationError, ElastrainError
 from elastrain.home import private_folder
@@ -15,9 +16,14 @@ from elastrain.rpc.connection import Connection
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
+from elastrain_node_daemon.accounts import Accounts
+from elastrain_node_daemon.meters import nvml_for
+from elastrain_node_daemon.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.worker import NodeContext, Worker
 
 log = logging.getLogger(__name__)
+
+_REPEAT_SAMPLES_SECONDS = 10.0  # a restarted job manager has none
 
 
 @dataclass(frozen=True)
@@ -27,18 +33,28 @@ class DaemonSettings:
     join_token: str
     node: Node
     grace_seconds: float
+    accounts: Accounts | None = None
 
 
 class Daemon:
     def __init__(self, settings: DaemonSettings) -> None:
         self._settings = settings
         self._folder = private_folder(settings.folder / "workers").resolve()
-        self._connection = Connection(settings.job_manager, "")
+        self._connection = Connection(settings.job_manager, "", tls.authority_for(settings.join_token))
         self._context = NodeContext(
-            self._connection, settings.node.host, settings.grace_seconds, threading.Event()
+            self._connection,
+            settings.node.host,
+            settings.grace_seconds,
+            threading.Event(),
+            self._folder.parent / "packages",
+            settings.accounts,
+            self._has_lost_any,
         )
         self._cluster_id = ""
         self._workers: dict[str, Worker] = {}
+        self._watchdog = Watchdog(
+            settings.node.devices, lambda: [each.watched for each in list(self._workers.values())]
+        )
         self._accepting = True
         self._changing_workers = threading.Lock()
 
@@ -47,6 +63,8 @@ class Daemon:
         request = pb.RegisterNodeRequest(
             node=settings.node, instance_id=kept_secret(settings.folder / "instance")
         )
+        with nvml_for(settings.node.devices):  # so that not even the first job lands on a stranger's memory
+            request.samples.extend(self._watchdog.look() if not any(self._folder.iterdir()) else [])
         with closing(Connection(settings.job_manager, settings.join_token)) as joining:
             reply = NodeServiceStub(joining.channel).RegisterNode(request)
         self._connection.token, self._cluster_id = reply.token, reply.cluster_id
@@ -69,6 +87,23 @@ class Daemon:
                 etag, last_error = "", str(error)
             if not etag:
                 self._context.detaching.wait(0.3)
+
+    def watch_devices(self) -> None:
+        self._watchdog.run(self._context.detaching)
+
+    def report_samples(self) -> None:
+        """Apart from the watchdog, which must not wait for the job manager."""
+        stub, sent, sent_at = NodeServiceStub(self._connection.channel), pb.ReportSamplesRequest(), 0.0
+        while self._settings.node.devices and not self._context.detaching.is_set():
+            request = pb.ReportSamplesRequest(samples=self._watchdog.latest)
+            if request != sent or time.monotonic() - sent_at > _REPEAT_SAMPLES_SECONDS:
+                with suppress(ElastrainError, ValueError):
+                    stub.ReportSamples(request)
+                    sent, sent_at = request, time.monotonic()
+            self._context.detaching.wait(SAMPLE_SECONDS)
+
+    def _has_lost_any(self, device_ids: Collection[str]) -> bool:
+        return any(sample.lost and sample.device_id in device_ids for sample in self._watchdog.look())
 
     def _reconcile(self, assignments: Sequence[pb.Assignment]) -> bool:
         """False if some assignments have to wait, because stale workers may still hold their devices."""

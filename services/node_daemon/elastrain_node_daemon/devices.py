@@ -49,29 +49,29 @@ def find_gpus(node: str, mask: str | None) -> Inventory:
         inventory.remarks.append(f'No GPU is used: NVML says "{error}".')
         return inventory
     try:
-        for index in range(_known(pynvml.nvmlDeviceGetCount) or 0):
-            handle = _known(pynvml.nvmlDeviceGetHandleByIndex, index)
-            uuid = _known(pynvml.nvmlDeviceGetUUID, handle) if handle else None
+        for index in range(known(pynvml.nvmlDeviceGetCount) or 0):
+            handle = known(pynvml.nvmlDeviceGetHandleByIndex, index)
+            uuid = known(pynvml.nvmlDeviceGetUUID, handle) if handle else None
             if uuid is None:
                 inventory.remarks.append(f"GPU {index} is left out: NVML does not give its UUID.")
             elif mask is not None and not _is_visible(index, uuid, mask.split(",")):
                 continue
-            elif (_known(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            elif (known(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
                 inventory.remarks.append(
                     f"GPU {index} is left out: it is in MIG mode, which is not supported."
                 )
             else:
                 inventory.devices.append(_describe(f"{node}/gpu{index}", uuid, handle))
     finally:
-        _known(pynvml.nvmlShutdown)
+        known(pynvml.nvmlShutdown)
     return inventory
 
 
 def _describe(device_id: str, uuid: str, handle: Any) -> Device:
-    device = Device(id=device_id, uuid=uuid, type=_known(pynvml.nvmlDeviceGetName, handle) or "unknown GPU")
-    if memory := _known(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+    device = Device(id=device_id, uuid=uuid, type=known(pynvml.nvmlDeviceGetName, handle) or "unknown GPU")
+    if memory := known(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         device.memory_bytes, device.reserved_memory_bytes = memory.total, memory.reserved
-    elif memory := _known(pynvml.nvmlDeviceGetMemoryInfo, handle):
+    elif memory := known(pynvml.nvmlDeviceGetMemoryInfo, handle):
         device.memory_bytes = memory.total
     return device
 
@@ -86,7 +86,7 @@ def _is_visible(index: int, uuid: str, mask: Sequence[str]) -> bool:
     return False
 
 
-def _known(call: Callable[..., T], *arguments: Any) -> T | None:
+def known(call: Callable[..., T], *arguments: Any) -> T | None:
     try:
         return call(*arguments)
     except pynvml.NVMLError:

@@ -21,17 +21,23 @@ def command_of(assignment: Assignment) -> list[str]:
 
 
 def environment_of(
-    assignment: Assignment, inherited: Mapping[str, str], folders: JobFolders, settings: WorkerSettings
+    assignment: Assignment,
+    inherited: Mapping[str, str],
+    folders: JobFolders,
+    settings: WorkerSettings,
+    packages: Path | None = None,
 ) -> dict[str, str]:
     """The daemon's variables less its tokens, then defaults, then the job's own, then the fixed ones."""
     spec = assignment.spec
     env = {k: v for k, v in inherited.items() if not k.startswith("ELASTRAIN_") and k not in _NOT_INHERITED}
     env["PATH"] = _prepend(str(Path(sys.executable).parent), env.get("PATH", os.defpath))
+    if packages:
+        env |= {"PATH": _prepend(str(packages / "bin"), env["PATH"]), "VIRTUAL_ENV": str(packages)}
     env["PYTHONUNBUFFERED"] = "1"
     env |= dict.fromkeys(_THREAD_VARIABLES, str(spec.threads))
     if job_spec.is_live(spec):
         env["PYTHONHASHSEED"] = str(spec.seed)
-    env |= spec.env
+    env |= {**spec.env, **spec.secrets}
     env |= {
         "PWD": str(folders.work),
         "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in assignment.devices if device.uuid),
@@ -44,10 +50,21 @@ def environment_of(
     }
     if settings.traceparent:
         env["TRACEPARENT"] = settings.traceparent
-    if job_spec.is_live(spec):
-        env["PYTHONPATH"] = _prepend(str(Path(hook.__file__).parent), env.get("PYTHONPATH", ""))
-        return env
-    return env | _distributed_variables(assignment)
+    env["PYTHONPATH"] = _prepend(str(Path(hook.__file__).parent), env.get("PYTHONPATH", ""))
+    env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
+    if assignment.cap_bytes:
+        env.pop("TF_GPU_ALLOCATOR", None)  # cuda_malloc_async would turn the cap into a hint
+        env |= cap_variables(assignment.cap_bytes, on_gpus=any(device.uuid for device in assignment.devices))
+    return env if job_spec.is_live(spec) else env | _distributed_variables(assignment)
+
+
+def cap_variables(cap_bytes: int, *, on_gpus: bool) -> dict[str, str]:
+    """The hook caps a GPU's allocator. On a slot, TensorFlow is told to use the same kind for host memory."""
+    on_a_slot = {
+        "TF_CPU_ALLOCATOR_USE_BFC": "true",
+        "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(max(cap_bytes >> 20, 1)),
+    }
+    return {"ELASTRAIN_MEMORY_CAP_BYTES": str(cap_bytes)} | ({} if on_gpus else on_a_slot)
 
 
 def _distributed_variables(assignment: Assignment) -> dict[str, str]:

@@ -13,8 +13,9 @@ import sys
 import time
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
 _LEFTOVER_GRACE_SECONDS = 2.0
-_AWAITED = {signal.SIGCHLD, signal.SIGTERM}
+_AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1}  # the last: stop with no grace
 
 
 def main(folder: str) -> None:
@@ -24,20 +25,31 @@ def main(folder: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
+    for name in ("started.json", "exit.json"):  # so that a disk that fills up later still has room for them
+        with open(f"{folder}/.{name}", "w") as file:
+            file.write(" " * 256)
+
     pid = os.fork()
     if pid == 0:
-        _become(launch["argv"], launch["env"], launch["cwd"], f"{folder}/log")
+        _become(launch["argv"], launch["env"], launch["cwd"], f"{folder}/log", launch["account"])
     _record(folder, "started.json", {"pid": pid, "keeper": os.getpid()})
     os.write(1, b"started\n")
     _record(folder, "exit.json", _supervise(pid, launch["grace_seconds"]))
 
 
-def _become(argv: list[str], env: dict[str, str], cwd: str, log_path: str) -> None:
+def _become(argv: list[str], env: dict[str, str], cwd: str, log_path: str, account: int | None) -> None:
     try:
         os.setsid()  # so that the job's own `kill 0` does not reach the keeper
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        if account is not None:
+            os.fchown(log, account, account)  # or it could not open /dev/stdout
+            os.setgroups([])
+            os.setgid(account)
+            os.setuid(account)
+            ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            os.umask(0o077)
         os.chdir(cwd)
         for ignored_by_a_parent in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP):
             signal.signal(ignored_by_a_parent, signal.SIG_DFL)
@@ -66,6 +78,8 @@ def _supervise(root: int, grace_seconds: float) -> dict[str, object]:
             _signal_tree(signal.SIGKILL)
         received = signal.sigtimedwait(_AWAITED, 60 if kill_at is None else 0.05)
         asked_to_stop |= received is not None and received.si_signo == signal.SIGTERM
+        if received is not None and received.si_signo == signal.SIGUSR1:
+            stopped, kill_at = stopped or code is None, 0.0
 
 
 def _signal_tree(number: signal.Signals) -> None:
@@ -80,7 +94,7 @@ def _signal_tree(number: signal.Signals) -> None:
 
 
 def _record(folder: str, name: str, content: dict[str, object]) -> None:
-    with open(f"{folder}/.{name}", "w") as file:
+    with open(f"{folder}/.{name}", "r+") as file:
         json.dump(content, file)
     os.replace(f"{folder}/.{name}", f"{folder}/{name}")
 

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,17 @@ class ProcessTree:
         self._folder = folder
         self._keeper: subprocess.Popen[bytes] | None = None
         self.log = folder / "log"
+        self._overrun_bytes = 0
+
+    @property
+    def job_root(self) -> Path:
+        """What the job may write. Under an account of its own, the keeper's files are out of its reach."""
+        return self._folder / "job" if (self._folder / "account").exists() else self._folder
+
+    @property
+    def keeper_pid(self) -> int:
+        """0 unless the keeper lives."""
+        return int(self._read("started.json").get("keeper", 0)) if self.is_alive() else 0
 
     @property
     def was_started(self) -> bool:
@@ -35,10 +47,18 @@ class ProcessTree:
         """The command's, or 0 while it is not known."""
         return int(self._read("started.json").get("pid", 0))
 
-    def start(self, argv: Sequence[str], env: Mapping[str, str], cwd: Path, grace_seconds: float) -> None:
+    def start(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: Path,
+        grace_seconds: float,
+        account: int | None = None,
+    ) -> None:
         launch = {
             "argv": argv,
-            "env": {**env, MARKER: str(self._folder)},
+            "env": {**env, MARKER: str(self.job_root)},
+            "account": account,
             "cwd": str(cwd),
             "grace_seconds": grace_seconds,
         }
@@ -70,17 +90,31 @@ class ProcessTree:
 
     def stop(self) -> None:
         """SIGTERM now, and SIGKILL after the grace period. Repeating it changes nothing."""
-        keeper = self._read("started.json").get("keeper")
-        if keeper and self.is_alive():
+        self._signal_keeper(signal.SIGTERM)
+
+    def kill_for_overrun(self, used_bytes: int) -> None:
+        """With no grace, since the memory is a neighbour's."""
+        self._overrun_bytes = self._overrun_bytes or used_bytes
+        with contextlib.suppress(OSError):
+            write_private(self._folder / "overrun.json", json.dumps({"bytes": self._overrun_bytes}))
+        self._signal_keeper(signal.SIGUSR1)
+
+    def _signal_keeper(self, number: signal.Signals) -> None:
+        if keeper := self.keeper_pid:
             with contextlib.suppress(psutil.NoSuchProcess):
-                psutil.Process(keeper).terminate()
+                psutil.Process(keeper).send_signal(number)
 
     def outcome(self) -> WorkerExit:
         """Once the keeper is gone."""
         if self._keeper:
             self._keeper.wait()
         if ended := self._read("exit.json"):
-            return WorkerExit(code=ended["code"], stopped=ended["stopped"])
+            return WorkerExit(
+                code=ended["code"],
+                stopped=ended["stopped"],
+                overrun_bytes=self._overrun_bytes or self._read("overrun.json").get("bytes", 0),
+                out_of_memory=bool(ended["code"]) and (self.job_root / "out-of-memory").exists(),
+            )
         self._kill_orphans()
         lock = self._folder / "keeper.lock"
         if complaint := lock.read_text(errors="replace").strip() if lock.exists() else "":
@@ -92,7 +126,7 @@ class ProcessTree:
         while orphans := [
             process
             for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(MARKER) == str(self._folder)
+            if (process.info["environ"] or {}).get(MARKER) == str(self.job_root)
         ]:
             for process in orphans:
                 with contextlib.suppress(psutil.Error):

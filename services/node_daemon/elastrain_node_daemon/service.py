@@ -6,16 +6,19 @@ import os
 import re
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from elastrain.errors import InvalidInputError
 from elastrain.folder_lock import locked
 from elastrain.rpc.connection import patiently
 from elastrain.rpc.wire import split_address
 from elastrain.v1.cluster_pb2 import Node
+from elastrain_node_daemon.accounts import accounts_if_isolating
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
 from elastrain_node_daemon.devices import SLOT_TYPE, core_count, find_devices
 
@@ -34,6 +37,8 @@ class NodeOptions:
     grace_seconds: float = 30.0
     fallback_slots: int | None = None
     """How many CPU slots to offer if there turns out to be no GPU."""
+    memory_bytes: int | None = None
+    isolate_users: bool | None = False
 
     @property
     def node_name(self) -> str:
@@ -53,9 +58,13 @@ async def running(
     """Yields once the node has joined. Workers outlive the block unless it `owns_workers`."""
     with locked(folder, "node daemon"):
         node = describe_node(options, job_manager)
-        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, options.grace_seconds))
+        accounts = accounts_if_isolating(folder, options.isolate_users)
+        daemon = Daemon(
+            DaemonSettings(folder, job_manager, join_token, node, options.grace_seconds, accounts)
+        )
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
-        threading.Thread(target=_run_or_exit, args=[daemon], name="daemon", daemon=True).start()
+        for loop in (daemon.run, daemon.watch_devices, daemon.report_samples):
+            threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()
         try:
             yield node
         finally:
@@ -77,6 +86,7 @@ def describe_node(options: NodeOptions, job_manager: str) -> Node:
         host=options.host or _host_towards(job_manager),
         cpus=cpus,
         cores=core_count(),
+        memory_bytes=options.memory_bytes or psutil.virtual_memory().total,
         devices=inventory.devices,
     )
 
@@ -93,9 +103,9 @@ def _host_towards(address: str) -> str:
         raise InvalidInputError(f"There is no way to {host}: {error.strerror}.") from None
 
 
-def _run_or_exit(daemon: Daemon) -> None:
+def _run_or_exit(loop: Callable[[], None]) -> None:
     try:
-        daemon.run()
+        loop()
     except Exception:
         # A daemon that lives on without its loop would look healthy to whatever restarts it.
         log.exception("The node daemon failed. Its workers go on, and the next daemon will find them.")

@@ -1,12 +1,14 @@
 """One worker's life on this node, from fetching its files to reporting its end. Each has a thread."""
 
 import contextlib
+import errno
 import logging
 import os
 import shutil
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -14,23 +16,27 @@ from typing import TypeVar
 from elastrain import job_spec, tracing
 from elastrain.errors import AuthenticationError, ElastrainError, UnavailableError
 from elastrain.files.job_folders import CHECKPOINT, OUTPUT, JobFolders
-from elastrain.files.listing import Source, digest_of
 from elastrain.files.transfer import Blobs
+from elastrain.home import private_folder, write_private
 from elastrain.rpc.connection import Connection
 from elastrain.v1 import node_service_pb2 as pb
-from elastrain.v1.folder_pb2 import Folder
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain.worker_settings import WorkerSettings
+from elastrain_node_daemon import packages
+from elastrain_node_daemon.accounts import Accounts, hand_over
 from elastrain_node_daemon.environment import command_of, environment_of
+from elastrain_node_daemon.log_reader import LogReader
 from elastrain_node_daemon.ports import free_ports
 from elastrain_node_daemon.process_tree import ProcessTree
+from elastrain_node_daemon.results import store_results
+from elastrain_node_daemon.watchdog import Watched
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_LOG_CHUNK_BYTES = 1024 * 1024
+_FULL_DISK_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class NodeContext:
     grace_seconds: float
     detaching: threading.Event
     """Set when the daemon exits and leaves its workers running."""
+    package_cache: Path
+    accounts: Accounts | None
+    has_lost_any: Callable[[Collection[str]], bool]
+    """Of these devices."""
 
 
 class _Detached(Exception):
@@ -50,14 +60,16 @@ class Worker:
     def __init__(self, folder: Path, assignment: pb.Assignment | None, node: NodeContext) -> None:
         """Without an assignment it is a stale worker, left by an earlier daemon, and is only ended."""
         self._folder = folder
-        self._folders = JobFolders(folder)
         self._tree = ProcessTree(folder)
         self._node = node
         self._stub = NodeServiceStub(node.connection.channel)
         self._assignment = assignment or pb.Assignment()
         self._changed = threading.Event()
         self._must_stop = False
+        self._log = LogReader(self._tree.log, self._assignment.spec.secrets.values())
         self._log_offset = 0
+        self._outputs_sent = 0
+        self._sending_outputs = threading.Lock()
         self.is_stale = assignment is None
         self.thread = threading.Thread(target=self._run, name=f"worker-{folder.name}", daemon=True)
 
@@ -71,6 +83,21 @@ class Worker:
     def stop(self) -> None:
         self._must_stop = True
         self.update(self._assignment)
+
+    @property
+    def watched(self) -> Watched:
+        assignment = self._assignment
+        device_ids = [device.id for device in assignment.devices]
+        return Watched(assignment.worker_id, device_ids, assignment.grant_bytes, self._tree)
+
+    @property
+    def _folders(self) -> JobFolders:
+        return JobFolders(self._tree.job_root)
+
+    @property
+    def _account(self) -> int | None:
+        path = self._folder / "account"
+        return int(path.read_text()) if path.exists() else None
 
     @property
     def _stopping(self) -> bool:
@@ -88,6 +115,8 @@ class Worker:
             end = self._start() or self._watch()
             if not self.is_stale and self._assignment.rank == 0 and self._tree.was_started:
                 self._store_files(end)
+            if end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
+                end.lost = True  # the card's fault, and not the job's
         except _Detached:
             raise
         except Exception as error:  # without a report, the job would hold its devices for ever
@@ -109,27 +138,44 @@ class Worker:
             with tracing.continued_span(
                 "node", "start worker", assignment.traceparent, job=assignment.job_id
             ):
-                if not self._stopping:
-                    self._fetch_files()
-                    self._await_peers()
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
-                self._launch()
+                self._fetch_files()
+                settings = self._save_settings()
+                if self._account is not None:
+                    hand_over(self._tree.job_root, self._account)
+                installed = self._install_packages()
+                self._await_peers()
+                if self._stopping:
+                    return pb.WorkerExit(stopped=True)
+                self._launch(settings, installed)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the node's trouble: the job is queued again
+                log.warning("Worker %s cannot start: %s.", assignment.worker_id, error.strerror)
+                self._rest(_FULL_DISK_SECONDS)
+                return pb.WorkerExit(lost=True)
             return pb.WorkerExit(node_error=f"The node could not start it: {error.strerror}.")
         except ElastrainError as error:
+            if self._stopping:
+                return pb.WorkerExit(stopped=True)
             return pb.WorkerExit(node_error=f"The node could not start it. {error}")
         return None
 
     def _fetch_files(self) -> None:
-        assignment, folders = self._assignment, self._folders
+        assignment = self._assignment
         uploads = Blobs(self._node.connection, f"users/{assignment.user}")
-        own = Blobs(self._node.connection, f"jobs/{assignment.job_id}")
+        own = self._blobs
         kept = (CHECKPOINT, OUTPUT) if assignment.rank == 0 else (CHECKPOINT,)
 
         def fetch() -> None:
             _remove(self._folder)
             self._folder.mkdir(mode=0o700)
+            if self._node.accounts:
+                write_private(self._folder / "account", str(self._node.accounts.id_of(assignment.user)))
+                private_folder(self._tree.job_root / "home")
+                self._tree.job_root.chmod(0o700)
+                self._folder.chmod(0o711)
+            folders = self._folders
             folders.output.mkdir()
             folders.checkpoint.mkdir()
             uploads.unpack(uploads.read_folder(assignment.spec.workdir_digest), folders.work)
@@ -148,7 +194,16 @@ class Worker:
         while not (self._assignment.peers or self._stopping):
             self._rest(1.0)
 
-    def _launch(self) -> None:
+    def _install_packages(self) -> Path | None:
+        if not (name := self._assignment.spec.requirements):
+            return None
+        work, account, cache = self._folders.work, self._account, self._node.package_cache
+        if account is None:
+            return packages.environment_for(work / name, cache, lambda: self._stopping, workdir=work)
+        own = cache / f"account-{account}"
+        return packages.environment_for(work / name, own, lambda: self._stopping, (account, account), work)
+
+    def _save_settings(self) -> WorkerSettings:
         assignment = self._assignment
         settings = WorkerSettings(
             job_manager=self._node.connection.address,
@@ -162,10 +217,23 @@ class Worker:
             exact=assignment.spec.exact,
             checkpoint_seconds=assignment.spec.checkpoint_interval.ToMilliseconds() / 1000,
             traceparent=tracing.current_traceparent(),
+            is_data_worker=assignment.data_worker,
+            max_data_workers=assignment.spec.max_data_workers,
+            tls=self._node.connection.authority is not None,
         )
-        settings.save(self._folder)
-        env = environment_of(assignment, os.environ, self._folders, settings)
-        self._tree.start(command_of(assignment), env, self._folders.work, self._node.grace_seconds)
+        settings.save(self._tree.job_root)
+        return settings
+
+    def _launch(self, settings: WorkerSettings, installed: Path | None) -> None:
+        assignment, folders, inherited = self._assignment, self._folders, dict(os.environ)
+        if self._account is not None:
+            inherited |= {
+                "HOME": str(folders.root / "home"),
+                "USER": assignment.user,
+                "LOGNAME": assignment.user,
+            }
+        env = environment_of(assignment, inherited, folders, settings, installed)
+        self._tree.start(command_of(assignment), env, folders.work, self._node.grace_seconds, self._account)
 
     def _watch(self) -> pb.WorkerExit:
         reported = False
@@ -176,50 +244,63 @@ class Worker:
             if not reported and self._tree.pid:
                 self._report(pb.ReportWorkerRequest(pid=self._tree.pid))
                 reported = True
-            if self._send_log():
+            if self._assignment.outputs_request > self._outputs_sent and alive:
+                self._outputs_sent = self._assignment.outputs_request
+                threading.Thread(target=self._send_outputs, args=[self._outputs_sent], daemon=True).start()
+            if self._send_log(is_complete=not alive):
                 continue
             if not alive:
                 return self._tree.outcome()
             self._rest(_POLL_SECONDS)
 
-    def _send_log(self) -> bool:
-        """True if there was anything to send. The process writes to a file, so it never waits for this."""
-        if self.is_stale or not self._tree.log.exists():
-            return False
-        with self._tree.log.open("rb") as file:
-            file.seek(self._log_offset)
-            data = file.read(_LOG_CHUNK_BYTES)
-        if not data:
+    def _send_log(self, *, is_complete: bool) -> bool:
+        """True if there may be more to send."""
+        start, data = self._log.read(self._log_offset, is_complete=is_complete)
+        if self.is_stale or not data:
             return False
         request = pb.AppendLogRequest(
-            worker_id=self._assignment.worker_id, offset_bytes=self._log_offset, data=data
+            worker_id=self._assignment.worker_id,
+            offset_bytes=start,
+            data=data,
+            after_gap=start > self._log_offset,
         )
         try:
-            self._log_offset = self._persistently(lambda: self._stub.AppendLog(request)).size_bytes
+            self._log_offset = self._stub.AppendLog(request).size_bytes
+        except (UnavailableError, AuthenticationError, ValueError):  # the last once the channel is closed
+            self._rest(0.2)
         except ElastrainError as error:
             log.warning("The log of worker %s was refused: %s", self._assignment.worker_id, error)
             self._rest(1.0)
             return False
         return True
 
+    def _send_outputs(self, request: int) -> None:
+        answer = pb.OutputsSoFar(request=request)
+        with self._sending_outputs, contextlib.suppress(_Detached, ElastrainError, ValueError):
+            try:
+                with tempfile.TemporaryDirectory(prefix="copies-", dir=self._folder) as copies:
+                    answer.files_digest = store_results(
+                        self._folders, self._account, self._blobs, Path(copies)
+                    )
+            except (OSError, ElastrainError) as error:
+                log.warning("The files of worker %s could not be sent: %s", self._assignment.worker_id, error)
+            report = pb.ReportWorkerRequest(worker_id=self._assignment.worker_id, outputs=answer)
+            self._persistently(lambda: self._stub.ReportWorker(report))
+
+    @property
+    def _blobs(self) -> Blobs:
+        return Blobs(self._node.connection, f"jobs/{self._assignment.job_id}")
+
     def _store_files(self, end: pb.WorkerExit) -> None:
         def store() -> None:
-            changes = self._folders.changes()
-            folder = Folder(entries=changes.entries)
-            sources: dict[str, Source] = {}
-            for entry in folder.entries:
-                if entry.path in changes.files:
-                    entry.digest = digest_of(self._folder / entry.path)
-                    sources[entry.digest] = self._folder / entry.path
-            content = folder.SerializeToString()
-            Blobs(self._node.connection, f"jobs/{self._assignment.job_id}").send(
-                sources | {digest_of(content): content}
-            )
-            end.files_digest = digest_of(content)
+            with self._sending_outputs:
+                end.files_digest = store_results(self._folders, self._account, self._blobs)
 
         try:
             self._persistently(store)
-        except (OSError, ElastrainError) as error:
+        except (OSError, ValueError, ElastrainError) as error:
+            if self._node.detaching.is_set():
+                raise _Detached from None
             if self.is_stale:
                 return
             rescued = self._folder.parent.parent / f"unsent-job-{self._assignment.job_id}-{self._folder.name}"

@@ -7,8 +7,9 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from elastrain.bus import open_bus
@@ -22,6 +23,7 @@ from elastrain.rpc.wire import join_address, split_address
 from elastrain.units import parse_duration
 from elastrain_gpu_expander import service as gpu_expander
 from elastrain_job_manager import service as job_manager
+from elastrain_job_manager.settings import Settings
 from elastrain_mem_controller import service as mem_controller
 from elastrain_node_daemon import service as node_daemon
 from elastrain_planner import service as planner
@@ -32,9 +34,19 @@ _ANY_PORT = "127.0.0.1:0"
 _SLOW_INTERVAL_SECONDS = 30.0
 
 
+@dataclass(frozen=True)
+class ServiceOptions:
+    job_manager: Settings
+    pack: bool
+    jobs_per_card: int
+    overhead_bytes: int | None
+    prices: Sequence[str]
+    provider: str
+
+
 @asynccontextmanager
 async def embedded_cluster(
-    host: str, port: int, node: node_daemon.NodeOptions, with_nats: bool
+    host: str, port: int, node: node_daemon.NodeOptions, with_nats: bool, options: ServiceOptions
 ) -> AsyncIterator[LocalCluster]:
     folder = serve.cluster_folder()
     async with AsyncExitStack() as stack:
@@ -43,7 +55,7 @@ async def embedded_cluster(
         nats_url = stack.enter_context(_nats_server(folder / "nats")) if with_nats else ""
         bus = await enter(open_bus(nats_url))
         listen = join_address(host, port or _last_port_if_free(host))
-        address = await enter(job_manager.running(folder, listen, bus, parse_duration(serve.NODE_TIMEOUT)))
+        address = await enter(job_manager.running(folder, listen, bus, options.job_manager))
         tokens = ensure_tokens(folder)
         # Entered before the expander, so that when its workers are stopped nothing places them again.
         joined = await enter(
@@ -53,10 +65,20 @@ async def embedded_cluster(
         )
         services = {"job-manager": address}
         services["mem-controller"] = await enter(
-            mem_controller.running(_ANY_PORT, address, tokens.service, bus, _SLOW_INTERVAL_SECONDS)
+            mem_controller.running(
+                _ANY_PORT, address, tokens.service, bus, _SLOW_INTERVAL_SECONDS, options.overhead_bytes
+            )
         )
         services["planner"] = await enter(
-            planner.running(_ANY_PORT, address, tokens.service, bus, _SLOW_INTERVAL_SECONDS, [])
+            planner.running(
+                _ANY_PORT,
+                address,
+                tokens.service,
+                bus,
+                _SLOW_INTERVAL_SECONDS,
+                options.prices,
+                options.provider,
+            )
         )
         services["gpu-expander"] = await enter(
             gpu_expander.running(
@@ -66,6 +88,8 @@ async def embedded_cluster(
                 tokens.service,
                 bus,
                 parse_duration(serve.INTERVAL),
+                pack=options.pack,
+                jobs_per_card=options.jobs_per_card,
             )
         )
         cluster = LocalCluster(

@@ -2,12 +2,13 @@
 
 import asyncio
 import ctypes
-import logging
 import os
 import signal
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
+
+from elastrain import service_log
 
 T = TypeVar("T")
 
@@ -16,8 +17,7 @@ _PR_SET_PDEATHSIG = 1
 
 def run_until_signalled(service: AbstractAsyncContextManager[T], on_ready: Callable[[T], None]) -> None:
     """The first SIGINT or SIGTERM leaves the block in good order. A second ends the process at once."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
+    service_log.set_up()
 
     async def run() -> None:
         signalled = asyncio.Event()

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from elastrain import home
-from elastrain.cli import serve
+from elastrain import home, tls
+from elastrain.cli import security, serve, settings
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain.errors import ConflictError, ElastrainError, InvalidInputError
 from elastrain.units import count_of
@@ -42,7 +42,9 @@ def running_cluster(folder: Path | None = None) -> LocalCluster | None:
     return cluster if cluster and cluster.pid == holder_pid(path.parent) else None
 
 
+@settings.takes_settings
 def up(
+    given: dict[str, str],
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Return once jobs can be submitted.")
     ] = False,
@@ -55,12 +57,20 @@ def up(
     host: Annotated[
         str,
         typer.Option(
-            metavar="ADDRESS", help="This machine's address, if others are to connect. Unencrypted."
+            metavar="ADDRESS", help="This machine's address, if others are to connect. It turns TLS on."
         ),
     ] = "127.0.0.1",
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="This node's name.")] = "local",
     grace: serve.Grace = serve.GRACE,
     nats: Annotated[bool, typer.Option(help="Start nats-server if it is installed.")] = True,
+    memory: serve.HostMemory = None,
+    pack: serve.Pack = False,
+    jobs_per_card: serve.JobsPerCard = 4,
+    overhead: serve.Overhead = None,
+    prices: serve.Prices = None,
+    provider: serve.Provider = "",
+    tls_dir: security.TlsDir = None,
+    insecure: security.Insecure = False,
     fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -68,7 +78,8 @@ def up(
     from dataclasses import replace
 
     node = replace(
-        serve.node_options(name, host, slots, slot_memory, cpus, grace), fallback_slots=fallback_slots
+        serve.node_options(name, host, slots, slot_memory, cpus, grace, memory, False),
+        fallback_slots=fallback_slots,
     )
     if host in ("0.0.0.0", "::"):
         raise InvalidInputError(
@@ -93,13 +104,36 @@ def up(
             "host": host,
             "name": name,
             "grace": grace,
+            "memory": memory,
+            "jobs-per-card": jobs_per_card,
+            "overhead": overhead,
+            "provider": _absolute(provider) if provider not in ("", "local") else provider,
+            "tls-dir": tls_dir and tls_dir.absolute(),
         }
         words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
-        return announce(_start(home.home(), [*words, "--nats" if nats else "--no-nats"], outlives_us=True)[1])
-    from elastrain.cli.embedded import embedded_cluster
+        words += [f"--prices={_absolute(source)}" for source in prices or []]
+        words += [
+            word
+            for word, is_set in [("--pack", pack), ("--insecure", insecure), ("--no-nats", not nats)]
+            if is_set
+        ]
+        # Not as flags: a URL can hold a password, and any account can read a command line.
+        os.environ.update({settings.variable_of(flag): text for flag, text in given.items()})
+        return announce(_start(home.home(), words, outlives_us=True)[1])
+    from elastrain.cli.embedded import ServiceOptions, embedded_cluster
     from elastrain.cli.lifetime import run_until_signalled
 
-    return run_until_signalled(embedded_cluster(host, port, node, nats), announce)
+    overhead_bytes = serve.size_of("--overhead", overhead)
+    options = ServiceOptions(
+        settings.read_settings(given), pack, jobs_per_card, overhead_bytes, prices or [], provider
+    )
+    with tls.presenting(security.identity_of_job_manager(serve.cluster_folder(), host, tls_dir, insecure)):
+        return run_until_signalled(embedded_cluster(host, port, node, nats, options), announce)
+
+
+def _absolute(source: str) -> str:
+    """A detached cluster has another working directory."""
+    return source if "://" in source else os.path.abspath(source)
 
 
 def down() -> None:
@@ -125,7 +159,12 @@ def logged_in_locally(address: str, admin_token: str) -> Iterator[None]:
     """A login to another cluster is set aside meanwhile, since its token may exist nowhere else."""
     login, aside = home.home() / "login.json", home.home() / "login.before-up.json"
     before = home.saved_login()
-    if before and before.token != admin_token and before.address != address and not aside.exists():
+    if (
+        before
+        and tls.secret_of(before.token) != tls.secret_of(admin_token)
+        and before.address != address
+        and not aside.exists()
+    ):
         login.replace(aside)
     home.save_login(home.Login(address, admin_token))
     try:

@@ -27,7 +27,7 @@ _COMMANDS = {
         **dict.fromkeys(["login", "nodes", "drain", "undrain", "users"], "admin"),
         "doctor": "doctor",
     },
-    "More": {name: name for name in ["verify", "plan", "simulate", "demo"]},
+    "More": {name: name for name in ["usage", "verify", "plan", "simulate", "demo"]},
 }
 
 

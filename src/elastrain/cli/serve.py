@@ -1,15 +1,18 @@
 """`serve` and `join`: one service as its own process."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from elastrain import tls
+from elastrain.cli import security, settings
 from elastrain.cli.output import say
+from elastrain.cli.security import Insecure, TlsDir
 from elastrain.errors import InvalidInputError
-from elastrain.units import count_of, parse_duration, parse_size
+from elastrain.units import count_of, parse_size
 
 if TYPE_CHECKING:
     from elastrain.bus import Bus
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
 serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
 
 DEFAULT_PORT = 7410
-NODE_TIMEOUT = "30s"
 GRACE = "30s"
 INTERVAL = "2s"
 _JOB_MANAGER = f"127.0.0.1:{DEFAULT_PORT}"
@@ -59,6 +61,19 @@ Provider = Annotated[
 ]
 Pack = Annotated[bool, typer.Option("--pack", help="Put shares on as few cards as can hold them.")]
 JobsPerCard = Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most that share a card.")]
+Overhead = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Added to each share, for its process. Default: 1280MiB, on a slot 336MiB."
+    ),
+]
+HostMemory = Annotated[
+    str | None, typer.Option("--memory", metavar="SIZE", help="Host memory that jobs may book. Default: all.")
+]
+IsolateUsers = Annotated[
+    bool | None,
+    typer.Option(help="Run each user's jobs under an account of their own. Default: if root, and possible."),
+]
 
 
 def cluster_folder() -> Path:
@@ -68,18 +83,23 @@ def cluster_folder() -> Path:
 
 
 @serve.command("job-manager")
+@settings.takes_settings
 def job_manager(
+    given: dict[str, str],
     listen: Listen = _JOB_MANAGER,
     nats: Nats = "",
-    node_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="Give up a node that is silent this long.")
-    ] = NODE_TIMEOUT,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
 ) -> None:
     """Keeps all state, under ELASTRAIN_HOME, and answers clients, nodes and workers."""
+    from elastrain.rpc.wire import split_address
     from elastrain_job_manager.service import running
 
-    timeout = _seconds("--node-timeout", node_timeout)
-    _serve("job-manager", nats, lambda bus: running(cluster_folder(), listen, bus, timeout))
+    folder, chosen = cluster_folder(), settings.read_settings(given)
+    with tls.presenting(
+        security.identity_of_job_manager(folder, split_address(listen)[0], tls_dir, insecure)
+    ):
+        _serve("job-manager", nats, lambda bus: running(folder, listen, bus, chosen))
 
 
 @serve.command("gpu-expander")
@@ -91,18 +111,28 @@ def gpu_expander(
     interval: Interval = INTERVAL,
     pack: Pack = False,
     jobs_per_card: JobsPerCard = 4,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
 ) -> None:
     """Decides how many workers each job gets, and where."""
     from elastrain_gpu_expander.service import running
 
-    token, seconds = _token("service"), _seconds("--interval", interval)
-    _serve(
-        "gpu-expander",
-        nats,
-        lambda bus: running(
-            listen, job_manager, mem_controller, token, bus, seconds, pack=pack, jobs_per_card=jobs_per_card
-        ),
-    )
+    seconds = _seconds("--interval", interval)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "gpu-expander",
+            nats,
+            lambda bus: running(
+                listen,
+                job_manager,
+                mem_controller,
+                token,
+                bus,
+                seconds,
+                pack=pack,
+                jobs_per_card=jobs_per_card,
+            ),
+        )
 
 
 @serve.command("mem-controller")
@@ -111,12 +141,20 @@ def mem_controller(
     job_manager: JobManager = _JOB_MANAGER,
     nats: Nats = "",
     interval: Interval = "30s",
+    overhead: Overhead = None,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
 ) -> None:
     """Says what each device can offer, and what each worker needs."""
     from elastrain_mem_controller.service import running
 
-    token, seconds = _token("service"), _seconds("--interval", interval)
-    _serve("mem-controller", nats, lambda bus: running(listen, job_manager, token, bus, seconds))
+    seconds, overhead_bytes = _seconds("--interval", interval), size_of("--overhead", overhead)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "mem-controller",
+            nats,
+            lambda bus: running(listen, job_manager, token, bus, seconds, overhead_bytes),
+        )
 
 
 @serve.command()
@@ -127,14 +165,19 @@ def planner(
     interval: Interval = "30s",
     prices: Prices = None,
     provider: Provider = "",
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
 ) -> None:
     """Plans cloud leases."""
     from elastrain_planner.service import running
 
-    token, seconds = _token("service"), _seconds("--interval", interval)
-    _serve(
-        "planner", nats, lambda bus: running(listen, job_manager, token, bus, seconds, prices or [], provider)
-    )
+    seconds = _seconds("--interval", interval)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "planner",
+            nats,
+            lambda bus: running(listen, job_manager, token, bus, seconds, prices or [], provider),
+        )
 
 
 @serve.command()
@@ -146,10 +189,15 @@ def node(
     name: NodeName = None,
     host: NodeHost = None,
     grace: Grace = GRACE,
+    memory: HostMemory = None,
+    isolate_users: IsolateUsers = None,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
     _run_node(
-        job_manager, _token("join"), node_options(name, host, slots, slot_memory, cpus, grace), float("inf")
+        job_manager,
+        _token("join"),
+        node_options(name, host, slots, slot_memory, cpus, grace, memory, isolate_users),
+        float("inf"),
     )
 
 
@@ -162,9 +210,16 @@ def join(
     name: NodeName = None,
     host: NodeHost = None,
     grace: Grace = GRACE,
+    memory: HostMemory = None,
+    isolate_users: IsolateUsers = None,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
-    _run_node(address, token.strip(), node_options(name, host, slots, slot_memory, cpus, grace), 10)
+    _run_node(
+        address,
+        token.strip(),
+        node_options(name, host, slots, slot_memory, cpus, grace, memory, isolate_users),
+        10,
+    )
 
 
 def node_options(
@@ -174,12 +229,27 @@ def node_options(
     slot_memory: str | None,
     cpus: int | None,
     grace: str,
+    memory: str | None,
+    isolate_users: bool | None,
 ) -> "NodeOptions":
-    from elastrain.yaml_file import Value
     from elastrain_node_daemon.service import NodeOptions
 
-    memory = None if slot_memory is None else Value(slot_memory, "--slot-memory").parse(parse_size)
-    return NodeOptions(name, host, slots, memory, cpus, _seconds("--grace", grace))
+    return NodeOptions(
+        name,
+        host,
+        slots,
+        size_of("--slot-memory", slot_memory),
+        cpus,
+        _seconds("--grace", grace),
+        memory_bytes=size_of("--memory", memory),
+        isolate_users=isolate_users,
+    )
+
+
+def size_of(flag: str, text: str | None) -> int | None:
+    from elastrain.yaml_file import Value
+
+    return None if text is None else Value(text, flag).parse(parse_size)
 
 
 def describe_gpus() -> tuple[list[str], list[str]]:
@@ -219,6 +289,22 @@ def _serve(name: str, nats_url: str, service: Callable[["Bus"], AbstractAsyncCon
     run_until_signalled(on_a_bus(), lambda address: say(f"The {name} listens on {address}."))
 
 
+@contextmanager
+def _as_service(listen: str, tls_dir: Path | None, insecure: bool) -> Iterator[str]:
+    """Yields the service token."""
+    from elastrain.rpc.wire import split_address
+
+    token = _token("service")
+    with tls.presenting(
+        security.identity_of_service(cluster_folder(), split_address(listen)[0], tls_dir, insecure)
+    ):
+        if tls.authority_in(token) and not tls.identity():
+            raise InvalidInputError(
+                "The cluster uses TLS. Give --tls-dir, with the job manager's certificates."
+            )
+        yield tls.pinned(token, tls.own_authority())
+
+
 def _token(kind: str) -> str:
     from elastrain.cluster_tokens import find_token
 
@@ -233,7 +319,4 @@ def _token(kind: str) -> str:
 def _seconds(flag: str, text: str) -> float:
     from elastrain.yaml_file import Value
 
-    value = Value(text, flag)
-    if (seconds := value.parse(parse_duration)) < 0.1:
-        raise value.error("it must be at least 100ms.")
-    return seconds
+    return Value(text, flag).parse(settings.seconds)

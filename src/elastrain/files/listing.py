@@ -1,15 +1,22 @@
 """From a folder on disk to entries."""
 
 import hashlib
+import io
 import os
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, Protocol
 
 from elastrain.v1.folder_pb2 import FolderEntry
 
-Source = Path | bytes
+
+class Openable(Protocol):
+    def open(self, mode: Literal["rb"], /) -> io.BufferedReader: ...
+
+
+Source = Openable | bytes
 """Where a blob's content is."""
 
 

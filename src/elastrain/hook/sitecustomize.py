@@ -1,11 +1,13 @@
-"""Loaded by every Python process of a live job, before its script. It uses the standard library only.
+"""Loaded by every Python process of a job, before its script. It uses the standard library only.
 
-It seeds the global generators, and hands `fit` to the training runtime once the script imports Keras. It
-imports neither NumPy nor TensorFlow itself, so a job that does not use them pays nothing.
+It caps TensorFlow's memory. In a live job it also seeds the global generators, and hands `fit` to the
+training runtime once the script imports Keras. It imports neither NumPy nor TensorFlow itself, so a job that
+does not use them pays nothing.
 """
 
 from __future__ import annotations
 
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -39,7 +41,14 @@ class _AfterImport:
         execute = loader.exec_module
 
         def execute_then_act(module: Any) -> None:
-            execute(module)
+            # These imports make a million objects and no garbage, and the collector would scan them often.
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                execute(module)
+            finally:
+                if was_collecting:
+                    gc.enable()
             self._actions.pop(name, lambda module: None)(module)
 
         loader.exec_module = execute_then_act
@@ -76,6 +85,44 @@ def _take_over_fit(trainer_module: Any) -> None:
     trainer.fit.elastrain_hook = True
 
 
+def _cap_gpu_memory(context_module: Any, cap_mib: int) -> None:
+    """In the options that make the allocator, so that the script's own calls to tf.config still work."""
+    compute = context_module.Context._compute_gpu_options
+
+    def capped(self: Any) -> Any:
+        options = compute(self)
+        cards = options.experimental.virtual_devices
+        while len(cards) < len(options.visible_device_list.replace(",", " ").split()):
+            cards.add()
+        for card in cards:
+            asked = list(card.memory_limit_mb) or [cap_mib]
+            card.memory_limit_mb[:] = [limit * min(cap_mib / (sum(asked) or 1), 1) for limit in asked]
+        options.allow_growth = False  # it does not go with a limit, and TF_FORCE_GPU_ALLOW_GROWTH stands in
+        return options
+
+    context_module.Context._compute_gpu_options = capped
+
+
+def _mark_running_out_of_memory(worker_folder: str) -> None:
+    report = sys.excepthook
+
+    def mark_and_report(kind: Any, error: Any, frames: Any) -> None:
+        cause, depth = error, 0
+        while cause is not None and type(cause).__name__ != "ResourceExhaustedError" and depth < 100:
+            cause, depth = cause.__cause__ or cause.__context__, depth + 1
+        # TensorFlow has the same error for a full disk, and for too many open files.
+        if cause is not None and any(
+            word in str(cause).lower() for word in ("oom", "alloc", "out of memory")
+        ):
+            import contextlib
+
+            with contextlib.suppress(OSError):
+                open(os.path.join(worker_folder, "out-of-memory"), "w").close()
+        report(kind, error, frames)
+
+    sys.excepthook = mark_and_report
+
+
 def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     others = [folder for folder in sys.path if os.path.abspath(folder) != here]
@@ -97,7 +144,7 @@ def _seed_of_this_process(job_seed: int, arguments: list[str]) -> int:
     return random.Random(f"{job_seed} {earlier}").getrandbits(31) if earlier else job_seed
 
 
-def _install(job_seed: int) -> None:
+def _actions_of_a_live_job(job_seed: int) -> dict[str, Callable[[Any], None]]:
     actions: dict[str, Callable[[Any], None]] = {"keras.src.backend.tensorflow.trainer": _take_over_fit}
     arguments = getattr(sys, "orig_argv", [])[1:]
     # The processes of a pool are meant to draw different numbers, whether they are spawned or forked.
@@ -107,10 +154,22 @@ def _install(job_seed: int) -> None:
         actions["numpy.random"] = lambda module: _seed_numpy(module, seed)
         actions["tensorflow"] = lambda module: module.random.set_seed(seed)
         os.register_at_fork(after_in_child=lambda: actions.pop("numpy.random", None))
+    return actions
+
+
+def _install() -> None:
+    is_live = "ELASTRAIN_SEED" in os.environ and os.getenv("ELASTRAIN_RESIZE") != "restart"
+    actions = _actions_of_a_live_job(int(os.environ["ELASTRAIN_SEED"])) if is_live else {}
+    if cap_bytes := int(os.getenv("ELASTRAIN_MEMORY_CAP_BYTES", "0")):
+        actions["tensorflow.python.eager.context"] = lambda module: _cap_gpu_memory(
+            module, max(cap_bytes >> 20, 1)
+        )
+    if "ELASTRAIN_WORKER_DIR" in os.environ:
+        _mark_running_out_of_memory(os.environ["ELASTRAIN_WORKER_DIR"])
+    actions["keras"] = lambda module: None  # only so that it too is imported without the collector
     sys.meta_path.insert(0, _AfterImport(actions))
 
 
 if __name__ == "sitecustomize":
-    if "ELASTRAIN_SEED" in os.environ:
-        _install(int(os.environ["ELASTRAIN_SEED"]))
+    _install()
     _run_shadowed_sitecustomize()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import grpc
 
-from elastrain import tracing
+from elastrain import tls, tracing
 from elastrain.errors import AuthenticationError, ElastrainError, UnavailableError
 from elastrain.rpc import wire
 
@@ -28,13 +28,21 @@ _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, gr
 
 
 class Connection:
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, authority: bytes | None = None) -> None:
+        """With an authority, or a token that carries one, it uses TLS."""
         wire.split_address(address)
         if not (token.isascii() and token.isprintable()):
             raise AuthenticationError("The token holds characters that no token has. Copy it again.")
         self.address = address
         self.token = token
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self.authority = authority or tls.authority_for(token)
+        if self.authority:
+            options = [*_OPTIONS, ("grpc.ssl_target_name_override", tls.SERVER_NAME)]
+            self._channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(self.authority), options
+            )
+        else:
+            self._channel = grpc.insecure_channel(address, _OPTIONS)
 
     @property
     def channel(self) -> grpc.Channel:
@@ -74,11 +82,24 @@ class Connection:
         return call
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
-        authorization = ("authorization", f"Bearer {self.token}")
+        authorization = ("authorization", f"Bearer {tls.secret_of(self.token)}")
         traceparent = tracing.current_traceparent()
         return (authorization, ("traceparent", traceparent)) if traceparent else (authorization,)
 
     def _translate(self, error: grpc.RpcError) -> ElastrainError:
+        details = error.details() or ""
+        if error.code() in _NO_ANSWER and details.startswith("The job manager"):  # its own words
+            return UnavailableError(details)
+        if error.code() in _NO_ANSWER and "CERTIFICATE_VERIFY_FAILED" in details:
+            return AuthenticationError(
+                f"The server at {self.address} is not of the cluster that the token is from."
+            )
+        if error.code() in _NO_ANSWER and "WRONG_VERSION_NUMBER" in details:
+            return UnavailableError(f"The token is of a cluster with TLS, but {self.address} has none.")
+        if error.code() in _NO_ANSWER and "failed to connect" in details and "Socket closed" in details:
+            return UnavailableError(
+                f"{self.address} hung up. If it uses TLS, the token needs its part after the ~."
+            )
         if error.code() in _NO_ANSWER:
             return UnavailableError(f"Nothing answers at {self.address}.")
         return wire.ERROR_OF_CODE.get(error.code(), ElastrainError)(error.details())

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from types import ModuleType
@@ -13,7 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from elastrain import tracing
+from elastrain import tls, tracing
 from elastrain.errors import AuthenticationError, ElastrainError
 from elastrain.rpc import wire
 
@@ -32,7 +33,7 @@ _OPTIONS = [
 
 def service_token_guard(service_token: str) -> Guard:
     async def guard(method: str, token: str) -> None:
-        if not hmac.compare_digest(token.encode(), service_token.encode()):
+        if not hmac.compare_digest(tls.secret_of(token).encode(), tls.secret_of(service_token).encode()):
             raise AuthenticationError("This call needs the cluster's service token.")
 
     return guard
@@ -40,12 +41,18 @@ def service_token_guard(service_token: str) -> Guard:
 
 @asynccontextmanager
 async def serving(
-    service: str, listen: str, apis: Mapping[ModuleType, object], guard: Guard
+    service: str,
+    listen: str,
+    apis: Mapping[ModuleType, object],
+    guard: Guard,
+    calls: Counter[tuple[str, str]] | None = None,
 ) -> AsyncIterator[str]:
     """Serve `apis`, each given with the generated module of its service, and yield the bound address.
 
-    An API's methods take the request, and the caller that the guard returned.
+    An API's methods take the request, and the caller that the guard returned. `calls` counts them by name and
+    status.
     """
+    calls = Counter() if calls is None else calls
     host, _ = wire.split_address(listen)
     server = grpc.aio.server(options=_OPTIONS)
     health_api = health.aio.HealthServicer()
@@ -54,14 +61,20 @@ async def serving(
     for module, api in apis.items():
         (descriptor,) = module.DESCRIPTOR.services_by_name.values()
         names.append(descriptor.full_name)
-        handlers = {m.name: _handler(service, m, getattr(api, m.name), guard) for m in descriptor.methods}
+        handlers = {
+            m.name: _handler(service, m, getattr(api, m.name), guard, calls) for m in descriptor.methods
+        }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
         )
         await health_api.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
-        port = server.add_insecure_port(listen)
+        if identity := tls.identity():
+            pair = identity.read(tls.KEY_FILE), identity.read(tls.CERTIFICATE_FILE)
+            port = server.add_secure_port(listen, grpc.ssl_server_credentials([pair]))
+        else:
+            port = server.add_insecure_port(listen)
     except RuntimeError:
         raise ElastrainError(
             f"The {service} cannot listen on {listen}: the port is taken, or the address is not this "
@@ -74,7 +87,13 @@ async def serving(
         await server.stop(grace=0.2)
 
 
-def _handler(service: str, method: MethodDescriptor, implementation: Callable[..., Any], guard: Guard) -> Any:
+def _handler(
+    service: str,
+    method: MethodDescriptor,
+    implementation: Callable[..., Any],
+    guard: Guard,
+    calls: Counter[tuple[str, str]],
+) -> Any:
     @asynccontextmanager
     async def guarded(context: Any) -> AsyncIterator[object]:
         metadata = dict(context.invocation_metadata() or ())
@@ -83,12 +102,15 @@ def _handler(service: str, method: MethodDescriptor, implementation: Callable[..
             caller = await guard(method.full_name, token)
             with tracing.continued_span(service, method.name, metadata.get("traceparent", "")):
                 yield caller
+            calls[method.name, "OK"] += 1
         except ElastrainError as error:
             code = wire.CODE_OF_ERROR.get(type(error), grpc.StatusCode.UNKNOWN)
+            calls[method.name, code.name] += 1
             await context.abort(code, str(error)[:_MAX_DETAIL_CHARACTERS])
         except Exception:
             # gRPC would send the exception's text, which can hold another user's data.
-            log.exception("%s failed", method.name)
+            log.exception("%s failed", method.name, extra={"traceparent": metadata.get("traceparent", "")})
+            calls[method.name, "INTERNAL"] += 1
             await context.abort(grpc.StatusCode.INTERNAL, f"The {service} failed. Its log has the cause.")
 
     async def single_reply(request: Any, context: Any) -> Any:

@@ -24,6 +24,7 @@ CODE_OF_ERROR: dict[type[errors.ElastrainError], grpc.StatusCode] = {
     errors.PermissionDeniedError: grpc.StatusCode.PERMISSION_DENIED,
     errors.ConflictError: grpc.StatusCode.FAILED_PRECONDITION,
     StaleEtagError: grpc.StatusCode.ABORTED,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 ERROR_OF_CODE = {code: error for error, code in CODE_OF_ERROR.items()}

@@ -232,7 +232,7 @@ class UpdateUserRequest(_message.Message):
     def user(self) -> _cluster_pb2.User: ...
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """"quota", "weight" or both."""
+        """Any of "quota", "weight" and "expire_time"."""
 
     def __init__(
         self,

@@ -376,7 +376,7 @@ class Job(_message.Message):
     step_seconds: _builtins.float
     """At its present size. 0: not measured yet."""
     files_expired: _builtins.bool
-    """Its log, outputs and checkpoints have been deleted for their age."""
+    """Its log, outputs and checkpoints have been deleted."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -494,19 +494,23 @@ class MemoryUse(_message.Message):
 
     PEAK_BYTES_FIELD_NUMBER: _builtins.int
     RAN_OUT_AT_BYTES_FIELD_NUMBER: _builtins.int
+    LARGEST_DEVICE_BYTES_FIELD_NUMBER: _builtins.int
     peak_bytes: _builtins.int
     """The allocator's peak over training and validation, in this run or the last. 0: unknown."""
     ran_out_at_bytes: _builtins.int
     """The largest cap that turned out to be too small. 0: none."""
+    largest_device_bytes: _builtins.int
+    """The memory of the largest device that the job may use. Set only for the expander, after it ran out."""
     def __init__(
         self,
         *,
         peak_bytes: _builtins.int = ...,
         ran_out_at_bytes: _builtins.int = ...,
+        largest_device_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["peak_bytes", b"peak_bytes", "ran_out_at_bytes", b"ran_out_at_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["largest_device_bytes", b"largest_device_bytes", "peak_bytes", b"peak_bytes", "ran_out_at_bytes", b"ran_out_at_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,6 +42,16 @@ class JobServiceStub:
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.CreateJobRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_job__pb2.Job.FromString,
                 _registered_method=True)
+        self.CreateSweep = channel.unary_unary(
+                '/elastrain.v1.JobService/CreateSweep',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.CreateSweepRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.CancelSweep = channel.unary_unary(
+                '/elastrain.v1.JobService/CancelSweep',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/elastrain.v1.JobService/GetJob',
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.GetJobRequest.SerializeToString,
@@ -92,6 +102,11 @@ class JobServiceStub:
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_folder__pb2.Folder.FromString,
                 _registered_method=True)
+        self.CleanJob = channel.unary_unary(
+                '/elastrain.v1.JobService/CleanJob',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.CleanJobRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__pb2.Job.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/elastrain.v1.JobService/ListEvents',
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.ListEventsRequest.SerializeToString,
@@ -105,6 +120,20 @@ class JobServiceServicer:
 
     def CreateJob(self, request, context):
         """The job is on disk when this returns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSweep(self, request, context):
+        """One job for each combination of the values, from one upload and with one seed. All are made, or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelSweep(self, request, context):
+        """Cancels those of its jobs that have not ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -168,7 +197,14 @@ class JobServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetOutputs(self, request, context):
-        """The files that the job left. Their contents are blobs of the job.
+        """The files that the job left, or has made so far. Their contents are blobs of the job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CleanJob(self, request, context):
+        """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -188,6 +224,16 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.CreateJob,
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CreateJobRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_job__pb2.Job.SerializeToString,
+            ),
+            'CreateSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSweep,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CreateSweepRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
+            ),
+            'CancelSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelSweep,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
             ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
@@ -239,6 +285,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_folder__pb2.Folder.SerializeToString,
             ),
+            'CleanJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CleanJob,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CleanJobRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__pb2.Job.SerializeToString,
+            ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.ListEventsRequest.FromString,
@@ -273,6 +324,60 @@ class JobService:
             '/elastrain.v1.JobService/CreateJob',
             elastrain_dot_v1_dot_job__service__pb2.CreateJobRequest.SerializeToString,
             elastrain_dot_v1_dot_job__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/CreateSweep',
+            elastrain_dot_v1_dot_job__service__pb2.CreateSweepRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/CancelSweep',
+            elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
             options,
             channel_credentials,
             insecure,
@@ -543,6 +648,33 @@ class JobService:
             '/elastrain.v1.JobService/GetOutputs',
             elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.SerializeToString,
             elastrain_dot_v1_dot_folder__pb2.Folder.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CleanJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/CleanJob',
+            elastrain_dot_v1_dot_job__service__pb2.CleanJobRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__pb2.Job.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class JobServiceStub:
     def __new__(cls, channel: _aio.Channel) -> JobServiceAsyncStub: ...
     CreateJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CreateJobRequest, _job_pb2.Job]
     """The job is on disk when this returns."""
+    CreateSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CreateSweepRequest, _job_service_pb2.Sweep]
+    """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+    CancelSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]
+    """Cancels those of its jobs that have not ended."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]
     ListJobs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListJobsRequest, _job_service_pb2.ListJobsResponse]
     """Newest first."""
@@ -50,7 +54,9 @@ class JobServiceStub:
     ReadLog: _grpc.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]
-    """The files that the job left. Their contents are blobs of the job."""
+    """The files that the job left, or has made so far. Their contents are blobs of the job."""
+    CleanJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CleanJobRequest, _job_pb2.Job]
+    """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListEventsRequest, _job_service_pb2.ListEventsResponse]
     """Oldest first."""
 
@@ -61,6 +67,10 @@ class JobServiceAsyncStub(JobServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CreateJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     """The job is on disk when this returns."""
+    CreateSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CreateSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
+    """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+    CancelSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
+    """Cancels those of its jobs that have not ended."""
     GetJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ListJobs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ListJobsRequest, _job_service_pb2.ListJobsResponse]  # type: ignore[assignment]
     """Newest first."""
@@ -74,7 +84,9 @@ class JobServiceAsyncStub(JobServiceStub):
     ReadLog: _aio.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]  # type: ignore[assignment]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]  # type: ignore[assignment]
-    """The files that the job left. Their contents are blobs of the job."""
+    """The files that the job left, or has made so far. Their contents are blobs of the job."""
+    CleanJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CleanJobRequest, _job_pb2.Job]  # type: ignore[assignment]
+    """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ListEventsRequest, _job_service_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Oldest first."""
 
@@ -88,6 +100,22 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]:
         """The job is on disk when this returns."""
+
+    @_abc_1.abstractmethod
+    def CreateSweep(
+        self,
+        request: _job_service_pb2.CreateSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]:
+        """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+
+    @_abc_1.abstractmethod
+    def CancelSweep(
+        self,
+        request: _job_service_pb2.CancelSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]:
+        """Cancels those of its jobs that have not ended."""
 
     @_abc_1.abstractmethod
     def GetJob(
@@ -161,7 +189,15 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _job_service_pb2.GetOutputsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_folder_pb2.Folder, _abc.Awaitable[_folder_pb2.Folder]]:
-        """The files that the job left. Their contents are blobs of the job."""
+        """The files that the job left, or has made so far. Their contents are blobs of the job."""
+
+    @_abc_1.abstractmethod
+    def CleanJob(
+        self,
+        request: _job_service_pb2.CleanJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]:
+        """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed."""
 
     @_abc_1.abstractmethod
     def ListEvents(

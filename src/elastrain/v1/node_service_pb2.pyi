@@ -26,19 +26,25 @@ class RegisterNodeRequest(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Kept on the node's disk. It tells a restarted daemon from another machine of the same name."""
     @_builtins.property
     def node(self) -> _cluster_pb2.Node: ...
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.DeviceSample]:
+        """Its devices as they are now, if it knows whose their memory is."""
+
     def __init__(
         self,
         *,
         node: _cluster_pb2.Node | None = ...,
         instance_id: _builtins.str = ...,
+        samples: _abc.Iterable[_cluster_pb2.DeviceSample] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "node", b"node", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -346,19 +352,23 @@ class AppendLogRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     OFFSET_BYTES_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    AFTER_GAP_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     offset_bytes: _builtins.int
     data: _builtins.bytes
+    after_gap: _builtins.bool
+    """The node has dropped what came before the offset, so a gap is no mistake."""
     def __init__(
         self,
         *,
         worker_id: _builtins.int = ...,
         offset_bytes: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        after_gap: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset_bytes", b"offset_bytes", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_gap", b"after_gap", "data", b"data", "offset_bytes", b"offset_bytes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,6 +75,7 @@ class JobDemand(_message.Message):
     MIN_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     WANTED_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     PINNED_NODE_FIELD_NUMBER: _builtins.int
+    REGRANTS_FIELD_NUMBER: _builtins.int
     min_workers: _builtins.int
     """The range that the job can use right now, which can be narrower than its spec's. Both are 0 for a job
     that is ending, or waits for another: it gets nothing new, and keeps what it has until that is gone.
@@ -112,6 +113,10 @@ class JobDemand(_message.Message):
     def size_time(self) -> _timestamp_pb2.Timestamp:
         """When it last got workers. Unset if its owner has asked for another size since."""
 
+    @_builtins.property
+    def regrants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Regrant]:
+        """Those that are under way."""
+
     def __init__(
         self,
         *,
@@ -128,10 +133,11 @@ class JobDemand(_message.Message):
         min_data_workers: _builtins.int = ...,
         wanted_data_workers: _builtins.int = ...,
         pinned_node: _builtins.str = ...,
+        regrants: _abc.Iterable[Global___Regrant] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "hold_time", b"hold_time", "job", b"job", "size_time", b"size_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "pinned_node", b"pinned_node", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "pinned_node", b"pinned_node", "regrants", b"regrants", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -314,12 +320,17 @@ Global___Placement: _TypeAlias = Placement  # noqa: Y015
 class GetSnapshotRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    NODES_ONLY_FIELD_NUMBER: _builtins.int
+    nodes_only: _builtins.bool
+    """Leave out users, jobs and grants."""
     def __init__(
         self,
+        *,
+        nodes_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes_only", b"nodes_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,25 +3,27 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from elastrain.errors import ElastrainError, PermissionDeniedError
+from elastrain.errors import ElastrainError, PermissionDeniedError, UnavailableError
 from elastrain.v1 import blob_service_pb2 as pb
 from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
 from elastrain_job_manager.files.blob_store import BlobStore, Draft
+from elastrain_job_manager.limits import Storage
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
 
 class BlobApi:
-    def __init__(self, database: Database, blobs: BlobStore) -> None:
+    def __init__(self, database: Database, blobs: BlobStore, storage: Storage) -> None:
         self._database = database
         self._blobs = blobs
+        self._storage = storage
 
     async def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, caller: Caller
     ) -> pb.FindMissingBlobsResponse:
         parent = await self._open(request.parent, caller, writing=True)
-        missing = await asyncio.to_thread(self._blobs.missing, parent, request.digests)
+        missing = await asyncio.to_thread(self._blobs.renew, parent, request.digests)
         return pb.FindMissingBlobsResponse(digests=missing)
 
     async def WriteBlobs(
@@ -32,6 +34,8 @@ class BlobApi:
         try:
             async for request in requests:
                 parent = parent or await self._open(request.parent, caller, writing=True)
+                if caller.kind is Kind.USER:
+                    await self._storage.take(caller.name, len(request.chunk.data))
                 draft = draft or self._blobs.draft(parent, request.chunk.digest)
                 await asyncio.to_thread(draft.add, request.chunk.data, request.chunk.last)
                 if request.chunk.last:
@@ -39,7 +43,9 @@ class BlobApi:
                     draft = None
             await asyncio.to_thread(self._blobs.sync, parent)
         except OSError as error:
-            raise ElastrainError(f"The job manager cannot store files: {error.strerror}.") from None
+            # A node or a worker has the only copy, and should go on trying until there is room.
+            kind = ElastrainError if caller.kind in (Kind.USER, Kind.ADMIN) else UnavailableError
+            raise kind(f"The job manager cannot store files: {error.strerror}.") from None
         finally:
             if draft:
                 draft.close()
@@ -77,6 +83,6 @@ def _allowed_parent(tx: Transaction, parent: str, caller: Caller, writing: bool)
     if is_person:
         allowed = caller.owns(job) and not writing
     else:
-        own = [w for w in job.workers if w.id == caller.worker_id or w.node == caller.name]
+        own = [w for w in job.everyone if w.id == caller.worker_id or w.node == caller.name]
         allowed = any(worker.is_chief or not writing for worker in own)
     return f"jobs/{job.id}" if allowed else None

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import elastrain
+from elastrain import tls
 from elastrain.cluster_tokens import new_token
 from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
 from elastrain.v1 import cluster_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Cluster, Node, User
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager import views
-from elastrain_job_manager.access import Access, Caller, hash_token
+from elastrain_job_manager.access import Access, Caller, has_expired, hash_token
 from elastrain_job_manager.api import names
 from elastrain_job_manager.records import UserRecord
+from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -20,16 +22,17 @@ FIRST_ADMIN = "admin"
 
 
 class ClusterApi:
-    def __init__(self, database: Database, access: Access, uses_nats: bool) -> None:
+    def __init__(self, database: Database, access: Access, samples: Samples, uses_nats: bool) -> None:
         self._database = database
         self._access = access
+        self._samples = samples
         self._uses_nats = uses_nats
         self.dashboard_port = 0
 
     async def ensure_first_admin(self) -> None:
         def ensure(tx: Transaction) -> None:
             admin = tx.user(FIRST_ADMIN) or UserRecord(FIRST_ADMIN, True, None, 1.0, None)
-            tx.save_user(replace(admin, token_hash=hash_token(self._access.tokens.admin)))
+            tx.save_user(replace(admin, token_hash=hash_token(tls.secret_of(self._access.tokens.admin))))
 
         await self._database.write(ensure)
 
@@ -46,7 +49,7 @@ class ClusterApi:
 
     async def ListNodes(self, request: pb.ListNodesRequest, caller: Caller) -> pb.ListNodesResponse:
         everything = await self._database.read(
-            lambda tx: views.nodes_with_grants(tx.nodes(), tx.scheduled_jobs())
+            lambda tx: views.nodes_with_grants(tx.nodes(), tx.holding_jobs(), self._samples)
         )
         rest = [node for node in everything if node.id > request.page_token]
         nodes, token = names.page(rest, names.page_size(request.page_size), lambda node: node.id)
@@ -59,7 +62,7 @@ class ClusterApi:
         return await self._database.write(lambda tx: _set_draining(tx, request.name, False, caller))
 
     async def GetJoinToken(self, request: pb.GetJoinTokenRequest, caller: Caller) -> pb.JoinToken:
-        return pb.JoinToken(token=self._access.tokens.join)
+        return pb.JoinToken(token=self._access.join_token)
 
     async def ListUsers(self, request: pb.ListUsersRequest, caller: Caller) -> pb.ListUsersResponse:
         rest = [
@@ -71,29 +74,40 @@ class ClusterApi:
     async def CreateUser(self, request: pb.CreateUserRequest, caller: Caller) -> User:
         name, token = names.checked_name(request.user_id, "user"), new_token()
         record = UserRecord(
-            name, request.user.admin, _quota(request.user), _weight(request.user), hash_token(token)
+            name,
+            request.user.admin,
+            _quota(request.user),
+            _weight(request.user),
+            hash_token(token),
+            expires_at=_expiry(request.user),
         )
 
         def create(tx: Transaction) -> None:
-            if (existing := tx.user(name)) and existing.token_hash:
+            if (existing := tx.user(name)) and existing.token_hash and not has_expired(existing, tx.now):
                 raise ConflictError(f"The user {name} exists. For a new token, revoke and add them again.")
             tx.save_user(record)
             tx.add_event(Event.TYPE_USER_CHANGED, f"{caller.name} added the user {name}.")
 
         await self._database.write(create)
         user = views.user(record)
-        user.token = token
+        user.token = self._access.pinned(token)
         return user
 
     async def UpdateUser(self, request: pb.UpdateUserRequest, caller: Caller) -> User:
         paths = set(request.update_mask.paths)
-        if not paths or paths - {"quota", "weight"}:
-            raise InvalidInputError('update_mask must name "quota", "weight" or both.')
+        if not paths or paths - {"quota", "weight", "expire_time"}:
+            raise InvalidInputError('update_mask must name some of "quota", "weight" and "expire_time".')
 
         def update(user: UserRecord) -> UserRecord:
-            quota = _quota(request.user) if "quota" in paths else user.quota
+            if "expire_time" in paths and user.name == FIRST_ADMIN:
+                raise ConflictError(
+                    "The first admin's token cannot expire, or nobody might be left to renew it."
+                )
             return replace(
-                user, quota=quota, weight=_weight(request.user) if "weight" in paths else user.weight
+                user,
+                quota=_quota(request.user) if "quota" in paths else user.quota,
+                weight=_weight(request.user) if "weight" in paths else user.weight,
+                expires_at=_expiry(request.user) if "expire_time" in paths else user.expires_at,
             )
 
         return await self._change(request.user.name, update, f"{caller.name} changed")
@@ -121,14 +135,14 @@ class ClusterApi:
 def _set_draining(tx: Transaction, name: str, draining: bool, caller: Caller) -> Node:
     name = name.removeprefix("nodes/")
     node = tx.node(name)
-    if node is None:
+    if node is None or (node.leased and node.draining and not node.online):
         raise NotFoundError(f'There is no node "{name[:80]}". `elastrain nodes` lists them.')
     if node.draining != draining:
         tx.save_node(node := replace(node, draining=draining))
         tx.add_event(
             Event.TYPE_NODE_CHANGED, f"{caller.name} {'drained' if draining else 'undrained'} {name}."
         )
-    return views.nodes_with_grants([node], tx.jobs_on(name))[0]
+    return views.nodes_with_grants([node], tx.jobs_on(name), Samples())[0]
 
 
 def _existing(tx: Transaction, name: str) -> UserRecord:
@@ -142,6 +156,10 @@ def _quota(user: User) -> int | None:
     if user.quota < 0:
         raise InvalidInputError(f"quota: {user.quota} is negative.")
     return user.quota if user.HasField("quota") else None
+
+
+def _expiry(user: User) -> float | None:
+    return user.expire_time.ToMilliseconds() / 1000 if user.HasField("expire_time") else None
 
 
 def _weight(user: User) -> float:

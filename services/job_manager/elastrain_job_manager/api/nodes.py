@@ -1,20 +1,24 @@
 """NodeService."""
 
 import asyncio
+import contextlib
 import hashlib
 from dataclasses import replace
 
 from elastrain import job_spec
-from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
+from elastrain.bus import Bus
+from elastrain.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from elastrain.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import lifecycle
+from elastrain_job_manager import exits, lifecycle, memory
 from elastrain_job_manager.access import Access, Caller
 from elastrain_job_manager.api import names
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.store import leases
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction, job_topic, node_topic
 from elastrain_job_manager.upkeep import Liveness, lose_workers
@@ -22,13 +26,22 @@ from elastrain_job_manager.upkeep import Liveness, lose_workers
 
 class NodeApi:
     def __init__(
-        self, database: Database, access: Access, blobs: BlobStore, logs: LogStore, liveness: Liveness
+        self,
+        database: Database,
+        access: Access,
+        blobs: BlobStore,
+        logs: LogStore,
+        liveness: Liveness,
+        samples: Samples,
+        bus: Bus,
     ) -> None:
         self._database = database
         self._access = access
         self._blobs = blobs
         self._logs = logs
         self._liveness = liveness
+        self._samples = samples
+        self._bus = bus
 
     async def RegisterNode(self, request: pb.RegisterNodeRequest, caller: Caller) -> pb.RegisterNodeResponse:
         name, devices = names.checked_name(request.node.id, "node"), list(request.node.devices)
@@ -38,7 +51,14 @@ class NodeApi:
                 f'Device ids must differ and start with "{name}/", and cpus be 0 or more.'
             )
         node = NodeRecord(
-            name, request.instance_id, request.node.host, request.node.cpus, devices, online=True
+            name,
+            request.instance_id,
+            request.node.host,
+            request.node.cpus,
+            devices,
+            online=True,
+            cores=request.node.cores,
+            memory_bytes=max(request.node.memory_bytes, 0),
         )
 
         def register(tx: Transaction) -> None:
@@ -49,10 +69,13 @@ class NodeApi:
             lose_workers(
                 tx, name, lambda worker: is_other_machine or not device_ids.issuperset(worker.device_ids)
             )
-            tx.save_node(replace(node, cores=request.node.cores, draining=bool(known and known.draining)))
+            tx.save_node(
+                replace(node, draining=bool(known and known.draining), leased=leases.is_leased(tx, name))
+            )
             tx.add_event(Event.TYPE_NODE_JOINED, f"{name} joined with {count_of(len(devices), 'device')}.")
 
         await self._database.write(register)
+        self._samples.record(name, [sample for sample in request.samples if sample.device_id in device_ids])
         self._liveness.heard_from(name)
         token = self._access.node_token(name, node.instance_id)
         return pb.RegisterNodeResponse(token=token, cluster_id=self._access.cluster_id)
@@ -81,7 +104,7 @@ class NodeApi:
         devices = {device.id: device for device in node.devices} if node else {}
         for job in tx.jobs_on(name):
             peers = [pb.Peer(**worker.peer) for worker in job.workers if worker.peer]
-            for worker in job.workers:
+            for worker in job.everyone:
                 if worker.node == name and worker.state != WorkerState.RESERVED:
                     reply.assignments.add(
                         worker_id=worker.id,
@@ -96,6 +119,10 @@ class NodeApi:
                         peers=peers if len(peers) == len(job.workers) else [],
                         carried_digest=job.carried_digest,
                         traceparent=worker.traceparent,
+                        grant_bytes=worker.grant_bytes if worker.cap_bytes else 0,
+                        cap_bytes=worker.cap_bytes,
+                        data_worker=worker.is_data_worker,
+                        outputs_request=worker.outputs_asked,
                     )
         reply.etag = hashlib.sha256(reply.SerializeToString(deterministic=True)).hexdigest()
         return reply
@@ -112,27 +139,72 @@ class NodeApi:
                         }
                     case "pid":
                         lifecycle.worker_started(job, worker, request.pid, tx.now)
+                    case "outputs":
+                        if request.outputs.files_digest:
+                            self._blobs.require(f"jobs/{job.id}", [request.outputs.files_digest])
+                        worker.files_digest = request.outputs.files_digest or worker.files_digest
+                        worker.outputs_stored = request.outputs.request
                     case "exit":
-                        if request.exit.files_digest:
-                            self._blobs.require(f"jobs/{job.id}", [request.exit.files_digest])
-                        output = self._logs.last_words(job.id, worker.id)
-                        lifecycle.worker_ended(job, worker, request.exit, output, tx.now)
+                        self._worker_ended(tx, job, worker, request.exit)
 
         await self._database.write(report)
         return pb.ReportWorkerResponse()
 
+    def _worker_ended(
+        self, tx: Transaction, job: JobRecord, worker: WorkerRecord, end: pb.WorkerExit
+    ) -> None:
+        if end.files_digest:
+            self._blobs.require(f"jobs/{job.id}", [end.files_digest])
+        largest = 0
+        if memory.lacked_memory(end) and job.spec.auto_gpu_memory:
+            if job_spec.is_live(job.spec) and not tx.checkpoints_of(job.id):
+                job.device_type = ""  # it starts again from the top, so any type keeps it exact
+            largest = memory.largest_device_bytes(job, tx.nodes())
+        exits.worker_ended(job, worker, end, self._logs.last_words(job.id, worker.id), tx.now, largest)
+
     async def ReportSamples(
         self, request: pb.ReportSamplesRequest, caller: Caller
     ) -> pb.ReportSamplesResponse:
+        if not all(sample.device_id.startswith(f"{caller.name}/") for sample in request.samples):
+            raise InvalidInputError(f"A sample is of a device that is not on {caller.name}.")
+        if self._samples.record(caller.name, request.samples):
+            event = Event(type=Event.TYPE_DEVICES_SAMPLED, samples=request.samples)
+            event.create_time.GetCurrentTime()
+            with contextlib.suppress(UnavailableError):
+                await self._bus.publish(event, f"{caller.name}-{event.create_time.ToNanoseconds()}")
+        lost = {sample.device_id for sample in request.samples if sample.lost}
+        node = await self._database.read(lambda tx: tx.node(caller.name))
+        if node and lost != {device.id for device in node.devices if device.lost}:
+            await self._database.write(lambda tx: _mark_lost_devices(tx, caller.name, lost))
         return pb.ReportSamplesResponse()
 
     async def AppendLog(self, request: pb.AppendLogRequest, caller: Caller) -> pb.AppendLogResponse:
         job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
-        size = await asyncio.to_thread(
-            self._logs.append, job.id, worker.id, request.offset_bytes, request.data
-        )
+        try:
+            size = await asyncio.to_thread(
+                self._logs.append, job.id, worker.id, request.offset_bytes, request.data, request.after_gap
+            )
+        except OSError as error:
+            raise UnavailableError(f"The job manager cannot store logs: {error.strerror}.") from None
         self._database.notify(job_topic(job.id))
         return pb.AppendLogResponse(size_bytes=size)
+
+
+def _mark_lost_devices(tx: Transaction, name: str, lost: set[str]) -> None:
+    node = tx.node(name)
+    assert node is not None
+    for device in node.devices:
+        if device.lost != (device.id in lost):
+            device.lost = device.id in lost
+            news = "is lost: its driver no longer reaches it" if device.lost else "is back"
+            tx.add_event(Event.TYPE_DEVICE_CHANGED, f"{device.id} {news}.")
+    tx.save_node(node)
+    for job in tx.jobs_on(name):
+        hit = [worker for worker in job.workers if lost.intersection(worker.device_ids)]
+        if hit and job.next_state is None:
+            with tx.changing(job):
+                reason = f"Its device on {name} was lost, so it moves to another."
+                lifecycle.stop_workers(job, [worker.id for worker in hit], reason, tx.now)
 
 
 def _own_worker(tx: Transaction, caller: Caller, worker_id: int) -> tuple[JobRecord, WorkerRecord]:

@@ -1,19 +1,32 @@
 """SchedulingService."""
 
+import time
+
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import lifecycle, plans, views
+from elastrain_job_manager import lifecycle, memory, plans, views
 from elastrain_job_manager.access import Caller
+from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
 
 class SchedulingApi:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, samples: Samples) -> None:
         self._database = database
+        self._samples = samples
+        self.asked_at = time.time()
+        """When a service last read the jobs, which tells that one is alive."""
 
     async def GetSnapshot(self, request: pb.GetSnapshotRequest, caller: Caller) -> pb.Snapshot:
-        return await self._database.read(_snapshot)
+        if request.nodes_only:
+            return pb.Snapshot(
+                nodes=await self._database.read(
+                    lambda tx: views.nodes_with_grants(tx.nodes(), [], self._samples)
+                )
+            )
+        self.asked_at = time.time()
+        return await self._database.read(lambda tx: _snapshot(tx, self._samples))
 
     async def ApplyPlan(self, request: pb.ApplyPlanRequest, caller: Caller) -> pb.ApplyPlanResponse:
         return pb.ApplyPlanResponse(
@@ -27,10 +40,12 @@ class SchedulingApi:
         return pb.AnnounceQuoteResponse()
 
 
-def _snapshot(tx: Transaction) -> pb.Snapshot:
-    jobs = tx.scheduled_jobs()
+def _snapshot(tx: Transaction, samples: Samples) -> pb.Snapshot:
+    jobs, nodes = tx.scheduled_jobs(), tx.nodes()
     states = tx.states_of(job_id for job in jobs for job_id in job.spec.after)
-    snapshot = pb.Snapshot(users=map(views.user, tx.users()), nodes=views.nodes_with_grants(tx.nodes(), jobs))
+    snapshot = pb.Snapshot(
+        users=map(views.user, tx.users()), nodes=views.nodes_with_grants(nodes, jobs, samples)
+    )
     for job in jobs:
         low, high = (0, 0) if lifecycle.awaited_jobs(job, states) else lifecycle.usable_range(job)
         demand = snapshot.jobs.add(
@@ -39,7 +54,16 @@ def _snapshot(tx: Transaction) -> pb.Snapshot:
             max_workers=high,
             resumable=lifecycle.can_be_suspended(job),
             device_type=job.device_type,
+            pinned_node=job.pinned_node,
         )
+        demand.min_data_workers, demand.wanted_data_workers = lifecycle.data_worker_range(job)
+        for worker in job.workers:
+            if new := worker.successor:
+                demand.regrants.add(
+                    worker_id=worker.id, grant_bytes=new["grant_bytes"], cap_bytes=new["cap_bytes"]
+                )
+        if job.ran_out_at_bytes:
+            demand.job.memory_use.largest_device_bytes = memory.largest_device_bytes(job, nodes)
         for speed in job.speeds:
             figures = {key: speed[key] for key in ("workers", "nodes", "step_seconds")}
             demand.speeds.add(device_types=speed["types"], **figures)
@@ -56,10 +80,12 @@ def _snapshot(tx: Transaction) -> pb.Snapshot:
 
 
 def _apply(tx: Transaction, plan: pb.Plan) -> list[str]:
-    jobs = {str(job.id): job for job in tx.scheduled_jobs()}
+    holding = tx.holding_jobs()
+    named = {int(change.job_id) for change in plan.changes if change.job_id.isdecimal()}
+    jobs = {str(job.id): job for job in holding + tx.jobs_by_id(named - {job.id for job in holding})}
     users = {user.name: user for user in tx.users()}
     nodes = {node.name: node for node in tx.nodes()}
-    bookings = plans.Bookings(jobs.values())
+    bookings = plans.Bookings(holding)
     skipped = []
     for change in plan.changes:
         applied = False

@@ -3,11 +3,13 @@
 import asyncio
 
 from elastrain.errors import PermissionDeniedError
+from elastrain.rpc.wire import join_address, split_address
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain_job_manager import lifecycle, pace, progress
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.records import JobRecord, WorkerState
+from elastrain_job_manager.stopping import warn
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -51,6 +53,20 @@ class WorkerApi:
         return request.checkpoint
 
     async def OfferBatches(self, request: pb.OfferBatchesRequest, caller: Caller) -> pb.OfferBatchesResponse:
+        port = split_address(request.address)[1]
+
+        def offer(tx: Transaction) -> None:
+            with tx.changing(tx.job(caller.job_id)) as job:
+                worker = job.worker(caller.worker_id)
+                if worker is None or not worker.is_data_worker:
+                    raise PermissionDeniedError("Only a data worker may make this call.")
+                node = tx.node(worker.node)
+                assert node is not None
+                worker.peer = {"address": join_address(node.host, port), "fit_index": request.fit_index}
+                if worker.state != WorkerState.STOPPING:
+                    worker.state = WorkerState.RUNNING
+
+        await self._database.write(offer)
         return pb.OfferBatchesResponse()
 
     async def DeclineToJoin(
@@ -59,8 +75,11 @@ class WorkerApi:
         def decline(tx: Transaction) -> None:
             with tx.changing(tx.job(caller.job_id)) as job:
                 worker = job.worker(caller.worker_id)
-                if worker and not worker.is_chief:
-                    lifecycle.warn(job, worker, tx.now)
+                if worker and worker.is_data_worker:
+                    warn(job, worker, tx.now)
+                    lifecycle.stop_adding_data_workers(job, request.reason[:1000])
+                elif worker and not worker.is_chief:
+                    warn(job, worker, tx.now)
                     lifecycle.stop_growing(job, _staying(job), request.reason[:1000])
 
         await self._database.write(decline)
@@ -80,7 +99,15 @@ def _staying(job: JobRecord) -> int:
 
 
 def _group(tx: Transaction, job: JobRecord) -> pb.Group:
+    staying = [worker for worker in job.data_workers if worker.state != WorkerState.STOPPING]
+    servers = [
+        pb.DataServer(worker_id=worker.id, address=worker.peer["address"])
+        for worker in staying
+        if worker.peer and worker.peer["fit_index"] == job.fit_index
+    ]
     return pb.Group(
+        data_servers=servers,
+        starting_data_workers=len(staying) - len(servers),
         chief_address=job.chief_address,
         fit_index=job.fit_index,
         wanted_workers=_staying(job),

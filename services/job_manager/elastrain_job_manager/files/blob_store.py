@@ -1,5 +1,6 @@
 """Blobs on disk, in one folder for each user and each job."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -35,6 +36,19 @@ class BlobStore:
 
     def missing(self, parent: str, digests: Iterable[str]) -> list[str]:
         return [digest for digest in digests if not self.path(parent, digest).exists()]
+
+    def renew(self, parent: str, digests: Iterable[str]) -> list[str]:
+        """Returns the missing ones. The others are about to be used again, so their age starts anew."""
+        missing = []
+        for digest in digests:
+            try:
+                os.utime(self.path(parent, digest))
+            except FileNotFoundError:
+                missing.append(digest)
+        return missing
+
+    def folder(self, parent: str) -> Path:
+        return self._root / parent
 
     def require(self, parent: str, digests: Iterable[str]) -> None:
         for digest in self.missing(parent, digests):
@@ -100,4 +114,5 @@ class Draft:
 
     def close(self) -> None:
         Path(self._name).unlink(missing_ok=True)
-        self._file.close()
+        with contextlib.suppress(OSError):  # on a full disk, closing tries to write once more
+            self._file.close()

@@ -11,56 +11,18 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from elastrain import tracing
-from elastrain.errors import ElastrainError
+from elastrain.errors import UnavailableError
+from elastrain_job_manager.store.engines import cause_of, open_engine, reading_engine
 from elastrain_job_manager.store.transaction import Transaction
 
 T = TypeVar("T")
 
-NEWEST_REVISION = "0004"
-
-
-def open_engine(path: Path) -> sa.Engine:
-    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = None  # the driver's own transactions break savepoints and snapshots
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    @sa.event.listens_for(engine, "begin")
-    def begin(connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
-
-    try:
-        migrate(engine)
-    except sa.exc.DatabaseError as error:
-        raise ElastrainError(f"{path} cannot be opened: {error.orig}.") from None
-    return engine
-
-
-def migrate(engine: sa.Engine) -> None:
-    with engine.begin() as connection:
-        revision = ""
-        if sa.inspect(connection).has_table("alembic_version"):
-            revision = connection.scalar(sa.text("SELECT version_num FROM alembic_version")) or ""
-        if revision > NEWEST_REVISION:
-            raise ElastrainError(
-                f"The database has format {revision}, but this Elastrain reads up to {NEWEST_REVISION}. "
-                "Upgrade Elastrain."
-            )
-        if revision < NEWEST_REVISION:
-            from alembic import command, config
-
-            settings = config.Config(attributes={"connection": connection})
-            folder = Path(__file__).parent / "migrations"
-            settings.set_main_option("script_location", str(folder).replace("%", "%%"))
-            command.upgrade(settings, "head")
-
 
 class Database:
-    def __init__(self, engine: sa.Engine) -> None:
-        self._engine = engine
+    def __init__(self, place: Path | str) -> None:
+        """`place` is SQLite's file, or PostgreSQL's URL."""
+        self._engine = open_engine(place)
+        self._reading_engine = reading_engine(place)
         self._readers = ThreadPoolExecutor(2, "read")
         self._writer = ThreadPoolExecutor(1, "write")
         self._waiting: list[tuple[Callable[[Transaction], Any], str, asyncio.Future[Any]]] = []
@@ -73,10 +35,11 @@ class Database:
         self._readers.shutdown()
         self._writer.shutdown()
         self._engine.dispose()
+        self._reading_engine.dispose()
 
     async def read(self, query: Callable[[Transaction], T]) -> T:
         def run() -> T:
-            with self._engine.connect() as connection:
+            with _failures_as_outages(), self._reading_engine.connect() as connection:
                 return query(Transaction(connection, time.time(), ""))
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
@@ -144,7 +107,7 @@ class Database:
     def _commit(self, changes: list[tuple[Callable[[Transaction], Any], str]]) -> tuple[list[Any], set[str]]:
         outcomes: list[Any] = []
         topics: set[str] = set()
-        with self._engine.begin() as connection:
+        with _failures_as_outages(), self._engine.begin() as connection:
             for change, traceparent in changes:
                 transaction = Transaction(connection, time.time(), traceparent)
                 try:
@@ -157,3 +120,12 @@ class Database:
                     outcome = error
                 outcomes.append(outcome)
         return outcomes, topics
+
+
+@contextlib.contextmanager
+def _failures_as_outages() -> Iterator[None]:
+    """A full disk or a server that restarts will pass, so callers are told to try again."""
+    try:
+        yield
+    except sa.exc.OperationalError as error:
+        raise UnavailableError(f"The job manager cannot use its database: {cause_of(error)}.") from None

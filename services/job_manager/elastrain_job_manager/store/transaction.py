@@ -60,12 +60,65 @@ class Transaction:
     def scheduled_jobs(self) -> list[JobRecord]:
         return self._jobs(jobs.select().where(jobs.c.state.in_([State.QUEUED, State.RUNNING])).order_by("id"))
 
+    def holding_jobs(self) -> list[JobRecord]:
+        """Those with workers."""
+        return self._jobs(jobs.select().where(jobs.c.held_since.is_not(None)))
+
+    def jobs_by_id(self, job_ids: Iterable[int]) -> list[JobRecord]:
+        wanted = sorted(job_ids)
+        batches = (wanted[start : start + 500] for start in range(0, len(wanted), 500))
+        return [job for batch in batches for job in self._jobs(jobs.select().where(jobs.c.id.in_(batch)))]
+
+    def queued_followers(self) -> list[JobRecord]:
+        return self._jobs(jobs.select().filter_by(follows_others=True, state=State.QUEUED))
+
+    def jobs_of_sweep(self, sweep_id: str) -> list[JobRecord]:
+        return self._jobs(jobs.select().filter_by(sweep_id=sweep_id).order_by("id"))
+
+    def count_unended_jobs(self, user: str) -> int:
+        unended = jobs.c.state.in_([State.QUEUED, State.RUNNING, State.PAUSED])
+        return self.run(sa.select(sa.func.count()).where(jobs.c.user == user, unended)).scalar_one()
+
+    def remembered_peak(self, memory_key: str) -> int:
+        """What the latest run of the same job needed, or 0."""
+        query = sa.select(jobs.c.peak_bytes, jobs.c.ran_out_at_bytes).filter_by(memory_key=memory_key)
+        query = query.where(jobs.c.peak_bytes > 0, jobs.c.state != State.FAILED)
+        return int(max(self.run(query.order_by(jobs.c.id.desc()).limit(1)).first() or [0]))
+
+    def ids_of_jobs_with_files(self, user: str) -> Sequence[int]:
+        query = sa.select(jobs.c.id).filter_by(user=user, files_expired=False)
+        return self.run(query.where(jobs.c.started_at.is_not(None))).scalars().all()
+
+    def ids_ended_before(self, seconds: float) -> Sequence[int]:
+        """Of jobs whose files can still expire."""
+        query = sa.select(jobs.c.id).filter_by(files_expired=False, files_can_expire=True)
+        return self.run(query.where(jobs.c.ended_at < seconds)).scalars().all()
+
+    def workdirs_in_use(self, user: str) -> set[str]:
+        specs = self.run(sa.select(jobs.c.spec).filter_by(user=user, files_expired=False)).scalars()
+        return {JobSpec.FromString(spec).workdir_digest for spec in specs} - {""}
+
+    def count_jobs_by_state(self) -> dict[str, int]:
+        return dict(self.run(sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)).tuples().all())
+
     def jobs_on(self, node: str) -> list[JobRecord]:
         here = sa.select(workers.c.job_id).where(workers.c.ended_at.is_(None), workers.c.node == node)
         return self._jobs(jobs.select().where(jobs.c.id.in_(here)).order_by("id"))
 
-    def page_of_jobs(self, before_id: int | None, size: int, user: str, active_only: bool) -> list[JobRecord]:
+    def page_of_jobs(
+        self,
+        before_id: int | None,
+        size: int,
+        user: str,
+        active_only: bool,
+        sweep_id: str = "",
+        prefix: str = "",
+    ) -> list[JobRecord]:
         query = jobs.select().order_by(jobs.c.id.desc()).limit(size)
+        if sweep_id:
+            query = query.where(jobs.c.sweep_id == sweep_id)
+        if prefix:
+            query = query.where(sa.func.substr(jobs.c.display_name, 1, len(prefix)) == prefix)
         if before_id is not None:
             query = query.where(jobs.c.id < before_id)
         if user:
@@ -87,8 +140,11 @@ class Transaction:
         return self.run(query).scalar()
 
     def chiefs_of(self, job_id: int) -> list[WorkerRecord]:
+        return self.workers_of(job_id, 0)
+
+    def workers_of(self, job_id: int, rank: int) -> list[WorkerRecord]:
         """Past and present, oldest first."""
-        query = workers.select().where(workers.c.job_id == job_id, workers.c.rank == 0).order_by("id")
+        query = workers.select().filter_by(job_id=job_id, rank=rank).order_by("id")
         return [_worker(row) for row in self.run(query)]
 
     def add_job(self, job: JobRecord) -> None:
@@ -122,10 +178,9 @@ class Transaction:
         self._add_events_of(job)
 
     def _jobs(self, query: sa.Select[Any]) -> list[JobRecord]:
-        found = {
-            row.id: JobRecord(**{**row._mapping, "spec": JobSpec.FromString(row.spec)})
-            for row in self.run(query)
-        }
+        result = self.run(query)
+        names = list(result.keys())
+        found = {row.id: _job(dict(zip(names, row, strict=True))) for row in result}
         if holders := [job.id for job in found.values() if job.held_since is not None]:
             present = workers.select().where(workers.c.job_id.in_(holders), workers.c.ended_at.is_(None))
             for row in self.run(present.order_by("rank", "id")):
@@ -172,9 +227,7 @@ class Transaction:
         self._upsert(users, asdict(user))
 
     def _users(self, condition: sa.ColumnElement[bool]) -> list[UserRecord]:
-        return [
-            UserRecord(**row._mapping) for row in self.run(users.select().where(condition).order_by("name"))
-        ]
+        return [UserRecord(**row._mapping) for row in _by_name(self.run(users.select().where(condition)))]
 
     def node(self, name: str) -> NodeRecord | None:
         return next(iter(self._nodes(nodes.c.name == name)), None)
@@ -188,7 +241,7 @@ class Transaction:
     def _nodes(self, condition: sa.ColumnElement[bool]) -> list[NodeRecord]:
         return [
             NodeRecord(**{**row._mapping, "devices": list(Node.FromString(row.devices).devices)})
-            for row in self.run(nodes.select().where(condition).order_by("name"))
+            for row in _by_name(self.run(nodes.select().where(condition)))
         ]
 
     def _upsert(self, table: sa.Table, values: dict[str, Any]) -> None:
@@ -213,9 +266,14 @@ class Transaction:
         )
         self.topics.add(OUTBOX_TOPIC)
 
-    def page_of_events(self, after_id: int, size: int, job_id: int | None) -> list[Event]:
-        query = events.select().where(events.c.id > after_id).order_by("id").limit(size)
-        return [_event(row) for row in self.run(query if job_id is None else query.filter_by(job_id=job_id))]
+    def page_of_events(
+        self, after_id: int, size: int, job_id: int | None, newest: bool = False
+    ) -> list[Event]:
+        """Oldest first."""
+        query = events.select().where(events.c.id > after_id).limit(size)
+        query = query.order_by(events.c.id.desc() if newest else events.c.id)
+        rows = self.run(query if job_id is None else query.filter_by(job_id=job_id))
+        return sorted(map(_event, rows), key=lambda event: event.id)
 
     def unpublished_events(self, limit: int) -> list[Unpublished]:
         query = events.select().filter_by(published=False).order_by("id").limit(limit)
@@ -238,6 +296,17 @@ class Transaction:
 def _columns_of(job: JobRecord) -> dict[str, Any]:
     values = {column.name: getattr(job, column.name) for column in jobs.c if column.name != "id"}
     return values | {"spec": job.spec.SerializeToString(deterministic=True)}
+
+
+def _by_name(rows: Iterable[Any]) -> list[Any]:
+    """Here, since a database sorts text by its own locale, and pages compare names in Python."""
+    return sorted(rows, key=lambda row: row.name)
+
+
+def _job(columns: dict[str, Any]) -> JobRecord:
+    del columns["display_name"], columns["follows_others"]  # copies of parts of the spec, to search by
+    columns["spec"] = JobSpec.FromString(columns["spec"])
+    return JobRecord(**columns)
 
 
 def _worker(row: Any) -> WorkerRecord:

@@ -1,0 +1,149 @@
+"""What the end of a worker means for its job."""
+
+import signal
+from dataclasses import replace
+
+from elastrain import job_spec
+from elastrain.v1.event_pb2 import Event
+from elastrain.v1.node_service_pb2 import WorkerExit
+from elastrain_job_manager import memory
+from elastrain_job_manager.lifecycle import can_resume, stop_adding_data_workers, stop_growing
+from elastrain_job_manager.records import JobRecord, State, WorkerRecord, WorkerState
+from elastrain_job_manager.stopping import remove, settle, stop
+
+MAX_KILLS = 10  # without a bound, a job that the kernel's OOM killer keeps choosing would restart for ever
+
+_KILL_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+
+
+def worker_ended(
+    job: JobRecord,
+    worker: WorkerRecord,
+    end: WorkerExit,
+    output: str,
+    now: float,
+    largest_device_bytes: int = 0,
+) -> None:
+    """`output` is the end of the worker's log. `largest_device_bytes` matters only if it lacked memory."""
+    was_warned = worker.state == WorkerState.STOPPING
+    was_member = worker.state == WorkerState.RUNNING
+    code = 128 - end.code if end.code < 0 else end.code
+    finished = code == 0 and not (end.stopped or end.lost or end.node_error or end.overrun_bytes)
+    live = job_spec.is_live(job.spec)
+    remove(job, worker, now)
+    if worker.is_chief and end.files_digest:
+        worker.files_digest = end.files_digest
+        # A resumable job gets its files from its checkpoint, at the point in the script where they belong.
+        job.carried_digest = "" if live and job.resumable else end.files_digest
+
+    if job.next_state in (State.FAILED, State.CANCELLED):
+        pass
+    elif live and worker.is_chief and finished:  # even if warned: it ended before the signal came
+        job.exit_code = 0
+        stop(job, State.SUCCEEDED, "It finished.", now)
+    elif was_warned:
+        if worker.successor:
+            _replace(job, worker, now)
+    elif worker.is_data_worker:
+        _data_worker_ended(job, worker, end, code, output)
+    elif memory.lacked_memory(end) and not finished:
+        _ran_out_of_memory(job, worker, end, code, output, largest_device_bytes, now)
+    elif live and not worker.is_chief:
+        _newcomer_ended(job, end, code, was_member, output)
+    elif finished:
+        job.exit_code, job.next_state = 0, State.SUCCEEDED
+        job.reason = f"It waits for worker {job.workers[0].rank} to end." if job.workers else "It finished."
+    elif end.lost or end.stopped:
+        stop(job, State.QUEUED, f"It lost its worker on {worker.node}, and will start again.", now)
+    elif end.node_error:
+        _fail(job, code or 1, end.node_error, "", now)
+    elif code in _KILL_CODES and can_resume(job) and job.kills < MAX_KILLS:
+        job.kills += 1
+        if live:
+            _replace(job, worker, now)
+            job.announce(
+                Event.TYPE_JOB_CHANGED, "Its chief was killed. A new one starts from the last checkpoint."
+            )
+        else:
+            stop(job, State.QUEUED, f"Worker {worker.rank} was killed, so all start again.", now)
+    else:
+        subject = "It" if live or job.spec.max_workers == 1 else f"Worker {worker.rank}"
+        _fail(job, code, f"{subject} {_describe_exit(code)}.", output, now)
+    settle(job, now)
+
+
+def _newcomer_ended(job: JobRecord, end: WorkerExit, code: int, was_member: bool, output: str) -> None:
+    """The chief trains on. Another newcomer is tried unless it would only fail the same way."""
+    if end.lost or end.stopped or (code == 0 and was_member):  # behind a pipe, a kill ends in 0
+        return
+    if code in _KILL_CODES and not end.node_error:
+        job.kills += not was_member
+        if job.kills <= MAX_KILLS:
+            return
+    job.error_output = output
+    cause = end.node_error or f"It {_describe_exit(code)}."
+    stop_growing(job, len(job.workers), f"It stopped growing because an added worker failed. {cause}")
+
+
+def _data_worker_ended(job: JobRecord, worker: WorkerRecord, end: WorkerExit, code: int, output: str) -> None:
+    """Trainers make its batches meanwhile, so an error in the user's code reaches them by itself."""
+    if end.lost or end.stopped:
+        return
+    if code in (0, *_KILL_CODES) and not end.node_error:
+        job.kills += worker.peer is None
+        if job.kills <= MAX_KILLS:
+            return
+    cause = end.node_error or f"It {_describe_exit(code)}. {last_line(output)[:200]}".strip()
+    stop_adding_data_workers(job, f"It gets no more data workers because one failed. {cause}")
+
+
+def _ran_out_of_memory(
+    job: JobRecord,
+    worker: WorkerRecord,
+    end: WorkerExit,
+    code: int,
+    output: str,
+    largest_bytes: int,
+    now: float,
+) -> None:
+    what = memory.describe_lack(worker, end)
+    job.announce(Event.TYPE_GRANT_CHANGED, what)
+    if job.spec.auto_gpu_memory and memory.could_get_more(worker, largest_bytes):
+        job.ran_out_at_bytes = max(job.ran_out_at_bytes, memory.too_little(worker))
+        stop(job, State.QUEUED, f"{what} It will go on with more.", now)
+    elif job_spec.is_live(job.spec) and not worker.is_chief:
+        stop_growing(job, len(job.workers), f"It stopped growing because an added worker failed. {what}")
+    else:
+        reason = f"{what} {memory.way_out(job.spec, worker, end)}"
+        _fail(job, code or 1, reason, "" if end.overrun_bytes else output, now)
+
+
+def _replace(job: JobRecord, gone: WorkerRecord, now: float) -> None:
+    """On the same devices, so that the other workers can stay and rejoin."""
+    new = replace(gone, id=0, pid=0, state=WorkerState.STARTING, created_at=now, **gone.successor or {})
+    new.ended_at, new.files_digest, new.successor = None, "", None
+    new.outputs_asked = new.outputs_stored = 0
+    job.workers.insert(0 if new.is_chief else len(job.workers), new)
+    for worker in job.workers if new.is_chief else []:
+        if worker.state == WorkerState.RUNNING:
+            worker.state = WorkerState.WARMING_UP
+
+
+def _fail(job: JobRecord, code: int, reason: str, output: str, now: float) -> None:
+    job.failures += 1
+    if job.failures <= job.spec.retries:
+        stop(job, State.QUEUED, f"{reason} Retry {job.failures} of {job.spec.retries} follows.", now)
+    else:
+        job.exit_code, job.error_output = code, output
+        stop(job, State.FAILED, reason, now)
+
+
+def _describe_exit(code: int) -> str:
+    if code - 128 not in range(1, 32):
+        return f"exited with code {code}"
+    hint = ", as when a machine runs out of memory" if code - 128 == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(code - 128).name}{hint}"
+
+
+def last_line(output: str) -> str:
+    return (output.strip().splitlines() or [""])[-1].strip()

@@ -1,0 +1,39 @@
+"""How services log: lines for people, or with ELASTRAIN_LOG_FORMAT=json one object a line."""
+
+import datetime
+import json
+import logging
+import os
+
+from elastrain import tracing
+from elastrain.errors import InvalidInputError
+
+
+class _JsonFormatter(logging.Formatter):
+    """A record can bring `job` and `traceparent` as extras."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        traceparent = getattr(record, "traceparent", "") or tracing.current_traceparent()
+        fields = {
+            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "job_id": getattr(record, "job", ""),
+            "trace_id": "".join(traceparent.split("-")[1:2]),
+            "traceback": self.formatException(record.exc_info) if record.exc_info else "",
+        }
+        return json.dumps({name: value for name, value in fields.items() if value})
+
+
+def set_up() -> None:
+    formatters = {
+        "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s"),
+        "json": _JsonFormatter(),
+    }
+    if (name := os.getenv("ELASTRAIN_LOG_FORMAT") or "text") not in formatters:
+        raise InvalidInputError(f'ELASTRAIN_LOG_FORMAT is "{name}". Set it to text or json.')
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatters[name])
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("alembic").setLevel(logging.WARNING)
