@@ -7,15 +7,10 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
-
-from elastrain.training.tree_sum import Vector
+from elastrain.training.engine import LinkError as LinkError
+from elastrain.training.engine import Vector, aligned_empty
 
 _CONNECT_SECONDS = 3.0  # Gloo waits five times this for a peer that died while connecting
-
-
-class LinkError(Exception):
-    """A worker is gone or silent. The engine is then useless, and a new one has to be made."""
 
 
 class GlooEngine:
@@ -43,12 +38,12 @@ class GlooEngine:
         self._context.setTimeout(timedelta(seconds=timeout_seconds))
 
     def all_to_all(self, rows: Vector) -> Vector:
-        received = np.empty_like(rows)
+        received = aligned_empty(rows.shape, rows.dtype)
         self._run("all_to_all", rows, received)
         return received
 
     def all_gather(self, row: Vector) -> Vector:
-        received = np.empty((self.size, *row.shape), row.dtype)
+        received = aligned_empty((self.size, *row.shape), row.dtype)
         self._run("allgather", row, received)
         return received
 
@@ -61,6 +56,8 @@ class GlooEngine:
 
     def _run(self, operation: str, sent: Vector, received: Vector) -> None:
         assert sent.flags.c_contiguous
+        if self._context is None:
+            raise LinkError("the engine is closed")
         if not sent.nbytes:
             return
         gloo = _bindings()

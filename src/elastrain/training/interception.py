@@ -19,7 +19,7 @@ class Unsplittable(Exception):
 @dataclass(frozen=True)
 class Intercepted:
     gradients: list[Any]
-    """One for each target: dense, or None."""
+    """One for each target: a tensor, IndexedSlices, or None."""
     targets: list[Any] | None
     logs: dict[str, Any]
     divisors: list[Any]
@@ -67,9 +67,8 @@ def run_intercepted(
         raise Unsplittable("its train_step alters the gradients before it applies them")
     if not isinstance(logs, dict):
         raise Unsplittable("its train_step does not return a dictionary")
-    dense = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
     return Intercepted(
-        dense, targets, {name: tf.convert_to_tensor(log) for name, log in logs.items()}, divisors
+        gradients, targets, {name: tf.convert_to_tensor(log) for name, log in logs.items()}, divisors
     )
 
 

@@ -1,6 +1,5 @@
 """A step in two halves: the batch's parts are computed without changing anything, then one commit."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +8,11 @@ import tensorflow as tf
 
 from elastrain.training import graphs, internals, randomness
 from elastrain.training.batches import Batch, Layout
+from elastrain.training.engine import Vector
+from elastrain.training.gradient_layout import GradientLayout, flatten, unflatten
 from elastrain.training.interception import Intercepted, Unsplittable, run_intercepted
 from elastrain.training.seeds import derive
-from elastrain.training.tree_sum import Vector, share_of, sum_subtrees
+from elastrain.training.tree_sum import Sum, share_of, sum_subtrees
 from elastrain.training.variables import distinct, optimizer_variables
 
 # Their state is outside any variable, or would be the same in every part.
@@ -24,9 +25,9 @@ Forward = Callable[[Any, Any, Any], tuple[list[Any], dict[str, Any]]]
 
 
 class SplitStep:
-    """A part yields a vector (gradients, then changes of state) and a report (metric state, then logs).
+    """A part yields gradients, changes of state, and a report (metric state, then logs).
 
-    Vectors are summed by all workers. Reports go to the chief, which alone keeps the metrics.
+    All workers sum the first two. Reports go to the chief, which alone keeps the metrics.
     """
 
     def __init__(self, model: Any, layout: Layout, parts: int, jit_compile: bool) -> None:
@@ -35,18 +36,19 @@ class SplitStep:
         self._layout = layout
         self._traced: Intercepted
         inner = graphs.trace_step(model, self._forward, [layout.specs, SCALAR, ROW], jit_compile)
-        self._shapes = [None if each is None else each.shape for each in self._traced.gradients]
         self._targets = self._traced.targets
+        self._gradients = self._traced.gradients
         self._sort_variables(inner)
-        self.gradient_specs = [tf.TensorSpec(each.shape, each.dtype) for each in inner.structured_outputs[0]]
         self.log_specs = {
             name: tf.TensorSpec.from_tensor(log) for name, log in sorted(self._traced.logs.items())
         }
         self._divisors = self._trace_divisors() if self._traced.divisors else None
 
-        summed = [*self.gradient_specs, *self.state]
-        self._dtype = tf.float64 if any(each.dtype == tf.float64 for each in summed) else tf.float32
-        self.vector_length = sum(each.shape.num_elements() for each in summed)
+        pairs = zip(self._gradients, self._targets or model.trainable_variables, strict=True)
+        found = [(gradient, target) for gradient, target in pairs if gradient is not None]
+        specs = [tf.TensorSpec(target.shape, gradient.dtype) for gradient, target in found]
+        self._tables = {at: target for at, (g, target) in enumerate(found) if isinstance(g, tf.IndexedSlices)}
+        self.sum_layout = GradientLayout([*specs, *self.state], list(self._tables))
         self.metrics_length = sum(each.shape.num_elements() for each in self.metrics)
         if not all(
             spec.shape.is_fully_defined() and spec.dtype != tf.string for spec in self.log_specs.values()
@@ -60,11 +62,13 @@ class SplitStep:
         self.plain_logs: set[str] = set()
         """Logs that are not a metric's result."""
 
-        part = tf.function(lambda leaves, knobs: self.part(inner, leaves, knobs), autograph=False)
-        self._part = part.get_concrete_function(layout.specs, ROW)
+        def packed_part(leaves: Any, knobs: Any) -> list[Any]:
+            gradients, changes, report = self.part(inner, leaves, knobs)
+            return [*self.sum_layout.pack([*gradients, *changes], share=knobs[2]), report]
+
+        self._part = tf.function(packed_part, autograph=False).get_concrete_function(layout.specs, ROW)
         self._commit = tf.function(self._update, autograph=False).get_concrete_function(
-            tf.TensorSpec((self.vector_length,), self._dtype),
-            tf.TensorSpec((self.report_length,), tf.float64),
+            self.sum_layout.specs, tf.TensorSpec((self.report_length,), tf.float64)
         )
         self.functions = [inner, self._commit]
 
@@ -76,26 +80,27 @@ class SplitStep:
 
     def compute(
         self, batch: Batch, seed: int, step: int, totals: Vector, size: int, rank: int
-    ) -> tuple[list[Vector], Vector]:
+    ) -> tuple[list[Sum], Vector]:
         """This worker's subtrees of the sum, and a report for each of its parts."""
         first, end = share_of(self.parts, size, rank)
         reports = np.zeros((end - first, self.report_length))
         spans = self.spans(len(batch))
 
-        def vector_of(part: int) -> Vector:
+        def sum_of(part: int) -> Sum:
             start, stop = spans[part]
             if start == stop:
-                return np.zeros(self.vector_length, self._dtype.as_numpy_dtype)
+                return self.sum_layout.of_empty_part()
             knobs = self.knobs(derive(seed, "part", step, part), (stop - start) / len(batch), totals)
-            vector, reports[part - first] = internals.call_flat(
+            *packed, reports[part - first] = internals.call_flat(
                 self._part, [*batch.tensors(start, stop), knobs]
             )
-            return np.asarray(vector)
+            return self.sum_layout.sum_of(packed)
 
-        return sum_subtrees(self.parts, size, rank, vector_of), reports
+        return sum_subtrees(self.parts, size, rank, sum_of), reports
 
-    def commit(self, total: Vector, report: Vector) -> dict[str, Any]:
-        results, logs = internals.call_flat(self._commit, [tf.constant(total), tf.constant(report)])
+    def commit(self, total: Sum, report: Vector) -> dict[str, Any]:
+        packed = self.sum_layout.tensors_of(total)
+        results, logs = internals.call_flat(self._commit, [*packed, tf.constant(report)])
         return {name: logs[name] if name in self.plain_logs else results[name] for name in logs}
 
     def merge(self, reports: Vector, spans: Sequence[tuple[int, int]]) -> Vector:
@@ -121,7 +126,8 @@ class SplitStep:
 
     # Tracing
 
-    def part(self, forward: Forward, leaves: Any, knobs: Any) -> tuple[Any, Any]:
+    def part(self, forward: Forward, leaves: Any, knobs: Any) -> tuple[list[Any], list[Any], Any]:
+        """Gradients and changes of state, yet to be multiplied by the part's share, and the report."""
         key, share, totals = knobs[:2], knobs[2], knobs[3:]
         touched = [*self.seeds, *self.state, *self.metrics]
         before = {id(variable): variable.read_value() for variable in touched}
@@ -131,23 +137,23 @@ class SplitStep:
             metric.assign(tf.zeros(metric.shape, metric.dtype))
         gradients, logs = forward(leaves, share, totals)
         changes = [variable.read_value() - before[id(variable)] for variable in self.state]
-        vector = flatten([*gradients, *changes], self._dtype) * tf.cast(share, self._dtype)
         measured = [metric.read_value() for metric in self.metrics]
         report = flatten([*measured, *(logs[name] for name in self.log_specs)], tf.float64)
         for variable in touched:
             variable.assign(before[id(variable)])
-        return vector, report
+        return gradients, changes, report
 
     def _forward(self, leaves: Any, share: Any, totals: Any) -> tuple[list[Any], dict[str, Any]]:
         self._traced = run_intercepted(self._model, self._layout.pack(leaves), share, totals)
-        targets = self._traced.targets or self._model.trainable_variables
-        pairs = zip(self._traced.gradients, targets, strict=True)
-        return [tf.ensure_shape(g, target.shape) for g, target in pairs if g is not None], self._traced.logs
+        return [each for each in self._traced.gradients if each is not None], self._traced.logs
 
-    def _update(self, total: Any, report: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        pieces = iter(unflatten(total, [*self.gradient_specs, *self.state]))
-        gradients = [None if shape is None else next(pieces) for shape in self._shapes]
+    def _update(self, packed: Any, report: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        pieces = iter(self.sum_layout.unpack(packed))
+        gradients = [None if each is None else next(pieces) for each in self._gradients]
         self._model.optimizer.apply(gradients, self._targets)
+        for table in distinct(self._tables.values()):
+            # After a sparse update, each part would otherwise copy the whole table to look up its rows.
+            tf.raw_ops.DisableCopyOnRead(resource=table.handle)
         for variable in self.state:
             variable.assign_add(next(pieces))
         pieces = iter(unflatten(report, [*self.metrics, *self.log_specs.values()]))
@@ -180,15 +186,3 @@ class SplitStep:
         if any(node.op.startswith("StatelessRandom") for node in pruned.graph.as_graph_def().node):
             raise Unsplittable("the mask or the weights of its loss depend on a random draw")
         return pruned
-
-
-def flatten(tensors: Sequence[Any], dtype: Any) -> Any:
-    return tf.concat([tf.zeros(0, dtype), *(tf.reshape(tf.cast(each, dtype), [-1]) for each in tensors)], 0)
-
-
-def unflatten(vector: Any, like: Sequence[Any]) -> list[Any]:
-    pieces = tf.split(vector, [math.prod(each.shape) for each in like]) if like else []
-    return [
-        tf.cast(tf.reshape(piece if each.dtype.is_floating else tf.round(piece), each.shape), each.dtype)
-        for piece, each in zip(pieces, like, strict=True)
-    ]

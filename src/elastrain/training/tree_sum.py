@@ -1,33 +1,38 @@
-"""The sum of one vector for each logical worker, with the same bits on any number of workers.
+"""The sum of the gradients of all logical workers, with the same bits on any number of workers.
 
 Floating-point addition depends on its order, so the order is fixed: a pairwise tree over the logical ranks.
 Each worker sums the subtrees that it holds whole. Then each takes a slice of everyone's subtrees, finishes
-the tree for that slice, and shares the result. The engine only moves bytes.
+the tree for that slice, and shares the result. NumPy does every addition, since TensorFlow would round the
+smallest numbers otherwise.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-Vector = NDArray[Any]
+from elastrain.training import sparse_gradients
+from elastrain.training.engine import ALIGNMENT_BYTES, Engine, aligned_empty
+from elastrain.training.engine import Vector as Vector
+from elastrain.training.sparse_gradients import Slices
+
 Span = tuple[int, int]
+_Node = TypeVar("_Node")
 
 
-class Engine(Protocol):
-    rank: int
-    size: int
+@dataclass(frozen=True)
+class Sum:
+    """Of one part, or of several that follow each other."""
 
-    def all_to_all(self, rows: Vector) -> Vector:
-        """Row r goes to rank r. Row r of the result came from rank r."""
-
-    def all_gather(self, row: Vector) -> Vector:
-        """Row r of the result came from rank r."""
-
-    def broadcast(self, data: Vector) -> None:
-        """Rank 0's `data` replaces everyone else's."""
+    pieces: list[Vector]
+    """The dense gradients: flat, and of one type. A part's lie wherever its graph left them."""
+    slices: list[list[Slices]]
+    """The sparse ones, by part and then by table. They are collected, not added."""
+    block: Vector | None = None
+    """Memory of our own that holds all pieces. The first addition writes there, so none is copied in."""
 
 
 def share_of(count: int, shares: int, index: int) -> Span:
@@ -52,42 +57,76 @@ def subtrees_of(parts: int, size: int, rank: int) -> list[Span]:
     return within(0, parts)
 
 
-def sum_subtrees(parts: int, size: int, rank: int, vector_of: Callable[[int], Vector]) -> list[Vector]:
-    """Computes one part at a time, so that at most log2(parts) + 1 vectors are alive for each subtree."""
+def sum_subtrees(parts: int, size: int, rank: int, sum_of: Callable[[int], Sum]) -> list[Sum]:
+    """Computes one part at a time, so that at most log2(parts) + 2 sums are alive for each subtree."""
 
-    def leaf(span: Span) -> Vector | None:
-        return vector_of(span[0]) if span[1] - span[0] == 1 else None
+    def leaf(span: Span) -> Sum | None:
+        return sum_of(span[0]) if span[1] - span[0] == 1 else None
 
-    return [_sum(span, leaf) for span in subtrees_of(parts, size, rank)]
+    def add(left: Sum, right: Sum) -> Sum:
+        block = _new_block(left, size) if left.block is None else left.block
+        pieces = _pieces_in(block, like=left)
+        for one, other, total in zip(left.pieces, right.pieces, pieces, strict=True):
+            _add(one, other, total)
+        return Sum(pieces, left.slices + right.slices, block)
+
+    return [_fold(span, leaf, add) for span in subtrees_of(parts, size, rank)]
 
 
-def finish_sum(parts: int, subtrees: list[Vector], engine: Engine) -> Vector:
+def finish_sum(parts: int, subtrees: list[Sum], engine: Engine) -> Sum:
     """Every worker calls this with its own subtrees, and gets the whole sum."""
-    size, length = engine.size, len(subtrees[0])
+    size = engine.size
     spans = [subtrees_of(parts, size, rank) for rank in range(size)]
-    width = -(-length // size)
-    outgoing = np.zeros((size, max(map(len, spans)), width), subtrees[0].dtype)
-    for slot, subtree in enumerate(subtrees):
-        for rank in range(size):
-            piece = subtree[rank * width : (rank + 1) * width]
-            outgoing[rank, slot, : len(piece)] = piece
-    incoming = engine.all_to_all(outgoing)
-    slices: Mapping[Span, Vector] = {
-        span: incoming[rank, slot] for rank in range(size) for slot, span in enumerate(spans[rank])
-    }
-    return engine.all_gather(_sum((0, parts), slices.get)).reshape(-1)[:length]
+    blocks = [_block_of(subtree, size) for subtree in subtrees]
+    own_share: dict[Span, Vector] = {}
+    for turn in range(max(map(len, spans))):  # a worker with fewer subtrees sends its last again, for nothing
+        rows = engine.all_to_all(blocks[min(turn, len(blocks) - 1)].reshape(size, -1))
+        own_share |= {held[turn]: row for held, row in zip(spans, rows, strict=True) if turn < len(held)}
+    block = engine.all_gather(_fold((0, parts), own_share.get, lambda a, b: _add(a, b, a))).reshape(-1)
+    counts = [stop - start for start, stop in (share_of(parts, size, rank) for rank in range(size))]
+    slices = sparse_gradients.gather([part for each in subtrees for part in each.slices], counts, engine)
+    return Sum(_pieces_in(block, like=subtrees[0]), slices, block)
 
 
 def _middle(low: int, high: int) -> int:
     return (low + high + 1) // 2
 
 
-def _sum(span: Span, known: Callable[[Span], Vector | None]) -> Vector:
-    """It adds into the vectors that it is given, where they are writable."""
-    if (vector := known(span)) is not None:
-        return vector
-    left = _sum((span[0], _middle(*span)), known)
-    right = _sum((_middle(*span), span[1]), known)
+def _fold(span: Span, known: Callable[[Span], _Node | None], add: Callable[[_Node, _Node], _Node]) -> _Node:
+    if (node := known(span)) is not None:
+        return node
+    return add(_fold((span[0], _middle(*span)), known, add), _fold((_middle(*span), span[1]), known, add))
+
+
+def _add(one: Vector, other: Vector, total: Vector) -> Vector:
     with np.errstate(all="ignore"):  # infinities are how loss scaling learns that it has gone too far
-        total: Vector = np.add(left, right, out=left if left.flags.writeable else None)
+        np.add(one, other, out=total)
     return total
+
+
+def _offsets(like: Sum) -> list[int]:
+    """Where each piece begins in a block, and where one more would."""
+    unit = ALIGNMENT_BYTES // like.pieces[0].itemsize
+    return [0, *itertools.accumulate(len(piece) + -len(piece) % unit for piece in like.pieces)]
+
+
+def _pieces_in(block: Vector, like: Sum) -> list[Vector]:
+    return [block[at : at + len(piece)] for at, piece in zip(_offsets(like), like.pieces, strict=False)]
+
+
+def _new_block(like: Sum, size: int) -> Vector:
+    """It can be cut into `size` equal rows. Only the gaps between its pieces are filled."""
+    *starts, end = _offsets(like)
+    block = aligned_empty((end + -end % size,), like.pieces[0].dtype)
+    for start, piece, following in zip(starts, like.pieces, [*starts[1:], len(block)], strict=True):
+        block[start + len(piece) : following] = 0
+    return block
+
+
+def _block_of(subtree: Sum, size: int) -> Vector:
+    if subtree.block is not None:
+        return subtree.block
+    block = _new_block(subtree, size)
+    for place, piece in zip(_pieces_in(block, like=subtree), subtree.pieces, strict=True):
+        place[:] = piece
+    return block

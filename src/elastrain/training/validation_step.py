@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from elastrain.training import graphs, internals, randomness
 from elastrain.training.batches import Batch, Layout
-from elastrain.training.split_step import flatten, unflatten
-from elastrain.training.tree_sum import Vector
+from elastrain.training.engine import Vector
+from elastrain.training.gradient_layout import flatten, unflatten
 from elastrain.training.variables import distinct
 
 

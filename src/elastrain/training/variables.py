@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from elastrain.training import internals
-from elastrain.training.tree_sum import Vector
+from elastrain.training.engine import Vector
 
 _BITS_OF_SIZE = {2: tf.int16, 4: tf.int32, 8: tf.int64}
+_LARGE_BYTES = 2**17
 
 
 def distinct(variables: Iterable[Any], without: Iterable[Any] = ()) -> list[Any]:
@@ -58,6 +59,14 @@ class Variables:
         self.variables = list(variables)
         self.layout = [[variable.dtype.name, variable.shape.as_list()] for variable in variables]
         self._sizes = [variable.dtype.size * variable.shape.num_elements() for variable in variables]
+        self._large_on_host = [
+            index
+            for index, variable in enumerate(variables)
+            if self._sizes[index] >= _LARGE_BYTES
+            and variable.dtype != tf.bfloat16
+            and "CPU" in variable.device
+        ]
+        self._others = sorted(set(self.everything) - set(self._large_on_host))
         self._read: Any = None
         self._compare: Any = None
 
@@ -71,21 +80,29 @@ class Variables:
         return list(internals.call_flat(self._read, []))
 
     def changed_since(self, snapshot: Sequence[Any]) -> list[int]:
+        others = [snapshot[index] for index in self._others]
         if self._compare is None:
-            specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.variables]
+            specs = [tf.TensorSpec(value.shape, value.dtype) for value in others]
             self._compare = tf.function(self._differences, autograph=False).get_concrete_function(specs)
-        return [int(index) for index in np.flatnonzero(internals.call_flat(self._compare, snapshot))]
+        changed = [self._others[at] for at in np.flatnonzero(internals.call_flat(self._compare, others))]
+        present = self.snapshot() if self._large_on_host else []
+        for index in self._large_on_host:
+            # A write while a snapshot lives goes to new memory, so the same address means the same bytes.
+            now, then = _bytes_of(present[index]), _bytes_of(snapshot[index])
+            if now.ctypes.data != then.ctypes.data and not np.array_equal(now, then):
+                changed.append(index)
+        return sorted(changed)
 
     def warm_up(self) -> None:
         """The first snapshot and the first comparison are slow. Any thread can get them over with."""
         if self._compare is None:
             self.changed_since(self.snapshot())
 
-    def _differences(self, snapshot: Sequence[Any]) -> Any:
+    def _differences(self, others: Sequence[Any]) -> Any:
         def bits(value: Any) -> Any:
             return tf.bitcast(value, _BITS_OF_SIZE[value.dtype.size]) if value.dtype.is_floating else value
 
-        pairs = zip(self.variables, snapshot, strict=True)
+        pairs = zip((self.variables[index] for index in self._others), others, strict=True)
         return tf.stack([tf.reduce_any(tf.not_equal(bits(v.read_value()), bits(old))) for v, old in pairs])
 
     def size_bytes(self, indexes: Iterable[int]) -> int:
