@@ -23,6 +23,7 @@ def carry(before, after):
     CallbackState([after]).restore(
         json.loads(states), lambda value, present: plain_values.decode(value, blobs.get, "/new", present)
     )
+    return blobs
 
 
 def test_plain_attributes_are_kept_and_one_that_cannot_be_is_named(capsys):
@@ -58,6 +59,56 @@ def test_plain_attributes_are_kept_and_one_that_cannot_be_is_named(capsys):
     warning = capsys.readouterr().err
     assert "Mine.opaque" in warning
     assert "Mine.rule" not in warning
+
+
+SCRIPT = """
+import collections, functools, itertools
+import keras, numpy as np
+
+losses, best, counts = [], None, np.zeros(2)
+data, settings, rates = np.zeros(10**6), {"folder": run}, itertools.count()
+
+def note(loss):
+    global best
+    best = loss + data[0] * len(settings) * next(rates)
+    losses.append(loss)
+    counts[1] += 1
+
+def make():
+    calls = 0
+    def hook(tally, epoch, logs, seen=set()):
+        nonlocal calls
+        calls += 1
+        tally["epochs"] += 1
+        seen.add(epoch)
+        note(logs["loss"])
+        return calls, dict(tally), set(seen)
+    return functools.partial(hook, collections.Counter())
+
+class Mine(keras.callbacks.LambdaCallback):
+    in_class = []
+
+callback = Mine(on_epoch_end=make())
+"""
+
+
+def test_what_a_callback_changes_in_closures_and_globals_is_kept_and_what_it_reads_is_not(capsys):
+    from elastrain.training.callback_state import CallbackState
+
+    old, new = {"run": "monday"}, {"run": "tuesday"}
+    exec(SCRIPT, old), exec(SCRIPT, new)
+    state, held_by_script = CallbackState([old["callback"]]), new["losses"]
+    old["callback"].on_epoch_end(0, {"loss": 0.5})
+    old["callback"].in_class.append(1)
+
+    blobs = carry(state, new["callback"])
+
+    assert (held_by_script, new["best"], new["counts"].tolist()) == ([0.5], 0.5, [0, 1])
+    assert new["callback"].on_epoch_end(1, {"loss": 0.2}) == (2, {"epochs": 2}, {0, 1})
+    assert (new["Mine"].in_class, new["settings"]) == ([1], {"folder": "tuesday"})
+    assert sum(map(len, blobs.values())) < 100
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "Mine.on_epoch_end.func.note.rates, a count" in warning
 
 
 def test_variables_layers_and_generators_are_restored_in_place_and_files_follow_a_new_path(tmp_path):

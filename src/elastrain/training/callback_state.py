@@ -1,6 +1,7 @@
-"""What callbacks remember: their attributes that are plain values. The script rebuilds the rest."""
+"""What callbacks remember: plain values in their attributes and closures. The script rebuilds the rest."""
 
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -11,24 +12,34 @@ from typing import Any
 
 import keras
 
-from elastrain.training.plain_values import NotPlain
+from elastrain.training import internals
+from elastrain.training.outer_state import OuterState
+from elastrain.training.plain_values import NotPlain, in_place_of
 
 _SET_BY_KERAS = {"params", "_model"}
+# They describe what is open in this process, and `on_train_begin` has set them up again.
+_OF_THIS_PROCESS = {
+    keras.callbacks.CSVLogger: {"append_header", "writer", "csv_file"},
+    keras.callbacks.TensorBoard: internals.TENSORBOARD_PROCESS_STATE,
+}
 
 
 class CallbackState:
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks = [each for each in callbacks if not isinstance(each, keras.callbacks.ProgbarLogger)]
         self._as_built = [dict(vars(callback)) for callback in self._callbacks]
+        self._outer = [OuterState(callback) for callback in self._callbacks]
         self._warned: set[str] = set()
 
     def capture(self, encode: Callable[[Any], Any]) -> list[dict[str, Any]]:
         states = []
-        for callback, as_built in zip(self._callbacks, self._as_built, strict=True):
+        for callback, as_built, outer in zip(self._callbacks, self._as_built, self._outer, strict=True):
+            if isinstance(callback, keras.callbacks.TensorBoard):
+                internals.flush_summaries(callback)  # its files are captured next
             attributes: dict[str, Any] = {}
             given_text: dict[str, Any] = {}
             for name, value in list(vars(callback).items()):
-                if name in _SET_BY_KERAS or _is_csv_bookkeeping(callback, name):
+                if name in _SET_BY_KERAS or _is_of_this_process(callback, name):
                     continue
                 is_as_built = value is as_built.get(name)
                 try:
@@ -36,17 +47,23 @@ class CallbackState:
                     kept[name] = encode(value)
                 except NotPlain:
                     is_scripts_own = type(value).__module__ == "__main__"
-                    if not is_as_built or is_scripts_own or isinstance(value, list | dict | set):
-                        self._warn(callback, name, type(value).__name__)
+                    may_change = is_scripts_own or isinstance(value, list | dict | set | Iterator)
+                    if (may_change or not is_as_built) and not type(callback).__module__.startswith("keras."):
+                        self._warn(callback, name, value)
             states.append(
-                {"type": type(callback).__name__, "attributes": attributes, "given_text": given_text}
+                {
+                    "type": type(callback).__name__,
+                    "attributes": attributes,
+                    "given_text": given_text,
+                    "outer": outer.capture(encode, functools.partial(self._warn, callback)),
+                }
             )
         return states
 
     def restore(self, states: list[dict[str, Any]], decode: Callable[[Any, Any], Any]) -> None:
         """By type and then by order, since `is_chief()` may have kept some callbacks from this worker."""
         unused = list(states)
-        for callback in self._callbacks:
+        for callback, outer in zip(self._callbacks, self._outer, strict=True):
             state = next((each for each in unused if each["type"] == type(callback).__name__), None)
             if state is None:
                 continue
@@ -54,20 +71,14 @@ class CallbackState:
             for name, encoded in state["given_text"].items():
                 _follow_path(decode(encoded, None), vars(callback).get(name))
             for name, encoded in state["attributes"].items():
+                if _is_of_this_process(callback, name):  # an older checkpoint may have it
+                    continue
                 present = vars(callback).get(name)
                 try:
-                    value = decode(encoded, present)
+                    vars(callback)[name] = in_place_of(present, decode(encoded, present))
                 except NotPlain:
-                    self._warn(callback, name, "layer or generator that is made later")
-                    continue
-                # In place where possible, since the script may hold the same list or dictionary.
-                if isinstance(present, list) and isinstance(value, list):
-                    present[:] = value
-                elif isinstance(present, dict) and isinstance(value, dict):
-                    present.clear()
-                    present.update(value)
-                else:
-                    vars(callback)[name] = value
+                    self._warn(callback, name, present, "layer or generator that is made later")
+            outer.restore(state.get("outer", {}), decode, functools.partial(self._warn, callback))
 
     @contextlib.contextmanager
     def continuing_files(self) -> Iterator[None]:
@@ -80,10 +91,9 @@ class CallbackState:
         for logger, append in zip(loggers, before, strict=True):
             logger.append = append
 
-    def _warn(self, callback: Any, name: str, kind: str) -> None:
-        label = f"{type(callback).__name__}.{name}"
-        is_built_in = type(callback).__module__.startswith("keras.")
-        if not (is_built_in or isinstance(vars(callback).get(name), io.IOBase) or label in self._warned):
+    def _warn(self, callback: Any, name: str, value: Any, kind: str = "") -> None:
+        label, kind = f"{type(callback).__name__}.{name}", kind or type(value).__name__
+        if not isinstance(value, io.IOBase) and label not in self._warned:
             self._warned.add(label)
             print(
                 f"elastrain: checkpoints cannot keep {label}, a {kind}. If the job resumes, "
@@ -103,5 +113,5 @@ def _follow_path(then: str | PurePath, now: object) -> None:
         shutil.copyfile(then, now)
 
 
-def _is_csv_bookkeeping(callback: Any, name: str) -> bool:
-    return isinstance(callback, keras.callbacks.CSVLogger) and name in ("append_header", "writer", "csv_file")
+def _is_of_this_process(callback: Any, name: str) -> bool:
+    return any(isinstance(callback, kind) and name in names for kind, names in _OF_THIS_PROCESS.items())

@@ -98,6 +98,14 @@ def overrides_any(callback: Any, *hooks: str) -> bool:
     return not all(is_default(getattr(callback, hook)) for hook in hooks)
 
 
+TENSORBOARD_PROCESS_STATE = {"_writers", "_prev_summary_state", "_is_tracing", "_profiler_started"}
+
+
+def flush_summaries(tensorboard: Any) -> None:
+    for writer in tensorboard._writers.values():
+        writer.flush()
+
+
 def is_seed_state(variable: Any) -> bool:
     return "seed_generator_state" in variable.name and variable.shape == (2,)
 

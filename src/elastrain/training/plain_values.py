@@ -112,6 +112,24 @@ def decode(encoded: Any, read: Callable[[str], bytes], root: str, present: Any =
     return _CONTAINERS[kind](map(inner, content, known))
 
 
+def in_place_of(present: Any, value: Any) -> Any:
+    """`present` with the content of `value` where that can be, since others may hold it too."""
+    if isinstance(present, list) and isinstance(value, list):
+        present[:] = value
+    elif isinstance(present, dict) and isinstance(value, dict):
+        present.clear()
+        present.update(value)
+    elif isinstance(present, set) and isinstance(value, set):
+        present.clear()
+        present |= value
+    elif isinstance(present, deque) and isinstance(value, deque) and present.maxlen == value.maxlen:
+        present.clear()
+        present += value
+    else:
+        return value
+    return present
+
+
 def _function(module: str, name: str) -> Any:
     """Only from a module that the script has imported itself."""
     return getattr(sys.modules.get(module), name, None)
