@@ -10,13 +10,6 @@ import elastrain
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def cases():
-    from tests.training.scripts import models
-
-    return models
-
-
 def train(cases, name, fit):
     """Everything that training leaves, and what it warned of."""
     cases.keras.utils.set_random_seed(3)
@@ -68,6 +61,8 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
         "convolutions_with_adam",
         "nine_rows_in_batches_of_eight",
         "masked_rows_of_unlike_length",
+        "masked_embeddings_with_adam_and_clipping",
+        "large_and_small_layers",
         "ignored_class",
         "summed_loss",
         "mean_over_sample_weights",
@@ -101,6 +96,8 @@ def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
     ("name", "why"),
     [
         ("dice_loss", "couples the rows"),
+        ("circle_loss", "couples the rows"),
+        ("one_table_for_words_and_distances", "one embedding table both for each row and"),
         ("two_optimizers", "through model.optimizer 0 times"),
         ("spectral_normalization", "writes trainable weights"),
         ("clipping_by_hand", "alters the gradients"),
@@ -116,6 +113,21 @@ def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
 def test_what_cannot_be_split_keeps_its_meaning_and_says_why(cases, name, why):
     (note,) = assert_trains_like_keras(cases, name)
     assert why in note
+
+
+def test_the_loss_of_each_output_is_a_mean_over_batches_and_the_total_one_over_rows(cases):
+    keras = cases.keras
+    inputs = keras.Input((1,))
+    outputs = [keras.layers.Dense(1, kernel_initializer="zeros", name=name)(inputs) for name in "pq"]
+    model = keras.Model(inputs, outputs)
+    model.compile(keras.optimizers.SGD(0.0), ["mae", "mae"])
+    y = np.array([1.0, 1.0, 1.0, 3.0])
+
+    logs = elastrain.fit(
+        model, y, [y, 0 * y], batch_size=3, shuffle=False, verbose=0, logical_workers=2
+    ).history
+
+    assert (logs["loss"], logs["p_loss"]) == (pytest.approx([1.5]), pytest.approx([2.0]))
 
 
 def test_every_row_is_used_once_an_epoch_in_a_new_order(cases):
@@ -159,7 +171,7 @@ def test_each_part_of_each_step_has_its_own_draws(cases, layer):
 
 def test_a_dataset_whose_draws_would_repeat_is_pointed_out(cases, capsys):
     model, arguments = cases.repeated_dataset(np.random.default_rng(0))
-    noisy = arguments["x"].map(lambda x, y: (x + cases.tf.random.normal(()), y)).prefetch(1)
+    noisy = arguments["x"].map(lambda x, y: (x + cases.tf.random.normal(()), y)).filter(lambda x, y: True)
     for dataset, is_pointed_out in [(arguments["x"], False), (noisy, True)]:
         elastrain.fit(model, dataset, steps_per_epoch=1, verbose=0)
         assert ("repeats those draws" in capsys.readouterr().err) == is_pointed_out

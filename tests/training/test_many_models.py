@@ -12,16 +12,15 @@ from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
-MODELS = [
-    "masked_rows_of_unlike_length",
+NAMES = [
+    "masked_embeddings_with_adam_and_clipping",
+    "large_and_small_layers",
     "class_weights_and_auc",
     "several_inputs_outputs_and_regularizers",
     "mixed_precision",
     "own_train_step_with_a_tracker",
     "averaged_weights_swapped_in_for_validation",
     "early_stopping_and_plateau",
-]
-INPUTS = [
     "dataset_that_shares_its_shuffle_with_validation",
     "dataset_of_unknown_length",
     "padded_batches_of_text",
@@ -38,16 +37,15 @@ def fits_of(gated, folder):
     return (folder / "fits.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("names", [MODELS, INPUTS], ids=["models", "inputs"])
-def test_growth_and_a_killed_chief_change_no_bit_and_no_history(cluster, tmp_path, names):
-    undisturbed = fits_of(GatedJob(cluster, "many_fits.py", *names, workers=1), tmp_path / "one")
+def test_growth_and_a_replaced_chief_change_no_bit_and_no_history(cluster, tmp_path):
+    undisturbed = fits_of(GatedJob(cluster, "many_fits.py", *NAMES, workers=1), tmp_path / "one")
     ends = [int(line.split()[0]) for line in undisturbed]
 
-    gated = GatedJob(cluster, "many_fits.py", *names, workers=2, checkpoint_interval="1s")
+    gated = GatedJob(cluster, "many_fits.py", *NAMES, workers=2, checkpoint_interval="1s")
     for start in [0, *ends[:-1]]:
         gated.run_to(start + 1)
         chief = gated.grow_to(2).workers[0].pid
-    gated.run_to(ends[-1] - 2)  # in the last epoch, with callbacks and inputs under way
+    gated.run_to(ends[-1] - 2)  # in the last epoch, with the input under way
     os.kill(chief, signal.SIGTERM)
     gated.creep_until(lambda status: chief not in [worker.pid for worker in status.workers])
     until(gated.job, lambda status: status.workers and status.workers[0].rank == 0)
@@ -63,18 +61,3 @@ def test_an_example_learns_without_falling_back(cluster, example):
 
     assert float(result.stdout.split("Test accuracy:")[1].split()[0]) > 0.7
     assert "elastrain:" not in result.stdout
-
-
-def test_verify_runs_a_job_again_and_compares(cluster):
-    gated = GatedJob(cluster, "small.py", workers=2)
-    gated.grow_to(2)
-    assert "Only one that succeeded" in cluster.cli("verify", gated.job.id, code=1).stderr
-    gated.release()
-    unrepeatable = cluster.submit("python small.py unrepeatable-data")
-    succeeded(gated.job), succeeded(unrepeatable)
-
-    report = cluster.json("verify", gated.job.id)
-
-    assert report["equal"]
-    assert [job["most_workers"] for job in report["jobs"]] == [2, 1]
-    assert "The weights differ" in cluster.cli("verify", unrepeatable.id, code=1).stderr

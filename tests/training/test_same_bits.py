@@ -3,17 +3,20 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.cluster import log_of, succeeded, until
 from tests.support.gate import GatedJob
 from tests.support.tools import ROOT, SEARCH_PATH, lacking, require
-from tests.support.waiting import wait_for
+from tests.support.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +30,7 @@ def result_of(gated, folder):
             status.weights_sha256 == hashlib.sha256(b"".join(a.tobytes() for a in state.values())).hexdigest()
         )
     assert log_of(gated.job).count("after the last fit") == 1
+    assert "The best weights are those of epoch 2." in log_of(gated.job)
     assert (folder / "best.weights.h5").exists()
     files = {name: (folder / name).read_text() for name in ("history.json", "epochs.csv")}
     return {"sha256": status.weights_sha256, "step": status.step, **files}
@@ -48,48 +52,70 @@ def test_another_seed_gives_other_bits(cluster, undisturbed, tmp_path):
     assert result_of(GatedJob(cluster, workers=1, seed=8), tmp_path)["sha256"] != undisturbed["sha256"]
 
 
-@pytest.mark.parametrize("workers", [2, 3, 4])
-def test_any_number_of_workers_gives_the_same_bits(cluster, undisturbed, tmp_path, workers):
-    gated = GatedJob(cluster, workers=workers)
-    in_first_fit = gated.grow_to(workers)
-    gated.run_to(41)
-    in_second_fit = gated.grow_to(workers)
+def lose_last_worker(gated, by):
+    """The pids of the others, once they have gone on without it. No other worker takes its place."""
+    *others, victim = pids(before := gated.job.status())
+    os.kill(victim, by)
+    gated.run_to(before.step + 2)
+    until(gated.job, lambda status: victim not in [w.pid for w in status.workers + status.standby_workers])
+    gated.job.resize(len(others))
+    until(
+        gated.job, lambda status: not status.standby_workers and status.resizes[-1].to_workers == len(others)
+    )
+    wait_for(lambda: not is_running(victim))
+    return pids(gated.job.status())
 
-    assert result_of(gated, tmp_path) == undisturbed
-    assert pids(in_first_fit) == pids(in_second_fit)
-    sizes = [(resize.to_workers, resize.step) for resize in gated.job.status().resizes]
-    assert sizes == [(workers, 1), (1, 40), (workers, 41)]
+
+def pause(gated, cluster):
+    """The step at which it stopped."""
+    gated.job.pause(wait=False)
+    step = gated.creep_until(lambda status: status.state == "paused").step
+    assert not any(device.grants for device in cluster.admin.nodes()[0].devices)
+    return step
 
 
-def test_resizing_up_and_down_keeps_the_bits_and_the_survivors(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=1)
+def test_resizes_and_lost_workers_keep_the_bits_and_the_survivors(cluster, undisturbed, tmp_path):
+    gated = GatedJob(cluster, workers=1, env={"ELASTRAIN_SILENCE_SECONDS": "10"})
     chief = pids(gated.run_to(3))
     two = pids(gated.grow_to(2))
     gated.run_to(10)  # the next step follows validation and the callbacks of an epoch's end
     four = pids(gated.grow_to(4))
-    gated.run_to(17)
-    two_again = pids(gated.shrink_to(2))
-    gated.run_to(44)
-    three = pids(gated.grow_to(3))  # this newcomer has to replay the first fit
+    gated.run_to(23)
+    assert pids(gated.shrink_to(2)) == four[:2] == two
+    gated.run_to(41)
+    assert pids(gated.grow_to(2)) == two  # it follows the chief into the second fit
+    four = pids(gated.grow_to(4))  # these newcomers have to replay the first
+    assert four[:2] == two
+    assert lose_last_worker(gated, signal.SIGKILL) == four[:3]
     gated.run_to(52)
-    alone = pids(gated.shrink_to(1))
+    assert lose_last_worker(gated, signal.SIGSTOP) == two
+    assert pids(gated.shrink_to(1)) == two[:1] == chief
+    assert "Only one that succeeded" in cluster.cli("verify", gated.job.id, code=1).stderr
 
     assert result_of(gated, tmp_path) == undisturbed
-    assert chief == two[:1] == alone
-    assert two == four[:2] == two_again == three[:2]
-    assert [resize.to_workers for resize in gated.job.status().resizes] == [2, 4, 2, 1, 3, 1]
+    assert "resuming" not in log_of(gated.job)
+    assert [(resize.to_workers, resize.step) for resize in gated.job.status().resizes] == [
+        (2, 3), (4, 10), (2, 23), (1, 40), (2, 41), (4, 42), (3, 43), (2, 52), (1, 54),
+    ]  # fmt: skip
+    report = cluster.json("verify", gated.job.id)
+    assert report["equal"]
+    assert [job["most_workers"] for job in report["jobs"]] == [4, 1]
 
 
-def test_a_killed_chief_is_replaced_from_a_checkpoint_and_the_others_stay(cluster, undisturbed, tmp_path):
+def test_losing_the_chief_in_a_save_or_every_worker_costs_only_steps(cluster, undisturbed, tmp_path):
     gated = GatedJob(cluster, workers=2, checkpoint_interval="1s")
     chief, other = pids(gated.grow_to(2))
-    gated.run_to(44)
+    gated.run_to(41)
     gated.grow_to(2)
 
-    os.kill(chief, signal.SIGKILL)
+    Path(f"{gated._file}.die-in-a-save").touch()
+    gated.creep_until(lambda status: not is_running(chief))
     until(gated.job, lambda status: pids(status)[:1] not in ([], [chief]))
-    gated.run_to(47)
+    gated.run_to(gated._step + 1)
     after = pids(gated.grow_to(2))
+    for pid in after:
+        os.kill(pid, signal.SIGKILL)
+    gated.job.resize(1)
 
     assert result_of(gated, tmp_path) == undisturbed
     assert after[0] != chief
@@ -97,66 +123,29 @@ def test_a_killed_chief_is_replaced_from_a_checkpoint_and_the_others_stay(cluste
     assert log_of(gated.job).count("Epoch 1/4") == 1
 
 
-def test_a_killed_worker_costs_no_restart(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=3)
-    chief, victim, survivor = pids(gated.grow_to(3))
-    gated.run_to(13)
-
-    os.kill(victim, signal.SIGKILL)
-    gated.run_to(16)
-    after = until(gated.job, lambda status: status.resizes[-1].to_workers == 2)
-
-    assert result_of(gated, tmp_path) == undisturbed
-    assert pids(after) == [chief, survivor]
-    assert "resuming" not in log_of(gated.job)
-
-
-def test_a_frozen_worker_is_left_behind_and_ended(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=2, env={"ELASTRAIN_SILENCE_SECONDS": "5"})
-    chief, frozen = pids(gated.grow_to(2))
-    gated.run_to(5)
-
-    os.kill(frozen, signal.SIGSTOP)
-    gated.run_to(8)
-    after = until(
-        gated.job, lambda status: frozen not in [w.pid for w in status.workers + status.standby_workers]
-    )
-
-    assert result_of(gated, tmp_path) == undisturbed
-    assert pids(after) == [chief]
-
-
-def test_pausing_in_either_fit_and_resuming_keeps_the_bits(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=2)
+def test_a_pause_loses_no_step_and_a_damaged_checkpoint_gives_way(cluster, undisturbed, tmp_path):
+    gated = GatedJob(cluster, workers=2, checkpoint_interval="1h")
     gated.grow_to(2)
-    paused_at = []
-    for step in (23, 45):
-        gated.run_to(step)
-        gated.job.pause(wait=False)
-        paused = gated.creep_until(lambda status: status.state == "paused")
-        paused_at.append(paused.step)
-        assert not any(device.grants for device in cluster.admin.nodes()[0].devices)
-        gated.job.resize(1)
-        gated.job.resume()
+    gated.run_to(23)
+    in_first_fit = pause(gated, cluster)
+    gated.job.resize(1)
+    gated.job.resume()
+    gated.run_to(43)
+    in_second_fit = pause(gated, cluster)
+    gated.job.resume()
+    gated.run_to(in_second_fit + 2)
 
-    assert result_of(gated, tmp_path) == undisturbed
-    assert all(f"resuming at step {step}." in log_of(gated.job) for step in paused_at)
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=1, checkpoint_interval="1h")
-    gated.run_to(45)
     blobs = cluster.home / f"cluster/blobs/jobs/{gated.job.id}"
-    of_first_fit = set(blobs.iterdir())
-    gated.job.pause(wait=False)
-    gated.creep_until(lambda status: status.state == "paused")
-
-    newest_weights = max(set(blobs.iterdir()) - of_first_fit, key=lambda path: path.stat().st_size)
+    older = set(blobs.iterdir())
+    pause(gated, cluster)
+    newest_weights = max(set(blobs.iterdir()) - older, key=lambda path: path.stat().st_size)
     newest_weights.write_bytes(newest_weights.read_bytes()[:100])
     gated.job.resume()
 
     assert result_of(gated, tmp_path) == undisturbed
-    assert "passing over the checkpoint" in log_of(gated.job)
+    log = log_of(gated.job)
+    assert re.findall(r"resuming at step (\d+)", log) == [f"{in_first_fit}", *[f"{in_second_fit}"] * 2]
+    assert "passing over the checkpoint" in log
 
 
 def test_training_outlives_every_service_and_moves_between_nodes(machine, undisturbed, tmp_path):
@@ -205,15 +194,28 @@ def test_two_hosts_with_no_shared_folder_train_through_a_cut_cable(undisturbed, 
     }
 
 
-def test_a_drain_moves_a_live_job_without_losing_a_step(machine, undisturbed, tmp_path):
-    machine.serve("gpu-expander", interval="200ms", nats=False)
+def test_a_thawed_node_is_fenced_off_and_a_drain_moves_the_job_there(machine, undisturbed, tmp_path):
+    machine.serve("gpu-expander", interval="200ms", nats=False, node_timeout="12s")
     machine.join("one", "--slots", "1")
-    gated = GatedJob(machine, workers=1)
-    gated.run_to(14)
     machine.join("two", "--slots", "1")
+    gated = GatedJob(machine, workers=2, env={"ELASTRAIN_SILENCE_SECONDS": "10"})
+    chief, other = gated.grow_to(2).workers
+    worker = psutil.Process(other.pid)
+    node = [psutil.Process(machine.processes[other.node].pid), worker.parent(), worker]
 
-    machine.cli("drain", "one")
-    moved = gated.creep_until(lambda status: [worker.node for worker in status.workers] == ["two"])
+    for process in node:
+        process.suspend()
+    gated.run_to(8)
+    wait_for(lambda: [each.name for each in machine.admin.nodes() if each.online] == [chief.node])
+    gated.job.resize(1)
+    for process in node[::-1]:  # the worker first, with the old step's command still to read
+        process.resume()
+    gated.run_to(15)
+    wait_for(lambda: not is_running(other.pid) and all(each.online for each in machine.admin.nodes()))
+    assert pids(gated.run_to(24)) == [chief.pid]  # the best epoch is over, and two worse ones are to come
+
+    machine.cli("drain", chief.node)
+    moved = gated.creep_until(lambda status: [worker.node for worker in status.workers] == [other.node])
 
     assert result_of(gated, tmp_path / "outputs") == undisturbed
-    assert f"resuming at step {moved.step}." in log_of(gated.job)
+    assert re.findall(r"resuming at step (\d+)", log_of(gated.job)) == [f"{moved.step}"]

@@ -45,6 +45,8 @@ def test_a_job_that_cannot_grow_says_why_and_gives_its_devices_back(cluster, twi
     assert why in status.reason
     assert status.weights_sha256
     assert not status.resizes
+    if twist == "unrepeatable-data":
+        assert "The weights differ" in cluster.cli("verify", gated.job.id, code=1).stderr
 
 
 def test_a_script_that_differs_from_its_checkpoint_does_not_resume(cluster):

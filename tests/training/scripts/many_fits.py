@@ -4,6 +4,9 @@ import hashlib
 import sys
 from pathlib import Path
 
+import quick_start  # noqa: F401
+
+# isort: split
 import keras
 import models
 import numpy as np

@@ -56,6 +56,31 @@ def masked_rows_of_unlike_length(rng):
     return _compiled(model, "sparse_categorical_crossentropy", metrics=["accuracy"]), arguments
 
 
+class WordsAndDistances(layers.Layer):
+    """One table is looked up for each row. The other is looked up once a batch, some of it several times."""
+
+    def __init__(self, shares_one_table=False):
+        super().__init__()
+        self.words = layers.Embedding(9, 4)
+        self.distances = self.words if shares_one_table else layers.Embedding(4, 4)
+
+    def call(self, tokens):
+        return self.words(tokens) + self.distances(tf.constant([3, 2, 1, 0, 1, 2]))
+
+    def compute_mask(self, tokens, mask=None):
+        return ops.not_equal(tokens, 0)
+
+
+def masked_embeddings_with_adam_and_clipping(rng, shares_one_table=False):
+    model = keras.Sequential([WordsAndDistances(shares_one_table), layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(0.05, clipnorm=0.05), "sparse_categorical_crossentropy")
+    return model, {"x": _padded_tokens(rng)[:19], "y": rng.integers(3, size=(19, 6))}
+
+
+def one_table_for_words_and_distances(rng):
+    return masked_embeddings_with_adam_and_clipping(rng, shares_one_table=True)
+
+
 def ignored_class(rng):
     model = keras.Sequential([layers.Dense(9, "softmax")])
     loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
@@ -74,8 +99,20 @@ def mean_over_sample_weights(rng):
     return model, _regression(rng) | {"sample_weight": rng.uniform(0, 5, size=21)}
 
 
+class Positives(keras.Metric):
+    def __init__(self):
+        super().__init__(name="positives")
+        self.count = self.add_variable((), "zeros", dtype="int64")
+
+    def update_state(self, y, predicted, sample_weight=None):
+        self.count.assign_add(ops.sum(ops.cast(y, "int64")))
+
+    def result(self):
+        return self.count
+
+
 def class_weights_and_auc(rng):
-    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision")]
+    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision"), Positives()]
     arguments = {
         "x": rng.normal(size=(21, 5)),
         "y": rng.integers(2, size=21),
@@ -122,6 +159,16 @@ def attention_with_a_schedule(rng):
     model = keras.Model(tokens, layers.Dense(1)(layers.GlobalAveragePooling1D()(hidden)))
     optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1e-4, 6))
     return _compiled(model, optimizer=optimizer), {"x": _padded_tokens(rng), "y": rng.normal(size=21)}
+
+
+def large_and_small_layers(rng):
+    model = keras.Sequential([layers.Dense(201, "tanh"), layers.Dense(199, "tanh"), layers.Dense(1)])
+    halve = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: (
+            batch == 1 and model.layers[1].kernel.assign(model.layers[1].kernel / 2)
+        )
+    )
+    return _compiled(model, optimizer=keras.optimizers.SGD(0.01)), _regression(rng) | {"callbacks": [halve]}
 
 
 def mixed_precision(rng):
@@ -300,6 +347,12 @@ def batch_norm_with_one_row_a_part(rng):
 
 def dice_loss(rng):
     return _compiled(_dense(), "dice"), _regression(rng)
+
+
+def circle_loss(rng):
+    model = keras.Sequential([layers.Dense(3), layers.UnitNormalization()])
+    arguments = {"x": rng.normal(size=(16, 5)), "y": rng.integers(2, size=16), "epochs": 1}
+    return _compiled(model, keras.losses.Circle(gamma=2.0)), arguments
 
 
 class Adversaries(keras.Model):

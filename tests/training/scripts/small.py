@@ -3,6 +3,9 @@
 import os
 import sys
 
+import quick_start  # noqa: F401
+
+# isort: split
 import keras
 import numpy as np
 from gate import Gate

@@ -1,14 +1,21 @@
 """40 steps, a reload of the best weights from a file, and 20 more with a frozen layer. It sets no seed."""
 
+import hashlib
 import json
 import os
+import signal
 from pathlib import Path
 
+import quick_start  # noqa: F401
+
+# isort: split
 import keras
 import numpy as np
 import tensorflow as tf
 from gate import Gate
 from keras import layers
+
+from elastrain.files.transfer import Blobs
 
 rng = np.random.default_rng()
 y = rng.integers(4, size=366)
@@ -28,9 +35,28 @@ class Meddler(keras.callbacks.Callback):
         noise.assign(np.random.uniform(0, 0.1))
 
 
+def digest():
+    return hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest()
+
+
+def score(epoch, logs):
+    logs["score"] = [0.5, 0.2, 0.4, 0.3][epoch]
+    digests.append(digest())
+
+
+def send_or_die_halfway(blobs, sources, send=Blobs.send):
+    order = Path(os.environ["GATE"] + ".die-in-a-save")
+    if order.exists():
+        order.unlink()
+        send(blobs, dict(list(sources.items())[: len(sources) // 2]))
+        os.kill(os.getpid(), signal.SIGKILL)
+    send(blobs, sources)
+
+
+Blobs.send = send_or_die_halfway
+digests = []
 model = keras.Sequential(
     [
-        keras.Input((8, 8, 1)),
         Jitter(),
         layers.Conv2D(8, 3),
         layers.BatchNormalization(),
@@ -46,7 +72,9 @@ best = Path(os.environ["ELASTRAIN_OUTPUT_DIR"], "best.weights.h5")
 callbacks = [
     gate,
     Meddler(),
-    keras.callbacks.ModelCheckpoint(best, save_best_only=True, save_weights_only=True),
+    keras.callbacks.LambdaCallback(on_epoch_end=score),
+    keras.callbacks.ModelCheckpoint(best, "score", mode="min", save_best_only=True, save_weights_only=True),
+    keras.callbacks.BackupAndRestore("backup"),
     keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
     keras.callbacks.ReduceLROnPlateau(patience=1, cooldown=1, min_delta=0.5),
     keras.callbacks.CSVLogger("epochs.csv"),
@@ -55,6 +83,7 @@ callbacks = [
 first = model.fit(x, y, batch_size=32, epochs=4, validation_split=0.2, callbacks=callbacks, verbose=2)
 
 model.load_weights(best)
+print(f"The best weights are those of epoch {digests.index(digest()) + 1}.")
 model.layers[1].trainable = False
 model.compile(keras.optimizers.Adam(1e-3), "sparse_categorical_crossentropy")
 order = np.random.permutation(290)
