@@ -15,7 +15,8 @@ from_debian() {
   mkdir -p "$scratch/lists/partial" "$scratch/cache/archives/partial"
   local apt=(apt-get -qq -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache"
     -o Debug::NoLocking=true -o Acquire::Languages=none -o APT::Sandbox::User="$(id -un)")
-  local go=(golang-go golang-google-grpc-dev golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc)
+  # Left to itself, apt takes version 1.3 of the first, which cannot read the generated messages.
+  local go=(golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev protoc-gen-go protoc-gen-go-grpc)
   local packages=()
   has chromium || packages+=(chromium)
   has sdk-go || packages+=("${go[@]}")

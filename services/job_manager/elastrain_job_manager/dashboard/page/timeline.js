@@ -17,11 +17,12 @@ let chosen = "1 h";
 /** Returns a function that takes the present devices' ids, so that idle ones get a row too. */
 export function timelineCard(root, signal) {
   let timeline = null;
+  let shown = chosen;
   let deviceIds = [];
 
   function draw() {
     const choice = (label) => h("button", {
-      "aria-pressed": String(label === chosen),
+      "aria-pressed": String(label === shown),
       onclick() {
         chosen = label;
         refresh();
@@ -32,7 +33,9 @@ export function timelineCard(root, signal) {
   }
 
   const refresh = poll(signal, async () => {
-    timeline = await call("HistoryService/GetTimeline", { startTime: new Date(now() - WINDOWS[chosen]) });
+    const asked = chosen;
+    timeline = await call("HistoryService/GetTimeline", { startTime: new Date(now() - WINDOWS[asked]) });
+    shown = asked;
     draw();
     const pixel = (Date.parse(timeline.endTime) - Date.parse(timeline.startTime)) / 1000;
     return Math.min(Math.max(timeline.holds.length ? pixel : 0, 2000), MINUTE);
