@@ -26,7 +26,7 @@ from elastrain import Client, job_spec
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.store import history
-from elastrain_job_manager.store.database import open_engine
+from elastrain_job_manager.store.engines import open_engine
 from elastrain_job_manager.store.transaction import Transaction
 from tests.dashboard.visiting import CHROMIUM_FLAGS
 from tests.support.tools import SEARCH_PATH

@@ -16,7 +16,8 @@ from elastrain_job_manager.api import history as api
 from elastrain_job_manager.dashboard import summaries
 from elastrain_job_manager.records import DATA_RANK, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
 from elastrain_job_manager.store import history
-from elastrain_job_manager.store.database import Database, open_engine
+from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.engines import open_engine
 from elastrain_job_manager.store.transaction import Transaction
 
 HOUR = 3600
@@ -24,8 +25,8 @@ HOUR = 3600
 
 class Store:
     def __init__(self, path):
-        self.engine = open_engine(path)
-        self.connection = self.engine.connect()
+        self.path = path
+        self.connection = open_engine(path).connect()
         self.tx = Transaction(self.connection, 0.0, "")
         self.tx.save_node(NodeRecord("n", "", "", 8, [], True))
         for name in ("ann", "bob"):
@@ -46,7 +47,7 @@ class Store:
 
     def ask(self, method, **fields):
         async def run():
-            database = Database(self.engine)
+            database = Database(self.path)
             request = getattr(pb, f"{method}Request")(**fields)
             try:
                 return await getattr(api.HistoryApi(database), method)(request, Caller(Kind.USER, "ann"))

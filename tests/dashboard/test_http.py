@@ -27,7 +27,7 @@ def test_only_the_page_is_open_without_a_persons_token(cluster, address):
             reply = fetch(address, route.path)
             assert reply.status == 200
             assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
-        elif route != routes.METRICS:
+        else:
             for token in ("", "wrong\xff", cluster.token("join")):
                 body = urlencode({"token": token}) if route == routes.DOWNLOAD else "{}"
                 headers = {"Authorization": f"Bearer {token}"}

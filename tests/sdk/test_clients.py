@@ -70,6 +70,28 @@ def test_the_go_example_runs_and_follows_a_command(cluster, go_example):
     assert "Unauthenticated" in run(*go_example, "true", env=login(cluster, "wrong"), code=1).stderr
 
 
+@pytest.mark.slow
+def test_with_tls_each_client_trusts_the_clusters_authority_and_no_other(
+    machine, typescript_example, go_example
+):
+    for name in ("own", "foreign"):
+        machine.cli("certificates", machine.folder / name)
+    machine.up("--slots", "1", "--tls-dir", machine.folder / "own")
+    own, foreign = (str(machine.folder / name / "ca.pem") for name in ("own", "foreign"))
+    token = machine.token("admin")
+    secret = token.partition("~")[0]
+    (machine.workdir / "hello.py").write_text("print('hello')")
+
+    for command in ([*typescript_example, machine.workdir / "hello.py"], [*go_example, "echo", "hello"]):
+        assert run(*command, env=login(machine, token)).stdout == "hello\n"
+        assert run(*command, env=login(machine, secret) | {"ELASTRAIN_CA_FILE": own}).stdout == "hello\n"
+        refusal = run(*command, env=login(machine, secret) | {"ELASTRAIN_CA_FILE": foreign}, code=1)
+        assert "certificate" in refusal.stderr
+    flags = ["-cacert", own, "-authority", "elastrain", "-H", f"authorization: Bearer {secret}"]
+    cluster = run(require("grpcurl"), *flags, machine.address, "elastrain.v1.ClusterService/GetCluster")
+    assert json.loads(cluster.stdout)["user"]["id"] == "admin"
+
+
 def test_grpcurl_finds_the_api_by_reflection_and_runs_a_job(cluster):
     grpcurl = [require("grpcurl"), "-plaintext", "-H", f"authorization: Bearer {cluster.new_user()[1]}"]
 

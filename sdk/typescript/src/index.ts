@@ -1,4 +1,4 @@
-import { createHash } from "node:crypto";
+import { createHash, X509Certificate } from "node:crypto";
 import { readFileSync } from "node:fs";
 
 import { create, toBinary } from "@bufbuild/protobuf";
@@ -11,15 +11,16 @@ export { Code, ConnectError } from "@connectrpc/connect";
 export * from "./gen/index.js";
 
 const CHUNK_BYTES = 1024 * 1024;
+const SERVER_NAME = "elastrain"; // in every job manager's certificate, whatever its address
+const AUTHORITY_MARK = /~(?=MI)/; // "MI" is how any certificate begins in base64
 
 export interface Login {
   /** The job manager's HOST:PORT. */
   address: string;
+  /** On a cluster with TLS it is SECRET~AUTHORITY, which turns TLS on and trusts only that authority. */
   token: string;
-  /** Turns TLS on, and trusts only the certificate authority in this PEM file. */
+  /** Does the same with the authority in a PEM file, for a token that carries none. */
   caFile?: string;
-  /** Turns TLS on, and trusts the usual authorities. */
-  tls?: boolean;
 }
 
 export interface Connection {
@@ -32,14 +33,18 @@ export interface Connection {
 }
 
 /** A failed call throws a `ConnectError`, whose `code` is gRPC's. */
-export function connect({ address, token, caFile, tls }: Login): Connection {
+export function connect({ address, token, caFile }: Login): Connection {
+  const [secret, authority] = token.trim().split(AUTHORITY_MARK);
+  const ca = authority
+    ? new X509Certificate(Buffer.from(authority, "base64url")).toString()
+    : caFile && readFileSync(caFile);
   const authorize: Interceptor = (next) => (request) => {
-    request.header.set("authorization", `Bearer ${token}`);
+    request.header.set("authorization", `Bearer ${secret}`);
     return next(request);
   };
   const transport = createGrpcTransport({
-    baseUrl: `${caFile || tls ? "https" : "http"}://${address}`,
-    nodeOptions: caFile ? { ca: readFileSync(caFile) } : {},
+    baseUrl: `${ca ? "https" : "http"}://${address}`,
+    nodeOptions: ca ? { ca, servername: SERVER_NAME } : {},
     interceptors: [authorize],
   });
   return {

@@ -122,7 +122,8 @@ def stays(
 
 
 def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
-    ids, names = list(job_ids), {}
+    ids = list(job_ids)
+    names: dict[int, str] = {}
     for first in range(0, len(ids), _ROWS_AT_ONCE):
         query = sa.select(jobs.c.id, jobs.c.spec).where(jobs.c.id.in_(ids[first : first + _ROWS_AT_ONCE]))
         names |= {job_id: JobSpec.FromString(spec).display_name for job_id, spec in tx.run(query)}

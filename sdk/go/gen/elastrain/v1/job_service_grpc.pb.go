@@ -19,6 +19,10 @@ const _ = grpc.SupportPackageIsVersion7
 type JobServiceClient interface {
 	// The job is on disk when this returns.
 	CreateJob(ctx context.Context, in *CreateJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// One job for each combination of the values, from one upload and with one seed. All are made, or none.
+	CreateSweep(ctx context.Context, in *CreateSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
+	// Cancels those of its jobs that have not ended.
+	CancelSweep(ctx context.Context, in *CancelSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
 	GetJob(ctx context.Context, in *GetJobRequest, opts ...grpc.CallOption) (*Job, error)
 	// Newest first.
 	ListJobs(ctx context.Context, in *ListJobsRequest, opts ...grpc.CallOption) (*ListJobsResponse, error)
@@ -31,8 +35,10 @@ type JobServiceClient interface {
 	PrioritizeJob(ctx context.Context, in *PrioritizeJobRequest, opts ...grpc.CallOption) (*Job, error)
 	// What the job's chiefs wrote to stdout and stderr, as bytes.
 	ReadLog(ctx context.Context, in *ReadLogRequest, opts ...grpc.CallOption) (JobService_ReadLogClient, error)
-	// The files that the job left. Their contents are blobs of the job.
+	// The files that the job left, or has made so far. Their contents are blobs of the job.
 	GetOutputs(ctx context.Context, in *GetOutputsRequest, opts ...grpc.CallOption) (*Folder, error)
+	// Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
+	CleanJob(ctx context.Context, in *CleanJobRequest, opts ...grpc.CallOption) (*Job, error)
 	// Oldest first.
 	ListEvents(ctx context.Context, in *ListEventsRequest, opts ...grpc.CallOption) (*ListEventsResponse, error)
 }
@@ -48,6 +54,24 @@ func NewJobServiceClient(cc grpc.ClientConnInterface) JobServiceClient {
 func (c *jobServiceClient) CreateJob(ctx context.Context, in *CreateJobRequest, opts ...grpc.CallOption) (*Job, error) {
 	out := new(Job)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CreateJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) CreateSweep(ctx context.Context, in *CreateSweepRequest, opts ...grpc.CallOption) (*Sweep, error) {
+	out := new(Sweep)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CreateSweep", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) CancelSweep(ctx context.Context, in *CancelSweepRequest, opts ...grpc.CallOption) (*Sweep, error) {
+	out := new(Sweep)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CancelSweep", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -167,6 +191,15 @@ func (c *jobServiceClient) GetOutputs(ctx context.Context, in *GetOutputsRequest
 	return out, nil
 }
 
+func (c *jobServiceClient) CleanJob(ctx context.Context, in *CleanJobRequest, opts ...grpc.CallOption) (*Job, error) {
+	out := new(Job)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CleanJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *jobServiceClient) ListEvents(ctx context.Context, in *ListEventsRequest, opts ...grpc.CallOption) (*ListEventsResponse, error) {
 	out := new(ListEventsResponse)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/ListEvents", in, out, opts...)
@@ -182,6 +215,10 @@ func (c *jobServiceClient) ListEvents(ctx context.Context, in *ListEventsRequest
 type JobServiceServer interface {
 	// The job is on disk when this returns.
 	CreateJob(context.Context, *CreateJobRequest) (*Job, error)
+	// One job for each combination of the values, from one upload and with one seed. All are made, or none.
+	CreateSweep(context.Context, *CreateSweepRequest) (*Sweep, error)
+	// Cancels those of its jobs that have not ended.
+	CancelSweep(context.Context, *CancelSweepRequest) (*Sweep, error)
 	GetJob(context.Context, *GetJobRequest) (*Job, error)
 	// Newest first.
 	ListJobs(context.Context, *ListJobsRequest) (*ListJobsResponse, error)
@@ -194,8 +231,10 @@ type JobServiceServer interface {
 	PrioritizeJob(context.Context, *PrioritizeJobRequest) (*Job, error)
 	// What the job's chiefs wrote to stdout and stderr, as bytes.
 	ReadLog(*ReadLogRequest, JobService_ReadLogServer) error
-	// The files that the job left. Their contents are blobs of the job.
+	// The files that the job left, or has made so far. Their contents are blobs of the job.
 	GetOutputs(context.Context, *GetOutputsRequest) (*Folder, error)
+	// Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
+	CleanJob(context.Context, *CleanJobRequest) (*Job, error)
 	// Oldest first.
 	ListEvents(context.Context, *ListEventsRequest) (*ListEventsResponse, error)
 	mustEmbedUnimplementedJobServiceServer()
@@ -207,6 +246,12 @@ type UnimplementedJobServiceServer struct {
 
 func (UnimplementedJobServiceServer) CreateJob(context.Context, *CreateJobRequest) (*Job, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method CreateJob not implemented")
+}
+func (UnimplementedJobServiceServer) CreateSweep(context.Context, *CreateSweepRequest) (*Sweep, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CreateSweep not implemented")
+}
+func (UnimplementedJobServiceServer) CancelSweep(context.Context, *CancelSweepRequest) (*Sweep, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CancelSweep not implemented")
 }
 func (UnimplementedJobServiceServer) GetJob(context.Context, *GetJobRequest) (*Job, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetJob not implemented")
@@ -238,6 +283,9 @@ func (UnimplementedJobServiceServer) ReadLog(*ReadLogRequest, JobService_ReadLog
 func (UnimplementedJobServiceServer) GetOutputs(context.Context, *GetOutputsRequest) (*Folder, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetOutputs not implemented")
 }
+func (UnimplementedJobServiceServer) CleanJob(context.Context, *CleanJobRequest) (*Job, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CleanJob not implemented")
+}
 func (UnimplementedJobServiceServer) ListEvents(context.Context, *ListEventsRequest) (*ListEventsResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ListEvents not implemented")
 }
@@ -268,6 +316,42 @@ func _JobService_CreateJob_Handler(srv interface{}, ctx context.Context, dec fun
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(JobServiceServer).CreateJob(ctx, req.(*CreateJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_CreateSweep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateSweepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).CreateSweep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/CreateSweep",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).CreateSweep(ctx, req.(*CreateSweepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_CancelSweep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelSweepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).CancelSweep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/CancelSweep",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).CancelSweep(ctx, req.(*CancelSweepRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -455,6 +539,24 @@ func _JobService_GetOutputs_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _JobService_CleanJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CleanJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).CleanJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/CleanJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).CleanJob(ctx, req.(*CleanJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _JobService_ListEvents_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListEventsRequest)
 	if err := dec(in); err != nil {
@@ -480,6 +582,14 @@ var _JobService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CreateJob",
 			Handler:    _JobService_CreateJob_Handler,
+		},
+		{
+			MethodName: "CreateSweep",
+			Handler:    _JobService_CreateSweep_Handler,
+		},
+		{
+			MethodName: "CancelSweep",
+			Handler:    _JobService_CancelSweep_Handler,
 		},
 		{
 			MethodName: "GetJob",
@@ -516,6 +626,10 @@ var _JobService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetOutputs",
 			Handler:    _JobService_GetOutputs_Handler,
+		},
+		{
+			MethodName: "CleanJob",
+			Handler:    _JobService_CleanJob_Handler,
 		},
 		{
 			MethodName: "ListEvents",

@@ -1,6 +1,6 @@
 // One job's page.
 
-import { call, list } from "./api.js";
+import { call } from "./api.js";
 import { controls } from "./controls.js";
 import { curveCards } from "./curves.js";
 import { h, show } from "./dom.js";
@@ -44,8 +44,8 @@ export function jobView({ root, signal, me }, id) {
         curvesAt = `${job.step} ${job.etag}`;
       }
     }
-    const later = await list("JobService/ListEvents", "events", { parent: name, pageToken: events.at(-1)?.id });
-    events = [...events, ...later].slice(-SHOWN_EVENTS);
+    const request = { parent: name, afterId: events.at(-1)?.id, newest: true, pageSize: SHOWN_EVENTS };
+    events = [...events, ...(await call("JobService/ListEvents", request)).events].slice(-SHOWN_EVENTS);
     show(eventList, eventsCard(events));
     return hasEnded(job) ? Infinity : undefined;
   });
@@ -56,7 +56,7 @@ function heading(job, buttons) {
     h("div",
       h("h1", h("span.quiet", `${job.id} `), h("bdi", job.spec.displayName)),
       h("div.line", stateBadge(job), userLink(job.user),
-        job.sweepId && h("a", { href: jobsAddress({ sweep: job.sweepId }) }, `Sweep ${job.sweepId}`),
+        job.sweepId && h("a", { href: jobsAddress({ sweep: job.sweepId }) }, job.sweepId),
         job.idleTime && h("span.badge.paused", `idle for ${span(job.idleTime)}`),
         h("span.quiet", job.reason))),
     buttons);

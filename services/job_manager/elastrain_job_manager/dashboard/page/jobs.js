@@ -34,7 +34,7 @@ export function jobsView({ root, signal, users }, filters) {
   }
 
   const sweepId = filters.get("sweep") ?? "";
-  const title = sweepId ? `Sweep ${sweepId}` : "Jobs";
+  const title = sweepId || "Jobs";
   document.title = `${title} · Elastrain`;
   root.append(card(title,
     h("div.filters",

@@ -1,7 +1,7 @@
 // The end of a job's log, live.
 
 import { stream } from "./api.js";
-import { h } from "./dom.js";
+import { h, show } from "./dom.js";
 import { size } from "./format.js";
 import { card, hasEnded } from "./parts.js";
 import { poll } from "./polling.js";
@@ -23,13 +23,13 @@ export function logCard(root, signal) {
   let rest = "";
   let isWhole = true;
 
-  function write(bytes, at) {
+  function write(bytes, at, next) {
     const follows = screen.scrollHeight - screen.scrollTop - screen.clientHeight < 20;
     if (at > offset) {
       [decoder, rest, isWhole] = [new TextDecoder(), "", false];
       finished.replaceChildren();
     }
-    offset = at + bytes.length;
+    offset = next;
     const lines = (rest + decoder.decode(bytes, { stream: true })).split("\n");
     rest = lines.pop().slice(-4 * MOST_LINE_CHARACTERS);
     isWhole &&= finished.childNodes.length + lines.length <= MOST_LINES;
@@ -46,13 +46,15 @@ export function logCard(root, signal) {
       return Infinity;
     }
     let received = 0;
-    for await (const reply of stream("JobService/ReadLog", { name: job.name, offsetBytes: offset, tailBytes: TAIL_BYTES })) {
+    const request = { name: job.name, offsetBytes: offset, tailBytes: TAIL_BYTES };
+    for await (const reply of stream("JobService/ReadLog", request)) {
       const bytes = Uint8Array.from(atob(reply.data), (character) => character.charCodeAt(0));
-      write(bytes, Number(reply.offsetBytes));
+      write(bytes, Number(reply.offsetBytes), Number(reply.nextOffsetBytes));
       received += bytes.length;
       if (received > 2 * TAIL_BYTES) return 1000; // the job writes faster than this reads, so skip ahead
     }
-    note.textContent = !offset ? "empty" : isWhole ? size(offset) : `the end of ${size(offset)} · elastrain logs ${job.id} has all`;
+    const command = h("code", `elastrain logs ${job.id}`);
+    show(note, isWhole ? size(offset) : [`The end of ${size(offset)}. `, command, " prints more."]);
     return isLast ? Infinity : 1000;
   });
 

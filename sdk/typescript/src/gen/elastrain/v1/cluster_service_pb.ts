@@ -215,7 +215,7 @@ export type UpdateUserRequest = Message<"elastrain.v1.UpdateUserRequest"> & {
   user?: User | undefined;
 
   /**
-   * "quota", "weight" or both.
+   * Any of "quota", "weight" and "expire_time".
    *
    * @generated from field: google.protobuf.FieldMask update_mask = 2;
    */

@@ -8,7 +8,7 @@ import type { Event } from "./event_pb.js";
 import { file_elastrain_v1_event } from "./event_pb.js";
 import type { FolderSchema } from "./folder_pb.js";
 import { file_elastrain_v1_folder } from "./folder_pb.js";
-import type { Job, JobSchema, JobSpec_Priority } from "./job_pb.js";
+import type { Job, JobSchema, JobSpec, JobSpec_Priority } from "./job_pb.js";
 import { file_elastrain_v1_job } from "./job_pb.js";
 import type { Duration } from "@bufbuild/protobuf/wkt";
 import { file_google_protobuf_duration } from "@bufbuild/protobuf/wkt";
@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/job_service.proto.
  */
 export const file_elastrain_v1_job_service: GenFile = /*@__PURE__*/
-  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSJbCg9MaXN0Sm9ic1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDAoEdXNlchgDIAEoCRITCgthY3RpdmVfb25seRgEIAEoCCJMChBMaXN0Sm9ic1Jlc3BvbnNlEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJYCg5XYWl0Sm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEgwKBGV0YWcYAiABKAkSKgoHdGltZW91dBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiIgChBDYW5jZWxKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkiHwoPUGF1c2VKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkiIAoQUmVzdW1lSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIlgKEFJlc2l6ZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgttaW5fd29ya2VycxgCIAEoBRITCgttYXhfd29ya2VycxgDIAEoBRIMCgRldGFnGAQgASgJIlYKFFByaW9yaXRpemVKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSMAoIcHJpb3JpdHkYAiABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eSJECg5SZWFkTG9nUmVxdWVzdBIMCgRuYW1lGAEgASgJEhQKDG9mZnNldF9ieXRlcxgCIAEoAxIOCgZmb2xsb3cYAyABKAgiHwoPUmVhZExvZ1Jlc3BvbnNlEgwKBGRhdGEYASABKAwiIQoRR2V0T3V0cHV0c1JlcXVlc3QSDAoEbmFtZRgBIAEoCSJKChFMaXN0RXZlbnRzUmVxdWVzdBIOCgZwYXJlbnQYASABKAkSEQoJcGFnZV9zaXplGAIgASgFEhIKCnBhZ2VfdG9rZW4YAyABKAkiUgoSTGlzdEV2ZW50c1Jlc3BvbnNlEiMKBmV2ZW50cxgBIAMoCzITLmVsYXN0cmFpbi52MS5FdmVudBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkyswYKCkpvYlNlcnZpY2USPgoJQ3JlYXRlSm9iEh4uZWxhc3RyYWluLnYxLkNyZWF0ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISTwoKTGlzdEV2ZW50cxIfLmVsYXN0cmFpbi52MS5MaXN0RXZlbnRzUmVxdWVzdBogLmVsYXN0cmFpbi52MS5MaXN0RXZlbnRzUmVzcG9uc2VCnAEKEGNvbS5lbGFzdHJhaW4udjFCD0pvYlNlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_google_protobuf_duration]);
+  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIjIKBVN3ZWVwEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDwoHam9iX2lkcxgDIAMoCSIpCglTd2VlcEF4aXMSDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiiwEKEkNyZWF0ZVN3ZWVwUmVxdWVzdBIjCgRzcGVjGAEgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJQoEYXhlcxgCIAMoCzIXLmVsYXN0cmFpbi52MS5Td2VlcEF4aXMSEgoKcmVxdWVzdF9pZBgDIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAQgASgIIiIKEkNhbmNlbFN3ZWVwUmVxdWVzdBIMCgRuYW1lGAEgASgJIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKCAQoPTGlzdEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEgwKBHVzZXIYAyABKAkSEwoLYWN0aXZlX29ubHkYBCABKAgSEAoIc3dlZXBfaWQYBSABKAkSEwoLbmFtZV9wcmVmaXgYBiABKAkiTAoQTGlzdEpvYnNSZXNwb25zZRIfCgRqb2JzGAEgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiWAoOV2FpdEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRldGFnGAIgASgJEioKB3RpbWVvdXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iIAoQQ2FuY2VsSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIh8KD1BhdXNlSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIiAKEFJlc3VtZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSJYChBSZXNpemVKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSEwoLbWluX3dvcmtlcnMYAiABKAUSEwoLbWF4X3dvcmtlcnMYAyABKAUSDAoEZXRhZxgEIAEoCSJWChRQcmlvcml0aXplSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEjAKCHByaW9yaXR5GAIgASgOMh4uZWxhc3RyYWluLnYxLkpvYlNwZWMuUHJpb3JpdHkiqgEKDlJlYWRMb2dSZXF1ZXN0EgwKBG5hbWUYASABKAkSFAoMb2Zmc2V0X2J5dGVzGAIgASgDEg4KBmZvbGxvdxgDIAEoCBIXCgp0YWlsX2xpbmVzGAQgASgFSACIAQESEwoLd29ya2VyX3JhbmsYBSABKAUSEwoLZGF0YV93b3JrZXIYBiABKAUSEgoKdGFpbF9ieXRlcxgHIAEoA0INCgtfdGFpbF9saW5lcyJQCg9SZWFkTG9nUmVzcG9uc2USDAoEZGF0YRgBIAEoDBIZChFuZXh0X29mZnNldF9ieXRlcxgCIAEoAxIUCgxvZmZzZXRfYnl0ZXMYAyABKAMiIQoRR2V0T3V0cHV0c1JlcXVlc3QSDAoEbmFtZRgBIAEoCSIfCg9DbGVhbkpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKVAQoRTGlzdEV2ZW50c1JlcXVlc3QSDgoGcGFyZW50GAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJEhAKCGFmdGVyX2lkGAQgASgDEicKBHdhaXQYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDgoGbmV3ZXN0GAYgASgIIlIKEkxpc3RFdmVudHNSZXNwb25zZRIjCgZldmVudHMYASADKAsyEy5lbGFzdHJhaW4udjEuRXZlbnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMv0HCgpKb2JTZXJ2aWNlEj4KCUNyZWF0ZUpvYhIeLmVsYXN0cmFpbi52MS5DcmVhdGVKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJECgtDcmVhdGVTd2VlcBIgLmVsYXN0cmFpbi52MS5DcmVhdGVTd2VlcFJlcXVlc3QaEy5lbGFzdHJhaW4udjEuU3dlZXASRAoLQ2FuY2VsU3dlZXASIC5lbGFzdHJhaW4udjEuQ2FuY2VsU3dlZXBSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISPAoIQ2xlYW5Kb2ISHS5lbGFzdHJhaW4udjEuQ2xlYW5Kb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJPCgpMaXN0RXZlbnRzEh8uZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXNwb25zZUKcAQoQY29tLmVsYXN0cmFpbi52MUIPSm9iU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_google_protobuf_duration]);
 
 /**
  * @generated from message elastrain.v1.CreateJobRequest
@@ -52,6 +52,112 @@ export const CreateJobRequestSchema: GenMessage<CreateJobRequest> = /*@__PURE__*
   messageDesc(file_elastrain_v1_job_service, 0);
 
 /**
+ * @generated from message elastrain.v1.Sweep
+ */
+export type Sweep = Message<"elastrain.v1.Sweep"> & {
+  /**
+   * "sweeps/{id}".
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * "sweep-" and the id of its first job.
+   *
+   * @generated from field: string id = 2;
+   */
+  id: string;
+
+  /**
+   * @generated from field: repeated string job_ids = 3;
+   */
+  jobIds: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.Sweep.
+ * Use `create(SweepSchema)` to create a new message.
+ */
+export const SweepSchema: GenMessage<Sweep> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 1);
+
+/**
+ * A parameter and the values to try. docs/jobs.md says how a value reaches the job.
+ *
+ * @generated from message elastrain.v1.SweepAxis
+ */
+export type SweepAxis = Message<"elastrain.v1.SweepAxis"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: repeated string values = 2;
+   */
+  values: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.SweepAxis.
+ * Use `create(SweepAxisSchema)` to create a new message.
+ */
+export const SweepAxisSchema: GenMessage<SweepAxis> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 2);
+
+/**
+ * @generated from message elastrain.v1.CreateSweepRequest
+ */
+export type CreateSweepRequest = Message<"elastrain.v1.CreateSweepRequest"> & {
+  /**
+   * @generated from field: elastrain.v1.JobSpec spec = 1;
+   */
+  spec?: JobSpec | undefined;
+
+  /**
+   * @generated from field: repeated elastrain.v1.SweepAxis axes = 2;
+   */
+  axes: SweepAxis[];
+
+  /**
+   * As in CreateJobRequest.
+   *
+   * @generated from field: string request_id = 3;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: bool validate_only = 4;
+   */
+  validateOnly: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.CreateSweepRequest.
+ * Use `create(CreateSweepRequestSchema)` to create a new message.
+ */
+export const CreateSweepRequestSchema: GenMessage<CreateSweepRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 3);
+
+/**
+ * @generated from message elastrain.v1.CancelSweepRequest
+ */
+export type CancelSweepRequest = Message<"elastrain.v1.CancelSweepRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.CancelSweepRequest.
+ * Use `create(CancelSweepRequestSchema)` to create a new message.
+ */
+export const CancelSweepRequestSchema: GenMessage<CancelSweepRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 4);
+
+/**
  * @generated from message elastrain.v1.GetJobRequest
  */
 export type GetJobRequest = Message<"elastrain.v1.GetJobRequest"> & {
@@ -66,7 +172,7 @@ export type GetJobRequest = Message<"elastrain.v1.GetJobRequest"> & {
  * Use `create(GetJobRequestSchema)` to create a new message.
  */
 export const GetJobRequestSchema: GenMessage<GetJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 1);
+  messageDesc(file_elastrain_v1_job_service, 5);
 
 /**
  * @generated from message elastrain.v1.ListJobsRequest
@@ -97,6 +203,20 @@ export type ListJobsRequest = Message<"elastrain.v1.ListJobsRequest"> & {
    * @generated from field: bool active_only = 4;
    */
   activeOnly: boolean;
+
+  /**
+   * Only this sweep's jobs.
+   *
+   * @generated from field: string sweep_id = 5;
+   */
+  sweepId: string;
+
+  /**
+   * Only jobs whose display name starts with this.
+   *
+   * @generated from field: string name_prefix = 6;
+   */
+  namePrefix: string;
 };
 
 /**
@@ -104,7 +224,7 @@ export type ListJobsRequest = Message<"elastrain.v1.ListJobsRequest"> & {
  * Use `create(ListJobsRequestSchema)` to create a new message.
  */
 export const ListJobsRequestSchema: GenMessage<ListJobsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 2);
+  messageDesc(file_elastrain_v1_job_service, 6);
 
 /**
  * @generated from message elastrain.v1.ListJobsResponse
@@ -126,7 +246,7 @@ export type ListJobsResponse = Message<"elastrain.v1.ListJobsResponse"> & {
  * Use `create(ListJobsResponseSchema)` to create a new message.
  */
 export const ListJobsResponseSchema: GenMessage<ListJobsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 3);
+  messageDesc(file_elastrain_v1_job_service, 7);
 
 /**
  * @generated from message elastrain.v1.WaitJobRequest
@@ -155,7 +275,7 @@ export type WaitJobRequest = Message<"elastrain.v1.WaitJobRequest"> & {
  * Use `create(WaitJobRequestSchema)` to create a new message.
  */
 export const WaitJobRequestSchema: GenMessage<WaitJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 4);
+  messageDesc(file_elastrain_v1_job_service, 8);
 
 /**
  * @generated from message elastrain.v1.CancelJobRequest
@@ -172,7 +292,7 @@ export type CancelJobRequest = Message<"elastrain.v1.CancelJobRequest"> & {
  * Use `create(CancelJobRequestSchema)` to create a new message.
  */
 export const CancelJobRequestSchema: GenMessage<CancelJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 5);
+  messageDesc(file_elastrain_v1_job_service, 9);
 
 /**
  * @generated from message elastrain.v1.PauseJobRequest
@@ -189,7 +309,7 @@ export type PauseJobRequest = Message<"elastrain.v1.PauseJobRequest"> & {
  * Use `create(PauseJobRequestSchema)` to create a new message.
  */
 export const PauseJobRequestSchema: GenMessage<PauseJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 6);
+  messageDesc(file_elastrain_v1_job_service, 10);
 
 /**
  * @generated from message elastrain.v1.ResumeJobRequest
@@ -206,7 +326,7 @@ export type ResumeJobRequest = Message<"elastrain.v1.ResumeJobRequest"> & {
  * Use `create(ResumeJobRequestSchema)` to create a new message.
  */
 export const ResumeJobRequestSchema: GenMessage<ResumeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 7);
+  messageDesc(file_elastrain_v1_job_service, 11);
 
 /**
  * @generated from message elastrain.v1.ResizeJobRequest
@@ -240,7 +360,7 @@ export type ResizeJobRequest = Message<"elastrain.v1.ResizeJobRequest"> & {
  * Use `create(ResizeJobRequestSchema)` to create a new message.
  */
 export const ResizeJobRequestSchema: GenMessage<ResizeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 8);
+  messageDesc(file_elastrain_v1_job_service, 12);
 
 /**
  * @generated from message elastrain.v1.PrioritizeJobRequest
@@ -262,7 +382,7 @@ export type PrioritizeJobRequest = Message<"elastrain.v1.PrioritizeJobRequest"> 
  * Use `create(PrioritizeJobRequestSchema)` to create a new message.
  */
 export const PrioritizeJobRequestSchema: GenMessage<PrioritizeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 9);
+  messageDesc(file_elastrain_v1_job_service, 13);
 
 /**
  * @generated from message elastrain.v1.ReadLogRequest
@@ -284,6 +404,34 @@ export type ReadLogRequest = Message<"elastrain.v1.ReadLogRequest"> & {
    * @generated from field: bool follow = 3;
    */
   follow: boolean;
+
+  /**
+   * Start this many lines before the end, but at most 8 MiB before it. It replaces `offset_bytes`.
+   *
+   * @generated from field: optional int32 tail_lines = 4;
+   */
+  tailLines?: number | undefined;
+
+  /**
+   * Read the worker of this rank, and not the chiefs.
+   *
+   * @generated from field: int32 worker_rank = 5;
+   */
+  workerRank: number;
+
+  /**
+   * Read this data worker, counted from 1 in the order of their starts.
+   *
+   * @generated from field: int32 data_worker = 6;
+   */
+  dataWorker: number;
+
+  /**
+   * Start at most this far before the end. 0: no limit.
+   *
+   * @generated from field: int64 tail_bytes = 7;
+   */
+  tailBytes: bigint;
 };
 
 /**
@@ -291,7 +439,7 @@ export type ReadLogRequest = Message<"elastrain.v1.ReadLogRequest"> & {
  * Use `create(ReadLogRequestSchema)` to create a new message.
  */
 export const ReadLogRequestSchema: GenMessage<ReadLogRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 10);
+  messageDesc(file_elastrain_v1_job_service, 14);
 
 /**
  * @generated from message elastrain.v1.ReadLogResponse
@@ -301,6 +449,20 @@ export type ReadLogResponse = Message<"elastrain.v1.ReadLogResponse"> & {
    * @generated from field: bytes data = 1;
    */
   data: Uint8Array;
+
+  /**
+   * Where to go on from. It jumps over a part that was dropped, for which `data` is a line that says so.
+   *
+   * @generated from field: int64 next_offset_bytes = 2;
+   */
+  nextOffsetBytes: bigint;
+
+  /**
+   * Where `data` begins.
+   *
+   * @generated from field: int64 offset_bytes = 3;
+   */
+  offsetBytes: bigint;
 };
 
 /**
@@ -308,7 +470,7 @@ export type ReadLogResponse = Message<"elastrain.v1.ReadLogResponse"> & {
  * Use `create(ReadLogResponseSchema)` to create a new message.
  */
 export const ReadLogResponseSchema: GenMessage<ReadLogResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 11);
+  messageDesc(file_elastrain_v1_job_service, 15);
 
 /**
  * @generated from message elastrain.v1.GetOutputsRequest
@@ -325,7 +487,24 @@ export type GetOutputsRequest = Message<"elastrain.v1.GetOutputsRequest"> & {
  * Use `create(GetOutputsRequestSchema)` to create a new message.
  */
 export const GetOutputsRequestSchema: GenMessage<GetOutputsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 12);
+  messageDesc(file_elastrain_v1_job_service, 16);
+
+/**
+ * @generated from message elastrain.v1.CleanJobRequest
+ */
+export type CleanJobRequest = Message<"elastrain.v1.CleanJobRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.CleanJobRequest.
+ * Use `create(CleanJobRequestSchema)` to create a new message.
+ */
+export const CleanJobRequestSchema: GenMessage<CleanJobRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 17);
 
 /**
  * @generated from message elastrain.v1.ListEventsRequest
@@ -347,6 +526,27 @@ export type ListEventsRequest = Message<"elastrain.v1.ListEventsRequest"> & {
    * @generated from field: string page_token = 3;
    */
   pageToken: string;
+
+  /**
+   * Only events with a higher id.
+   *
+   * @generated from field: int64 after_id = 4;
+   */
+  afterId: bigint;
+
+  /**
+   * If there are none yet, wait this long for one. 20 s at most.
+   *
+   * @generated from field: google.protobuf.Duration wait = 5;
+   */
+  wait?: Duration | undefined;
+
+  /**
+   * The newest `page_size` events, and not the oldest.
+   *
+   * @generated from field: bool newest = 6;
+   */
+  newest: boolean;
 };
 
 /**
@@ -354,7 +554,7 @@ export type ListEventsRequest = Message<"elastrain.v1.ListEventsRequest"> & {
  * Use `create(ListEventsRequestSchema)` to create a new message.
  */
 export const ListEventsRequestSchema: GenMessage<ListEventsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 13);
+  messageDesc(file_elastrain_v1_job_service, 18);
 
 /**
  * @generated from message elastrain.v1.ListEventsResponse
@@ -376,7 +576,7 @@ export type ListEventsResponse = Message<"elastrain.v1.ListEventsResponse"> & {
  * Use `create(ListEventsResponseSchema)` to create a new message.
  */
 export const ListEventsResponseSchema: GenMessage<ListEventsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 14);
+  messageDesc(file_elastrain_v1_job_service, 19);
 
 /**
  * Jobs, for users. Every call carries the metadata "authorization: Bearer {token}".
@@ -393,6 +593,26 @@ export const JobService: GenService<{
     methodKind: "unary";
     input: typeof CreateJobRequestSchema;
     output: typeof JobSchema;
+  },
+  /**
+   * One job for each combination of the values, from one upload and with one seed. All are made, or none.
+   *
+   * @generated from rpc elastrain.v1.JobService.CreateSweep
+   */
+  createSweep: {
+    methodKind: "unary";
+    input: typeof CreateSweepRequestSchema;
+    output: typeof SweepSchema;
+  },
+  /**
+   * Cancels those of its jobs that have not ended.
+   *
+   * @generated from rpc elastrain.v1.JobService.CancelSweep
+   */
+  cancelSweep: {
+    methodKind: "unary";
+    input: typeof CancelSweepRequestSchema;
+    output: typeof SweepSchema;
   },
   /**
    * @generated from rpc elastrain.v1.JobService.GetJob
@@ -473,7 +693,7 @@ export const JobService: GenService<{
     output: typeof ReadLogResponseSchema;
   },
   /**
-   * The files that the job left. Their contents are blobs of the job.
+   * The files that the job left, or has made so far. Their contents are blobs of the job.
    *
    * @generated from rpc elastrain.v1.JobService.GetOutputs
    */
@@ -481,6 +701,16 @@ export const JobService: GenService<{
     methodKind: "unary";
     input: typeof GetOutputsRequestSchema;
     output: typeof FolderSchema;
+  },
+  /**
+   * Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
+   *
+   * @generated from rpc elastrain.v1.JobService.CleanJob
+   */
+  cleanJob: {
+    methodKind: "unary";
+    input: typeof CleanJobRequestSchema;
+    output: typeof JobSchema;
   },
   /**
    * Oldest first.
