@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from elastrain.certificates import ensure_certificates
 from tests.support.tools import ROOT, lacking, require
 
 
@@ -75,7 +76,7 @@ def test_with_tls_each_client_trusts_the_clusters_authority_and_no_other(
     machine, typescript_example, go_example
 ):
     for name in ("own", "foreign"):
-        machine.cli("certificates", machine.folder / name)
+        ensure_certificates(machine.folder / name, [])
     machine.up("--slots", "1", "--tls-dir", machine.folder / "own")
     own, foreign = (str(machine.folder / name / "ca.pem") for name in ("own", "foreign"))
     token = machine.token("admin")
