@@ -54,7 +54,7 @@ def main(requirements: Path, cache: Path) -> None:
 
 def _on_node() -> Installed:
     found = reversed(list(importlib.metadata.distributions()))  # the first on the path wins
-    return {canonicalize_name(name): each for each in found if (name := each.metadata.get("Name"))}
+    return {canonicalize_name(each.name): each for each in found if "Name" in each.metadata}
 
 
 def _lines(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:

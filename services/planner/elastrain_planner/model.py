@@ -45,6 +45,8 @@ class Task:
     after: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     place: str = field(default="", compare=False)  # where it was written, for errors
+    requirements: str = ""
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Order:
     quotas: tuple[Quota, ...] = ()
     spot_risk: SpotRisk | None = None
     regions: tuple[str, ...] = ()  # empty for all
+    workdir: str = "."  # of the tasks' commands, from the task file's folder
 
     def allowed_vm_types(self) -> list[VmType]:
         regions = {region.casefold() for region in self.regions}

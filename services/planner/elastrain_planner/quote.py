@@ -1,32 +1,127 @@
-"""What it would cost to run the cluster's waiting jobs on leased VMs, one for each."""
+"""The cluster's waiting jobs as tasks, and what it would cost and save to lease VMs for them."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from elastrain.units import count_of
-from elastrain.v1.scheduling_service_pb2 import Snapshot
-from elastrain_planner.model import MAX_SECONDS, MAX_TASKS, Algorithm, Options, Order, Task, VmType
+from elastrain.units import count_of, format_duration
+from elastrain.v1.lease_service_pb2 import WaitingJob
+from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Order, Task, VmType
 from elastrain_planner.wording import money
 
-
-def waiting_tasks(snapshot: Snapshot, vm_types: Sequence[VmType]) -> tuple[Task, ...]:
-    """Jobs that wait for devices and that some VM can run. A job's time limit stands for its runtime."""
-    tasks = []
-    for demand in snapshot.jobs:
-        spec, gpus = demand.job.spec, demand.min_workers * demand.job.spec.gpus
-        if demand.job.workers or not gpus or not 0 < spec.time_limit.seconds <= MAX_SECONDS:
-            continue
-        wanted = {name.casefold() for name in spec.gpu_types}
-        usable = {vm.gpu_type for vm in vm_types if vm.gpus >= gpus and not vm.spot}
-        if types := sorted(name for name in usable if not wanted or name.casefold() in wanted):
-            tasks.append(Task(f"job {demand.job.id}", dict.fromkeys(types, spec.time_limit.seconds), gpus))
-    return tuple(tasks[:MAX_TASKS])
+_SLOT_TYPE = "CPU"
+_SEARCH_SECONDS = 2
 
 
-def quote(tasks: tuple[Task, ...], vm_types: Sequence[VmType]) -> str:
+@dataclass
+class Queue:
+    tasks: list[Task] = field(default_factory=list)
+    job_ids: dict[str, str] = field(default_factory=dict)  # by task name
+    remarks: dict[str, list[str]] = field(default_factory=dict)  # what is guessed or left out: the jobs
+
+    def remark_lines(self) -> list[str]:
+        return [
+            f"Job {', '.join(ids[:10])}{f' and {len(ids) - 10} more' if len(ids) > 10 else ''}: {remark}"
+            for remark, ids in self.remarks.items()
+        ]
+
+
+def read_queue(jobs: Iterable[WaitingJob], vm_types: Sequence[VmType], assumed_seconds: int = 0) -> Queue:
+    """`jobs` are oldest first. `assumed_seconds` is the runtime of one of which nothing was measured."""
+    largest: dict[str, int] = {}
+    spelling: dict[str, str] = {}
+    for vm in vm_types:
+        name = spelling.setdefault(vm.gpu_type.casefold(), vm.gpu_type)
+        largest[name] = max(vm.gpus, largest.get(name, 0))
+    queue = Queue()
+    for job in jobs:
+        after = tuple(f"job {job_id}" for job_id in job.after)
+        runtimes, remark = _runtimes(job, largest, assumed_seconds)
+        if not all(name in queue.job_ids for name in after):
+            runtimes, remark = {}, "left out, since it follows a job that is not in this plan."
+        if runtimes:
+            queue.tasks.append(Task(f"job {job.id}", runtimes, job.gpus, after))
+            queue.job_ids[f"job {job.id}"] = job.id
+        if remark:
+            queue.remarks.setdefault(remark, []).append(job.id)
+    return queue
+
+
+def _runtimes(
+    job: WaitingJob, largest: Mapping[str, int], assumed_seconds: int
+) -> tuple[dict[str, int], str]:
+    usable = [
+        name
+        for name, gpus in sorted(largest.items())
+        if gpus >= job.gpus
+        and (not job.gpu_types or any(_names(wanted, name) for wanted in job.gpu_types))
+        and (job.device_type in ("", _SLOT_TYPE) or name == _priced_type(job.device_type, largest))
+    ]
+    if not usable:
+        return {}, "left out, since no VM on offer has enough GPUs of a type that it can use."
+    measured = _measured_seconds(job)
+    runtimes = {name: seconds for kind, seconds in measured.items() if (name := _priced_type(kind, largest))}
+    runtimes, remark = {name: runtimes[name] for name in usable if name in runtimes}, ""
+    if not runtimes:
+        if measured:
+            kind = min(measured, key=measured.__getitem__)
+            seconds, remark = (
+                measured[kind],
+                f"taken to be as fast on any GPU as it was on {kind or 'its own'}.",
+            )
+        elif assumed_seconds:
+            seconds = assumed_seconds
+        elif job.HasField("time_left"):
+            seconds, remark = job.time_left.seconds, "never measured, so taken to run to its time limit."
+        else:
+            return {}, "left out, since it has no measured speed and no time limit. --runtime assumes one."
+        runtimes = dict.fromkeys(usable, seconds)
+    if job.device_type == _SLOT_TYPE:
+        remark = "it is exact and began on CPU slots, so only the local provider can continue it."
+    longest = min(job.time_left.seconds or MAX_SECONDS, MAX_SECONDS)
+    return {name: min(max(math.ceil(seconds), 1), longest) for name, seconds in runtimes.items()}, remark
+
+
+def _measured_seconds(job: WaitingJob) -> dict[str, float]:
+    """By type of device, from the measured size that is nearest to the job's least."""
+
+    def parts_each(workers: int) -> int:
+        return math.ceil(job.logical_workers / max(workers, 1))
+
+    furthest_first = sorted(job.speeds, key=lambda speed: (-abs(speed.workers - job.workers), -speed.nodes))
+    return {
+        "+".join(speed.device_types): (
+            job.steps_left * speed.step_seconds * parts_each(job.workers) / parts_each(speed.workers)
+        )
+        for speed in furthest_first
+    }
+
+
+def _names(name: str, device_type: str) -> bool:
+    """`A100-80GB` names an `NVIDIA A100-SXM4-80GB`, and `A10` does not."""
+    words, all_words = (set(re.findall(r"[a-z0-9]+", text.lower())) for text in (name, device_type))
+    return words <= all_words
+
+
+def _priced_type(device_type: str, names: Iterable[str]) -> str:
+    fitting = [name for name in names if "+" not in device_type and _names(name, device_type)]
+    return max(fitting, key=len, default="")
+
+
+def quote(tasks: Sequence[Task], vm_types: Sequence[VmType]) -> str:
+    """For the cheapest plan that ends as soon as a VM for each job would."""
     from elastrain_planner.planning import make_plan  # it loads Numba, which an idle planner can do without
 
-    plan = make_plan(Order(tasks, tuple(vm_types)), Options(algorithm=Algorithm.PER_TASK)).plan
+    order = Order(tuple(tasks), tuple(vm_types))
+    plan = one_each = make_plan(order, Options(Algorithm.PER_TASK)).plan
+    if len(tasks) > 1:
+        plan = make_plan(replace(order, deadline=plan.makespan), Options(time_limit=_SEARCH_SECONDS)).plan
+    work = sum((run.end - run.start) * len(run.gpu_indexes) for run in plan.runs)
+    saving = one_each.cost - plan.cost
+    packed = f", {money(saving)} less than a VM for each" if saving >= 0.005 else ""
     return (
-        f"Leasing a VM for each of {count_of(len(tasks), 'waiting job')} would cost {money(plan.cost)}, "
-        "if each ran to its time limit."
+        f"Leasing {count_of(len(plan.leases), 'VM')} for {count_of(len(tasks), 'waiting job')} would cost "
+        f"{money(plan.cost)}{packed}. That would take {format_duration(work)} of GPU time off the queue, "
+        f"within {format_duration(plan.makespan)}. `elastrain plan --queue` has the details."
     )

@@ -20,12 +20,16 @@ def validate(order: Order, options: Options) -> None:
         _check_vm_type(vm)
     for quota in order.quotas:
         _check_quota(quota, order.vm_types)
+    check_regions(order)
+    _check_tasks(order.tasks)
+    _check_every_task_has_a_vm(order)
+
+
+def check_regions(order: Order) -> None:
     regions = {vm.region for vm in order.vm_types}
     for region in order.regions:
         if region.casefold() not in {name.casefold() for name in regions}:
             raise InvalidInputError(f'No price is for the region "{region}". {suggestion(region, regions)}')
-    _check_tasks(order.tasks)
-    _check_every_task_has_a_vm(order)
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:

@@ -22,15 +22,60 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
+from elastrain.v1 import planner_pb2 as elastrain_dot_v1_dot_planner__pb2
+from elastrain.v1 import scheduling_service_pb2 as elastrain_dot_v1_dot_scheduling__service__pb2
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n elastrain/v1/lease_service.proto\x12\x0c\x65lastrain.v12\x0e\n\x0cLeaseServiceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n elastrain/v1/lease_service.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\x1a\x1a\x65lastrain/v1/planner.proto\x1a%elastrain/v1/scheduling_service.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\x05\n\x0b\x41ppliedPlan\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12.\n\x05state\x18\x04 \x01(\x0e\x32\x1f.elastrain.v1.AppliedPlan.State\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0c\n\x04\x65tag\x18\x06 \x01(\t\x12\x10\n\x08provider\x18\x07 \x01(\t\x12.\n\x05terms\x18\x08 \x01(\x0b\x32\x1f.elastrain.v1.PlanLeasesRequest\x12\x11\n\tlimit_usd\x18\t \x01(\x01\x12\x18\n\x10planned_cost_usd\x18\n \x01(\x01\x12\x10\n\x08\x63ost_usd\x18\x0b \x01(\x01\x12/\n\x0b\x63reate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x34\n\x10planned_end_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06leases\x18\x0f \x03(\x0b\x32\x13.elastrain.v1.Lease\x12(\n\x05tasks\x18\x10 \x03(\x0b\x32\x19.elastrain.v1.AppliedTask\x12\x14\n\x0clease_prefix\x18\x11 \x01(\t\x12\x13\n\x0bleases_made\x18\x12 \x01(\x05\x12\x11\n\trevisions\x18\x13 \x01(\x05\x12/\n\x0brevise_time\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tcancelled\x18\x15 \x01(\x08\"m\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_RUNNING\x10\x01\x12\x13\n\x0fSTATE_SUCCEEDED\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\x12\x13\n\x0fSTATE_CANCELLED\x10\x04\"\x81\x05\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x05state\x18\x02 \x01(\x0e\x32\x19.elastrain.v1.Lease.State\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12%\n\x07vm_type\x18\x04 \x01(\x0b\x32\x14.elastrain.v1.VmType\x12\x37\n\x13planned_launch_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\x10planned_duration\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x18\n\x10planned_cost_usd\x18\x07 \x01(\x01\x12/\n\x0blaunch_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\rshutdown_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x65xisted\x18\x0b \x01(\x08\x12\x12\n\noverstayed\x18\x0c \x01(\x08\x12\x15\n\rlaunch_failed\x18\r \x01(\x08\x12\x10\n\x08\x63ost_usd\x18\x0e \x01(\x01\x12\x13\n\x06online\x18\x0f \x01(\x08H\x00\x88\x01\x01\"\x82\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_PLANNED\x10\x01\x12\x13\n\x0fSTATE_LAUNCHING\x10\x02\x12\x11\n\rSTATE_RUNNING\x10\x03\x12\x13\n\x0fSTATE_RELEASING\x10\x04\x12\x12\n\x0eSTATE_RELEASED\x10\x05\x42\t\n\x07_online\"\xb6\x03\n\x0b\x41ppliedTask\x12$\n\x04task\x18\x01 \x01(\x0b\x32\x16.elastrain.v1.PlanTask\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x12\n\nfrom_queue\x18\x03 \x01(\x08\x12\r\n\x05lease\x18\x04 \x01(\t\x12\x36\n\x12planned_start_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x34\n\x10planned_end_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bgpu_indexes\x18\x07 \x03(\x05\x12\x10\n\x08has_turn\x18\x08 \x01(\x08\x12.\n\nready_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bleft_reason\x18\n \x01(\t\x12*\n\tjob_state\x18\x0b \x01(\x0e\x32\x17.elastrain.v1.Job.State\x12-\n\thold_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11\x62ound_to_gpu_type\x18\r \x01(\x08\"\xee\x01\n\nWaitingJob\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\x05\x12\x0c\n\x04gpus\x18\x03 \x01(\x05\x12\x17\n\x0flogical_workers\x18\x04 \x01(\x05\x12\x11\n\tgpu_types\x18\x05 \x03(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x06 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x07 \x03(\t\x12#\n\x06speeds\x18\x08 \x03(\x0b\x32\x13.elastrain.v1.Speed\x12\x12\n\nsteps_left\x18\t \x01(\x03\x12,\n\ttime_left\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\"\x18\n\x16ListWaitingJobsRequest\"A\n\x17ListWaitingJobsResponse\x12&\n\x04jobs\x18\x01 \x03(\x0b\x32\x18.elastrain.v1.WaitingJob\"\xb4\x03\n\x18\x43reateAppliedPlanRequest\x12.\n\x05order\x18\x01 \x01(\x0b\x32\x1f.elastrain.v1.PlanLeasesRequest\x12%\n\x04plan\x18\x02 \x01(\x0b\x32\x17.elastrain.v1.LeasePlan\x12\x11\n\tlimit_usd\x18\x03 \x01(\x01\x12G\n\tjob_specs\x18\x04 \x03(\x0b\x32\x34.elastrain.v1.CreateAppliedPlanRequest.JobSpecsEntry\x12\x43\n\x07job_ids\x18\x05 \x03(\x0b\x32\x32.elastrain.v1.CreateAppliedPlanRequest.JobIdsEntry\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x15\n\rvalidate_only\x18\x07 \x01(\x08\x1a\x46\n\rJobSpecsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.elastrain.v1.JobSpec:\x02\x38\x01\x1a-\n\x0bJobIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x15GetAppliedPlanRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x10include_vm_types\x18\x02 \x01(\x08\"@\n\x17ListAppliedPlansRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"e\n\x18ListAppliedPlansResponse\x12\x30\n\rapplied_plans\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.AppliedPlan\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"(\n\x18\x43\x61ncelAppliedPlanRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"+\n\x17PollAppliedPlansRequest\x12\x10\n\x08provider\x18\x01 \x01(\t\"\xa5\x01\n\x18PollAppliedPlansResponse\x12\x30\n\rapplied_plans\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.AppliedPlan\x12-\n\tread_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0clease_prefix\x18\x03 \x01(\t\x12\x12\n\njoin_token\x18\x04 \x01(\t\"\\\n\x18UpdateAppliedPlanRequest\x12/\n\x0c\x61pplied_plan\x18\x01 \x01(\x0b\x32\x19.elastrain.v1.AppliedPlan\x12\x0f\n\x07remarks\x18\x02 \x03(\t2\x8e\x05\n\x0cLeaseService\x12^\n\x0fListWaitingJobs\x12$.elastrain.v1.ListWaitingJobsRequest\x1a%.elastrain.v1.ListWaitingJobsResponse\x12V\n\x11\x43reateAppliedPlan\x12&.elastrain.v1.CreateAppliedPlanRequest\x1a\x19.elastrain.v1.AppliedPlan\x12P\n\x0eGetAppliedPlan\x12#.elastrain.v1.GetAppliedPlanRequest\x1a\x19.elastrain.v1.AppliedPlan\x12\x61\n\x10ListAppliedPlans\x12%.elastrain.v1.ListAppliedPlansRequest\x1a&.elastrain.v1.ListAppliedPlansResponse\x12V\n\x11\x43\x61ncelAppliedPlan\x12&.elastrain.v1.CancelAppliedPlanRequest\x1a\x19.elastrain.v1.AppliedPlan\x12\x61\n\x10PollAppliedPlans\x12%.elastrain.v1.PollAppliedPlansRequest\x1a&.elastrain.v1.PollAppliedPlansResponse\x12V\n\x11UpdateAppliedPlan\x12&.elastrain.v1.UpdateAppliedPlanRequest\x1a\x19.elastrain.v1.AppliedPlanb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'elastrain.v1.lease_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LEASESERVICE']._serialized_start=50
-  _globals['_LEASESERVICE']._serialized_end=64
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBSPECSENTRY']._loaded_options = None
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBSPECSENTRY']._serialized_options = b'8\001'
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBIDSENTRY']._loaded_options = None
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBIDSENTRY']._serialized_options = b'8\001'
+  _globals['_APPLIEDPLAN']._serialized_start=207
+  _globals['_APPLIEDPLAN']._serialized_end=936
+  _globals['_APPLIEDPLAN_STATE']._serialized_start=827
+  _globals['_APPLIEDPLAN_STATE']._serialized_end=936
+  _globals['_LEASE']._serialized_start=939
+  _globals['_LEASE']._serialized_end=1580
+  _globals['_LEASE_STATE']._serialized_start=1439
+  _globals['_LEASE_STATE']._serialized_end=1569
+  _globals['_APPLIEDTASK']._serialized_start=1583
+  _globals['_APPLIEDTASK']._serialized_end=2021
+  _globals['_WAITINGJOB']._serialized_start=2024
+  _globals['_WAITINGJOB']._serialized_end=2262
+  _globals['_LISTWAITINGJOBSREQUEST']._serialized_start=2264
+  _globals['_LISTWAITINGJOBSREQUEST']._serialized_end=2288
+  _globals['_LISTWAITINGJOBSRESPONSE']._serialized_start=2290
+  _globals['_LISTWAITINGJOBSRESPONSE']._serialized_end=2355
+  _globals['_CREATEAPPLIEDPLANREQUEST']._serialized_start=2358
+  _globals['_CREATEAPPLIEDPLANREQUEST']._serialized_end=2794
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBSPECSENTRY']._serialized_start=2677
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBSPECSENTRY']._serialized_end=2747
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBIDSENTRY']._serialized_start=2749
+  _globals['_CREATEAPPLIEDPLANREQUEST_JOBIDSENTRY']._serialized_end=2794
+  _globals['_GETAPPLIEDPLANREQUEST']._serialized_start=2796
+  _globals['_GETAPPLIEDPLANREQUEST']._serialized_end=2859
+  _globals['_LISTAPPLIEDPLANSREQUEST']._serialized_start=2861
+  _globals['_LISTAPPLIEDPLANSREQUEST']._serialized_end=2925
+  _globals['_LISTAPPLIEDPLANSRESPONSE']._serialized_start=2927
+  _globals['_LISTAPPLIEDPLANSRESPONSE']._serialized_end=3028
+  _globals['_CANCELAPPLIEDPLANREQUEST']._serialized_start=3030
+  _globals['_CANCELAPPLIEDPLANREQUEST']._serialized_end=3070
+  _globals['_POLLAPPLIEDPLANSREQUEST']._serialized_start=3072
+  _globals['_POLLAPPLIEDPLANSREQUEST']._serialized_end=3115
+  _globals['_POLLAPPLIEDPLANSRESPONSE']._serialized_start=3118
+  _globals['_POLLAPPLIEDPLANSRESPONSE']._serialized_end=3283
+  _globals['_UPDATEAPPLIEDPLANREQUEST']._serialized_start=3285
+  _globals['_UPDATEAPPLIEDPLANREQUEST']._serialized_end=3377
+  _globals['_LEASESERVICE']._serialized_start=3380
+  _globals['_LEASESERVICE']._serialized_end=4034
 # @@protoc_insertion_point(module_scope)

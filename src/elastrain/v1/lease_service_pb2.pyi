@@ -3,6 +3,682 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
+from elastrain.v1 import job_pb2 as _job_pb2
+from elastrain.v1 import planner_pb2 as _planner_pb2
+from elastrain.v1 import scheduling_service_pb2 as _scheduling_service_pb2
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
+import sys
+import typing as _typing
+
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
+else:
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class AppliedPlan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[AppliedPlan._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: AppliedPlan._State.ValueType  # 0
+        STATE_RUNNING: AppliedPlan._State.ValueType  # 1
+        STATE_SUCCEEDED: AppliedPlan._State.ValueType  # 2
+        STATE_FAILED: AppliedPlan._State.ValueType  # 3
+        STATE_CANCELLED: AppliedPlan._State.ValueType  # 4
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: AppliedPlan.State.ValueType  # 0
+    STATE_RUNNING: AppliedPlan.State.ValueType  # 1
+    STATE_SUCCEEDED: AppliedPlan.State.ValueType  # 2
+    STATE_FAILED: AppliedPlan.State.ValueType  # 3
+    STATE_CANCELLED: AppliedPlan.State.ValueType  # 4
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
+    PROVIDER_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    LIMIT_USD_FIELD_NUMBER: _builtins.int
+    PLANNED_COST_USD_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    PLANNED_END_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    LEASE_PREFIX_FIELD_NUMBER: _builtins.int
+    LEASES_MADE_FIELD_NUMBER: _builtins.int
+    REVISIONS_FIELD_NUMBER: _builtins.int
+    REVISE_TIME_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"appliedPlans/{id}"."""
+    id: _builtins.str
+    user: _builtins.str
+    """Who applied it."""
+    state: Global___AppliedPlan.State.ValueType
+    """It leaves STATE_RUNNING only when all of its VMs are gone."""
+    reason: _builtins.str
+    """A sentence on the last turn that it took."""
+    etag: _builtins.str
+    provider: _builtins.str
+    """"local" or "commands". Only a planner with this kind of provider carries it out."""
+    limit_usd: _builtins.float
+    """The hard stop: what all of its VMs together may cost."""
+    planned_cost_usd: _builtins.float
+    """As it was applied."""
+    cost_usd: _builtins.float
+    """The sum over its leases so far."""
+    lease_prefix: _builtins.str
+    """The next lease's id is this prefix, then `leases_made` + 1. No id is used twice."""
+    leases_made: _builtins.int
+    revisions: _builtins.int
+    """How many new plans have followed the first."""
+    cancelled: _builtins.bool
+    """An admin has cancelled it."""
+    @_builtins.property
+    def terms(self) -> _planner_pb2.PlanLeasesRequest:
+        """What it was planned for, without the tasks. The deadline counts from `create_time`."""
+
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def planned_end_time(self) -> _timestamp_pb2.Timestamp:
+        """As it was applied."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
+        """Those that were launched, and those still to come."""
+
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___AppliedTask]: ...
+    @_builtins.property
+    def revise_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        state: Global___AppliedPlan.State.ValueType = ...,
+        reason: _builtins.str = ...,
+        etag: _builtins.str = ...,
+        provider: _builtins.str = ...,
+        terms: _planner_pb2.PlanLeasesRequest | None = ...,
+        limit_usd: _builtins.float = ...,
+        planned_cost_usd: _builtins.float = ...,
+        cost_usd: _builtins.float = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        planned_end_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        leases: _abc.Iterable[Global___Lease] | None = ...,
+        tasks: _abc.Iterable[Global___AppliedTask] | None = ...,
+        lease_prefix: _builtins.str = ...,
+        leases_made: _builtins.int = ...,
+        revisions: _builtins.int = ...,
+        revise_time: _timestamp_pb2.Timestamp | None = ...,
+        cancelled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "planned_end_time", b"planned_end_time", "revise_time", b"revise_time", "terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "cost_usd", b"cost_usd", "create_time", b"create_time", "end_time", b"end_time", "etag", b"etag", "id", b"id", "lease_prefix", b"lease_prefix", "leases", b"leases", "leases_made", b"leases_made", "limit_usd", b"limit_usd", "name", b"name", "planned_cost_usd", b"planned_cost_usd", "planned_end_time", b"planned_end_time", "provider", b"provider", "reason", b"reason", "revise_time", b"revise_time", "revisions", b"revisions", "state", b"state", "tasks", b"tasks", "terms", b"terms", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AppliedPlan: _TypeAlias = AppliedPlan  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    """One VM."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Lease._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Lease._State.ValueType  # 0
+        STATE_PLANNED: Lease._State.ValueType  # 1
+        STATE_LAUNCHING: Lease._State.ValueType  # 2
+        """The intent is recorded, so the launch command has run once or will never run."""
+        STATE_RUNNING: Lease._State.ValueType  # 3
+        """It has joined as a node."""
+        STATE_RELEASING: Lease._State.ValueType  # 4
+        STATE_RELEASED: Lease._State.ValueType  # 5
+        """The release command has run, and the provider no longer lists it."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper):
+        """It only ever rises."""
+
+    STATE_UNSPECIFIED: Lease.State.ValueType  # 0
+    STATE_PLANNED: Lease.State.ValueType  # 1
+    STATE_LAUNCHING: Lease.State.ValueType  # 2
+    """The intent is recorded, so the launch command has run once or will never run."""
+    STATE_RUNNING: Lease.State.ValueType  # 3
+    """It has joined as a node."""
+    STATE_RELEASING: Lease.State.ValueType  # 4
+    STATE_RELEASED: Lease.State.ValueType  # 5
+    """The release command has run, and the provider no longer lists it."""
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    VM_TYPE_FIELD_NUMBER: _builtins.int
+    PLANNED_LAUNCH_TIME_FIELD_NUMBER: _builtins.int
+    PLANNED_DURATION_FIELD_NUMBER: _builtins.int
+    PLANNED_COST_USD_FIELD_NUMBER: _builtins.int
+    LAUNCH_TIME_FIELD_NUMBER: _builtins.int
+    SHUTDOWN_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    EXISTED_FIELD_NUMBER: _builtins.int
+    OVERSTAYED_FIELD_NUMBER: _builtins.int
+    LAUNCH_FAILED_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    ONLINE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Also the name of its VM and of its node."""
+    state: Global___Lease.State.ValueType
+    reason: _builtins.str
+    """Why it was released."""
+    planned_cost_usd: _builtins.float
+    existed: _builtins.bool
+    """The provider listed it, or it joined. One that never did costs nothing."""
+    overstayed: _builtins.bool
+    """The provider listed it after `shutdown_time`, so its cost does not stop there."""
+    launch_failed: _builtins.bool
+    """It never joined."""
+    cost_usd: _builtins.float
+    """Output only. Its list price for the time from its launch until it was gone, as the plan is billed."""
+    online: _builtins.bool
+    """Output only. Unset until it has joined."""
+    @_builtins.property
+    def vm_type(self) -> _planner_pb2.VmType: ...
+    @_builtins.property
+    def planned_launch_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def planned_duration(self) -> _duration_pb2.Duration: ...
+    @_builtins.property
+    def launch_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def shutdown_time(self) -> _timestamp_pb2.Timestamp:
+        """When the VM's own timer ends it."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: Global___Lease.State.ValueType = ...,
+        reason: _builtins.str = ...,
+        vm_type: _planner_pb2.VmType | None = ...,
+        planned_launch_time: _timestamp_pb2.Timestamp | None = ...,
+        planned_duration: _duration_pb2.Duration | None = ...,
+        planned_cost_usd: _builtins.float = ...,
+        launch_time: _timestamp_pb2.Timestamp | None = ...,
+        shutdown_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        existed: _builtins.bool = ...,
+        overstayed: _builtins.bool = ...,
+        launch_failed: _builtins.bool = ...,
+        cost_usd: _builtins.float = ...,
+        online: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_online", b"_online", "end_time", b"end_time", "launch_time", b"launch_time", "online", b"online", "planned_duration", b"planned_duration", "planned_launch_time", b"planned_launch_time", "shutdown_time", b"shutdown_time", "vm_type", b"vm_type"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_online", b"_online", "cost_usd", b"cost_usd", "end_time", b"end_time", "existed", b"existed", "id", b"id", "launch_failed", b"launch_failed", "launch_time", b"launch_time", "online", b"online", "overstayed", b"overstayed", "planned_cost_usd", b"planned_cost_usd", "planned_duration", b"planned_duration", "planned_launch_time", b"planned_launch_time", "reason", b"reason", "shutdown_time", b"shutdown_time", "state", b"state", "vm_type", b"vm_type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__online: _TypeAlias = _typing.Literal["online"]  # noqa: Y015
+    _WhichOneofArgType__online: _TypeAlias = _typing.Literal["_online", b"_online"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__online) -> _WhichOneofReturnType__online | None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class AppliedTask(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    FROM_QUEUE_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    PLANNED_START_TIME_FIELD_NUMBER: _builtins.int
+    PLANNED_END_TIME_FIELD_NUMBER: _builtins.int
+    GPU_INDEXES_FIELD_NUMBER: _builtins.int
+    HAS_TURN_FIELD_NUMBER: _builtins.int
+    READY_TIME_FIELD_NUMBER: _builtins.int
+    LEFT_REASON_FIELD_NUMBER: _builtins.int
+    JOB_STATE_FIELD_NUMBER: _builtins.int
+    HOLD_TIME_FIELD_NUMBER: _builtins.int
+    BOUND_TO_GPU_TYPE_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    from_queue: _builtins.bool
+    """The job was there before the plan, and goes back to the queue if the plan gives it up."""
+    lease: _builtins.str
+    """Empty while it waits for a new plan."""
+    has_turn: _builtins.bool
+    """The tasks before it on its GPUs have ended, so its job may start on its lease."""
+    left_reason: _builtins.str
+    """If set, the plan has given it up, for this reason."""
+    job_state: _job_pb2.Job.State.ValueType
+    """Output only."""
+    bound_to_gpu_type: _builtins.bool
+    """Output only. Its job has a checkpoint, which binds it to the type of GPU that it ran on."""
+    @_builtins.property
+    def task(self) -> _planner_pb2.PlanTask:
+        """Without its command."""
+
+    @_builtins.property
+    def planned_start_time(self) -> _timestamp_pb2.Timestamp:
+        """In the latest plan."""
+
+    @_builtins.property
+    def planned_end_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def gpu_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def ready_time(self) -> _timestamp_pb2.Timestamp:
+        """Since when it could have started, but has not."""
+
+    @_builtins.property
+    def hold_time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. Since when its job has workers on its lease."""
+
+    def __init__(
+        self,
+        *,
+        task: _planner_pb2.PlanTask | None = ...,
+        job_id: _builtins.str = ...,
+        from_queue: _builtins.bool = ...,
+        lease: _builtins.str = ...,
+        planned_start_time: _timestamp_pb2.Timestamp | None = ...,
+        planned_end_time: _timestamp_pb2.Timestamp | None = ...,
+        gpu_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        has_turn: _builtins.bool = ...,
+        ready_time: _timestamp_pb2.Timestamp | None = ...,
+        left_reason: _builtins.str = ...,
+        job_state: _job_pb2.Job.State.ValueType = ...,
+        hold_time: _timestamp_pb2.Timestamp | None = ...,
+        bound_to_gpu_type: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hold_time", b"hold_time", "planned_end_time", b"planned_end_time", "planned_start_time", b"planned_start_time", "ready_time", b"ready_time", "task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound_to_gpu_type", b"bound_to_gpu_type", "from_queue", b"from_queue", "gpu_indexes", b"gpu_indexes", "has_turn", b"has_turn", "hold_time", b"hold_time", "job_id", b"job_id", "job_state", b"job_state", "lease", b"lease", "left_reason", b"left_reason", "planned_end_time", b"planned_end_time", "planned_start_time", b"planned_start_time", "ready_time", b"ready_time", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AppliedTask: _TypeAlias = AppliedTask  # noqa: Y015
+
+@_typing.final
+class WaitingJob(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    LOGICAL_WORKERS_FIELD_NUMBER: _builtins.int
+    GPU_TYPES_FIELD_NUMBER: _builtins.int
+    DEVICE_TYPE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    SPEEDS_FIELD_NUMBER: _builtins.int
+    STEPS_LEFT_FIELD_NUMBER: _builtins.int
+    TIME_LEFT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    workers: _builtins.int
+    """The fewest that it can run on, and their devices."""
+    gpus: _builtins.int
+    logical_workers: _builtins.int
+    device_type: _builtins.str
+    """The type that an exact job with a checkpoint must stay on."""
+    steps_left: _builtins.int
+    """Of its present fit call, or else all the steps of that other job. 0: unknown."""
+    @_builtins.property
+    def gpu_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The jobs that it follows, and that have not succeeded yet."""
+
+    @_builtins.property
+    def speeds(self) -> _containers.RepeatedCompositeFieldContainer[_scheduling_service_pb2.Speed]:
+        """Its own, or else those of the latest job with the same owner, command and logical workers."""
+
+    @_builtins.property
+    def time_left(self) -> _duration_pb2.Duration:
+        """What its time limit still allows. Unset if it has none."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        workers: _builtins.int = ...,
+        gpus: _builtins.int = ...,
+        logical_workers: _builtins.int = ...,
+        gpu_types: _abc.Iterable[_builtins.str] | None = ...,
+        device_type: _builtins.str = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
+        speeds: _abc.Iterable[_scheduling_service_pb2.Speed] | None = ...,
+        steps_left: _builtins.int = ...,
+        time_left: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time_left", b"time_left"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "device_type", b"device_type", "gpu_types", b"gpu_types", "gpus", b"gpus", "id", b"id", "logical_workers", b"logical_workers", "speeds", b"speeds", "steps_left", b"steps_left", "time_left", b"time_left", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingJob: _TypeAlias = WaitingJob  # noqa: Y015
+
+@_typing.final
+class ListWaitingJobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWaitingJobsRequest: _TypeAlias = ListWaitingJobsRequest  # noqa: Y015
+
+@_typing.final
+class ListWaitingJobsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingJob]:
+        """The oldest 5,000."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[Global___WaitingJob] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWaitingJobsResponse: _TypeAlias = ListWaitingJobsResponse  # noqa: Y015
+
+@_typing.final
+class CreateAppliedPlanRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class JobSpecsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.JobSpec: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.JobSpec | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class JobIdsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ORDER_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    LIMIT_USD_FIELD_NUMBER: _builtins.int
+    JOB_SPECS_FIELD_NUMBER: _builtins.int
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    limit_usd: _builtins.float
+    """The hard stop. At least the plan's cost, and at most the order's budget."""
+    request_id: _builtins.str
+    """A second call with the same id returns the first one's plan."""
+    validate_only: _builtins.bool
+    """Checks the caller, the job specs and the provider, and returns a plan with only `provider`."""
+    @_builtins.property
+    def order(self) -> _planner_pb2.PlanLeasesRequest:
+        """As given to the planner. New plans choose among its VM types."""
+
+    @_builtins.property
+    def plan(self) -> _planner_pb2.LeasePlan: ...
+    @_builtins.property
+    def job_specs(self) -> _containers.MessageMap[_builtins.str, _job_pb2.JobSpec]:
+        """By a task's name, the job to make for it. Its `after` is filled in."""
+
+    @_builtins.property
+    def job_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By a task's name, the waiting job that it stands for."""
+
+    def __init__(
+        self,
+        *,
+        order: _planner_pb2.PlanLeasesRequest | None = ...,
+        plan: _planner_pb2.LeasePlan | None = ...,
+        limit_usd: _builtins.float = ...,
+        job_specs: _abc.Mapping[_builtins.str, _job_pb2.JobSpec] | None = ...,
+        job_ids: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["order", b"order", "plan", b"plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_ids", b"job_ids", "job_specs", b"job_specs", "limit_usd", b"limit_usd", "order", b"order", "plan", b"plan", "request_id", b"request_id", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateAppliedPlanRequest: _TypeAlias = CreateAppliedPlanRequest  # noqa: Y015
+
+@_typing.final
+class GetAppliedPlanRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    INCLUDE_VM_TYPES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    include_vm_types: _builtins.bool
+    """Fills in `terms.vm_types`."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        include_vm_types: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_vm_types", b"include_vm_types", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAppliedPlanRequest: _TypeAlias = GetAppliedPlanRequest  # noqa: Y015
+
+@_typing.final
+class ListAppliedPlansRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """At most 20."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAppliedPlansRequest: _TypeAlias = ListAppliedPlansRequest  # noqa: Y015
+
+@_typing.final
+class ListAppliedPlansResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLIED_PLANS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def applied_plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___AppliedPlan]: ...
+    def __init__(
+        self,
+        *,
+        applied_plans: _abc.Iterable[Global___AppliedPlan] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_plans", b"applied_plans", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAppliedPlansResponse: _TypeAlias = ListAppliedPlansResponse  # noqa: Y015
+
+@_typing.final
+class CancelAppliedPlanRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelAppliedPlanRequest: _TypeAlias = CancelAppliedPlanRequest  # noqa: Y015
+
+@_typing.final
+class PollAppliedPlansRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROVIDER_FIELD_NUMBER: _builtins.int
+    provider: _builtins.str
+    def __init__(
+        self,
+        *,
+        provider: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["provider", b"provider"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PollAppliedPlansRequest: _TypeAlias = PollAppliedPlansRequest  # noqa: Y015
+
+@_typing.final
+class PollAppliedPlansResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLIED_PLANS_FIELD_NUMBER: _builtins.int
+    READ_TIME_FIELD_NUMBER: _builtins.int
+    LEASE_PREFIX_FIELD_NUMBER: _builtins.int
+    JOIN_TOKEN_FIELD_NUMBER: _builtins.int
+    lease_prefix: _builtins.str
+    """The name of every VM of this cluster starts so."""
+    join_token: _builtins.str
+    @_builtins.property
+    def applied_plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___AppliedPlan]:
+        """Those that run, whatever their provider."""
+
+    @_builtins.property
+    def read_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        applied_plans: _abc.Iterable[Global___AppliedPlan] | None = ...,
+        read_time: _timestamp_pb2.Timestamp | None = ...,
+        lease_prefix: _builtins.str = ...,
+        join_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["read_time", b"read_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_plans", b"applied_plans", "join_token", b"join_token", "lease_prefix", b"lease_prefix", "read_time", b"read_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PollAppliedPlansResponse: _TypeAlias = PollAppliedPlansResponse  # noqa: Y015
+
+@_typing.final
+class UpdateAppliedPlanRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLIED_PLAN_FIELD_NUMBER: _builtins.int
+    REMARKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def applied_plan(self) -> Global___AppliedPlan: ...
+    @_builtins.property
+    def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each becomes an event of TYPE_LEASE_CHANGED."""
+
+    def __init__(
+        self,
+        *,
+        applied_plan: Global___AppliedPlan | None = ...,
+        remarks: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["applied_plan", b"applied_plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_plan", b"applied_plan", "remarks", b"remarks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateAppliedPlanRequest: _TypeAlias = UpdateAppliedPlanRequest  # noqa: Y015

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from elastrain.v1 import lease_service_pb2 as elastrain_dot_v1_dot_lease__service__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -25,7 +26,8 @@ if _version_not_supported:
 
 
 class LeaseServiceStub:
-    """Leased VMs. It takes an admin's token or the service token.
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
     """
 
     def __init__(self, channel):
@@ -34,15 +36,135 @@ class LeaseServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ListWaitingJobs = channel.unary_unary(
+                '/elastrain.v1.LeaseService/ListWaitingJobs',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsResponse.FromString,
+                _registered_method=True)
+        self.CreateAppliedPlan = channel.unary_unary(
+                '/elastrain.v1.LeaseService/CreateAppliedPlan',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.CreateAppliedPlanRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+                _registered_method=True)
+        self.GetAppliedPlan = channel.unary_unary(
+                '/elastrain.v1.LeaseService/GetAppliedPlan',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.GetAppliedPlanRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+                _registered_method=True)
+        self.ListAppliedPlans = channel.unary_unary(
+                '/elastrain.v1.LeaseService/ListAppliedPlans',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansResponse.FromString,
+                _registered_method=True)
+        self.CancelAppliedPlan = channel.unary_unary(
+                '/elastrain.v1.LeaseService/CancelAppliedPlan',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.CancelAppliedPlanRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+                _registered_method=True)
+        self.PollAppliedPlans = channel.unary_unary(
+                '/elastrain.v1.LeaseService/PollAppliedPlans',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansResponse.FromString,
+                _registered_method=True)
+        self.UpdateAppliedPlan = channel.unary_unary(
+                '/elastrain.v1.LeaseService/UpdateAppliedPlan',
+                request_serializer=elastrain_dot_v1_dot_lease__service__pb2.UpdateAppliedPlanRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+                _registered_method=True)
 
 
 class LeaseServiceServicer:
-    """Leased VMs. It takes an admin's token or the service token.
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
     """
+
+    def ListWaitingJobs(self, request, context):
+        """The jobs that a lease could take off the queue. Open to every user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateAppliedPlan(self, request, context):
+        """Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAppliedPlan(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAppliedPlans(self, request, context):
+        """Newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelAppliedPlan(self, request, context):
+        """Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PollAppliedPlans(self, request, context):
+        """What the planner's loop works from. For the service token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateAppliedPlan(self, request, context):
+        """Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+        ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
 
 def add_LeaseServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListWaitingJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWaitingJobs,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsResponse.SerializeToString,
+            ),
+            'CreateAppliedPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateAppliedPlan,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.CreateAppliedPlanRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.SerializeToString,
+            ),
+            'GetAppliedPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAppliedPlan,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.GetAppliedPlanRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.SerializeToString,
+            ),
+            'ListAppliedPlans': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAppliedPlans,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansResponse.SerializeToString,
+            ),
+            'CancelAppliedPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelAppliedPlan,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.CancelAppliedPlanRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.SerializeToString,
+            ),
+            'PollAppliedPlans': grpc.unary_unary_rpc_method_handler(
+                    servicer.PollAppliedPlans,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansResponse.SerializeToString,
+            ),
+            'UpdateAppliedPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateAppliedPlan,
+                    request_deserializer=elastrain_dot_v1_dot_lease__service__pb2.UpdateAppliedPlanRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'elastrain.v1.LeaseService', rpc_method_handlers)
@@ -52,5 +174,195 @@ def add_LeaseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class LeaseService:
-    """Leased VMs. It takes an admin's token or the service token.
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
     """
+
+    @staticmethod
+    def ListWaitingJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/ListWaitingJobs',
+            elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.ListWaitingJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateAppliedPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/CreateAppliedPlan',
+            elastrain_dot_v1_dot_lease__service__pb2.CreateAppliedPlanRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAppliedPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/GetAppliedPlan',
+            elastrain_dot_v1_dot_lease__service__pb2.GetAppliedPlanRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAppliedPlans(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/ListAppliedPlans',
+            elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.ListAppliedPlansResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelAppliedPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/CancelAppliedPlan',
+            elastrain_dot_v1_dot_lease__service__pb2.CancelAppliedPlanRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PollAppliedPlans(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/PollAppliedPlans',
+            elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.PollAppliedPlansResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateAppliedPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.LeaseService/UpdateAppliedPlan',
+            elastrain_dot_v1_dot_lease__service__pb2.UpdateAppliedPlanRequest.SerializeToString,
+            elastrain_dot_v1_dot_lease__service__pb2.AppliedPlan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

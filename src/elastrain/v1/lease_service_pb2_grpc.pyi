@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from elastrain.v1 import lease_service_pb2 as _lease_service_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -26,22 +27,113 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class LeaseServiceStub:
-    """Leased VMs. It takes an admin's token or the service token."""
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LeaseServiceAsyncStub: ...
+    ListWaitingJobs: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListWaitingJobsRequest, _lease_service_pb2.ListWaitingJobsResponse]
+    """The jobs that a lease could take off the queue. Open to every user."""
+    CreateAppliedPlan: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CreateAppliedPlanRequest, _lease_service_pb2.AppliedPlan]
+    """Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider."""
+    GetAppliedPlan: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.GetAppliedPlanRequest, _lease_service_pb2.AppliedPlan]
+    ListAppliedPlans: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.ListAppliedPlansRequest, _lease_service_pb2.ListAppliedPlansResponse]
+    """Newest first."""
+    CancelAppliedPlan: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.CancelAppliedPlanRequest, _lease_service_pb2.AppliedPlan]
+    """Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone."""
+    PollAppliedPlans: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.PollAppliedPlansRequest, _lease_service_pb2.PollAppliedPlansResponse]
+    """What the planner's loop works from. For the service token."""
+    UpdateAppliedPlan: _grpc.UnaryUnaryMultiCallable[_lease_service_pb2.UpdateAppliedPlanRequest, _lease_service_pb2.AppliedPlan]
+    """Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+    ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+    """
 
 @_typing.type_check_only
 class LeaseServiceAsyncStub(LeaseServiceStub):
-    """Leased VMs. It takes an admin's token or the service token."""
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ListWaitingJobs: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListWaitingJobsRequest, _lease_service_pb2.ListWaitingJobsResponse]  # type: ignore[assignment]
+    """The jobs that a lease could take off the queue. Open to every user."""
+    CreateAppliedPlan: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CreateAppliedPlanRequest, _lease_service_pb2.AppliedPlan]  # type: ignore[assignment]
+    """Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider."""
+    GetAppliedPlan: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.GetAppliedPlanRequest, _lease_service_pb2.AppliedPlan]  # type: ignore[assignment]
+    ListAppliedPlans: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.ListAppliedPlansRequest, _lease_service_pb2.ListAppliedPlansResponse]  # type: ignore[assignment]
+    """Newest first."""
+    CancelAppliedPlan: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.CancelAppliedPlanRequest, _lease_service_pb2.AppliedPlan]  # type: ignore[assignment]
+    """Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone."""
+    PollAppliedPlans: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.PollAppliedPlansRequest, _lease_service_pb2.PollAppliedPlansResponse]  # type: ignore[assignment]
+    """What the planner's loop works from. For the service token."""
+    UpdateAppliedPlan: _aio.UnaryUnaryMultiCallable[_lease_service_pb2.UpdateAppliedPlanRequest, _lease_service_pb2.AppliedPlan]  # type: ignore[assignment]
+    """Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+    ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+    """
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Leased VMs. It takes an admin's token or the service token."""
+    """Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+    says otherwise. Times are whole seconds, and money is US dollars.
+    """
 
-    ...
+    @_abc_1.abstractmethod
+    def ListWaitingJobs(
+        self,
+        request: _lease_service_pb2.ListWaitingJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListWaitingJobsResponse, _abc.Awaitable[_lease_service_pb2.ListWaitingJobsResponse]]:
+        """The jobs that a lease could take off the queue. Open to every user."""
+
+    @_abc_1.abstractmethod
+    def CreateAppliedPlan(
+        self,
+        request: _lease_service_pb2.CreateAppliedPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.AppliedPlan, _abc.Awaitable[_lease_service_pb2.AppliedPlan]]:
+        """Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider."""
+
+    @_abc_1.abstractmethod
+    def GetAppliedPlan(
+        self,
+        request: _lease_service_pb2.GetAppliedPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.AppliedPlan, _abc.Awaitable[_lease_service_pb2.AppliedPlan]]: ...
+
+    @_abc_1.abstractmethod
+    def ListAppliedPlans(
+        self,
+        request: _lease_service_pb2.ListAppliedPlansRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.ListAppliedPlansResponse, _abc.Awaitable[_lease_service_pb2.ListAppliedPlansResponse]]:
+        """Newest first."""
+
+    @_abc_1.abstractmethod
+    def CancelAppliedPlan(
+        self,
+        request: _lease_service_pb2.CancelAppliedPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.AppliedPlan, _abc.Awaitable[_lease_service_pb2.AppliedPlan]]:
+        """Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone."""
+
+    @_abc_1.abstractmethod
+    def PollAppliedPlans(
+        self,
+        request: _lease_service_pb2.PollAppliedPlansRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.PollAppliedPlansResponse, _abc.Awaitable[_lease_service_pb2.PollAppliedPlansResponse]]:
+        """What the planner's loop works from. For the service token."""
+
+    @_abc_1.abstractmethod
+    def UpdateAppliedPlan(
+        self,
+        request: _lease_service_pb2.UpdateAppliedPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lease_service_pb2.AppliedPlan, _abc.Awaitable[_lease_service_pb2.AppliedPlan]]:
+        """Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+        ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+        """
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -10,8 +10,8 @@ from elastrain_planner.model import Order
 from elastrain_planner.validation import suggestion
 
 
-def read_order(task_file: Path, price_sources: Sequence[str]) -> tuple[Order, list[str]]:
-    order = read_tasks(task_file)
+def read_order(task_file: Path | None, price_sources: Sequence[str]) -> tuple[Order, list[str]]:
+    order = read_tasks(task_file) if task_file else Order((), ())
     lists = [read_prices(source) for source in price_sources]
     order = replace(order, vm_types=tuple(vm for prices in lists for vm in prices.vm_types))
     left_out = {gpu_type: reason for prices in lists for gpu_type, reason in prices.left_out.items()}

@@ -15,6 +15,7 @@ from elastrain.yaml_file import MAX_BYTES, Value, read_yaml
 from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
 
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
+_JOB_KEYS = ("requirements", "env")  # for one task, or at the top for all
 _QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
 _RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
 _NULLS = ("~", "null")
@@ -34,10 +35,12 @@ def read_tasks(path: Path) -> Order:
         "regions": lambda value: tuple(item.text().strip() for item in value.items()),
         "quotas": lambda value: tuple(map(_quota, value.items())),
         "spot": _spot_risk,
-        "tasks": lambda value: tuple(map(_task, value.items())),
+        "workdir": Value.text,
+        "tasks": lambda value: tuple(_task(item, for_all) for item in value.items()),
     }
     # A key left empty is more likely a slip than a wish for the default, so only `null` is passed over.
-    values = read_yaml(path).mapping(readers)
+    values = read_yaml(path).mapping([*readers, *_JOB_KEYS])
+    for_all = _given({key: values.pop(key) for key in _JOB_KEYS if key in values})
     terms = {key: readers[key](value) for key, value in values.items() if value.content not in _NULLS}
     if not terms.get("tasks"):
         raise InvalidInputError(
@@ -98,8 +101,8 @@ def _given(values: dict[str, Value]) -> dict[str, Value]:
     return {key: value for key, value in values.items() if value.content not in ("", *_NULLS)}
 
 
-def _task(value: Value) -> Task:
-    fields = _given(value.mapping(_TASK_KEYS))
+def _task(value: Value, for_all: dict[str, Value]) -> Task:
+    fields = for_all | _given(value.mapping(_TASK_KEYS + _JOB_KEYS))
     if "name" not in fields:
         raise value.error("this task has no name. Add `name:`.")
     runtime, command = fields.get("runtime", Value("", "")), fields.get("command", Value([], ""))
@@ -114,6 +117,13 @@ def _task(value: Value) -> Task:
         if isinstance(command.content, str)
         else tuple(item.text() for item in command.items()),
         place=value.place,
+        requirements=fields["requirements"].text() if "requirements" in fields else "",
+        env={
+            name: text.text()
+            for source in (for_all, fields)
+            if "env" in source
+            for name, text in source["env"].mapping().items()
+        },
     )
 
 

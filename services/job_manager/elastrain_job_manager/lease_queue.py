@@ -1,0 +1,65 @@
+"""The jobs that a lease could take off the queue, and what is known of how long each would run."""
+
+from collections.abc import Hashable
+
+from elastrain.v1.lease_service_pb2 import WaitingJob
+from elastrain_job_manager import lifecycle
+from elastrain_job_manager.records import JobRecord, State
+from elastrain_job_manager.store.transaction import Transaction
+
+MAX_JOBS = 5000
+_RECENT_JOBS = 200  # of each user, among which a job that has never run looks for its like
+
+
+def is_waiting(job: JobRecord) -> bool:
+    return job.state == State.QUEUED and job.spec.gpus > 0 and not (job.workers or job.pinned_node)
+
+
+def waiting_jobs(tx: Transaction) -> list[WaitingJob]:
+    scheduled = tx.scheduled_jobs()
+    waiting = list(filter(is_waiting, scheduled))[:MAX_JOBS]
+    users = {job.user for job in waiting if not job.speeds}
+    recent = [job for user in users for job in tx.page_of_jobs(None, _RECENT_JOBS, user, False)]
+    measured = {
+        _likeness(job): job
+        for job in sorted(scheduled + recent, key=lambda job: job.id)
+        if (job.speeds and job.last_step) or job.state == State.SUCCEEDED
+    }
+    states = tx.states_of(job_id for job in waiting for job_id in job.spec.after)
+    return [
+        _describe(job, measured.get(_likeness(job)), lifecycle.awaited_jobs(job, states)) for job in waiting
+    ]
+
+
+def _likeness(job: JobRecord) -> Hashable:
+    return job.user, job.spec.shell_command, tuple(job.spec.argv), job.spec.logical_workers, job.spec.gpus
+
+
+def _describe(job: JobRecord, like: JobRecord | None, after: list[str]) -> WaitingJob:
+    spec = job.spec
+    shown = WaitingJob(
+        id=str(job.id),
+        workers=spec.min_workers,
+        gpus=spec.min_workers * spec.gpus,
+        logical_workers=spec.logical_workers,
+        gpu_types=spec.gpu_types,
+        device_type=job.device_type if job.resumable else "",
+        after=after,
+    )
+    if spec.HasField("time_limit"):
+        shown.time_left.seconds = max(spec.time_limit.seconds - int(job.held_seconds), 1)
+    source = job if job.speeds and job.last_step else like
+    if source and source.speeds and source.last_step:
+        shown.steps_left = max(source.last_step - (job.step if job.resumable else 0), 1)
+        for speed in source.speeds:
+            figures = {key: speed[key] for key in ("workers", "nodes", "step_seconds")}
+            shown.speeds.add(device_types=speed["types"], **figures)
+    elif source:  # it reported no steps, so its whole run counts as one
+        shown.steps_left = 1
+        shown.speeds.add(
+            device_types=[source.device_type],
+            workers=source.spec.min_workers,
+            nodes=1,
+            step_seconds=source.held_seconds,
+        )
+    return shown

@@ -1,0 +1,1 @@
+"""Carrying a plan out on leased VMs."""

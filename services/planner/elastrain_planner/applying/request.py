@@ -1,0 +1,50 @@
+"""A plan as the job manager takes it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from elastrain.errors import InvalidInputError
+from elastrain.job_spec import MAX_NAME_CHARACTERS
+from elastrain.v1.job_pb2 import JobSpec
+from elastrain.v1.lease_service_pb2 import CreateAppliedPlanRequest
+from elastrain_planner.applying.spending import limit_of
+from elastrain_planner.messages import plan_message, request_message
+from elastrain_planner.model import Options, Order, Plan, Task
+from elastrain_planner.wording import one_line
+
+
+def job_specs(order: Order, workdir: Path) -> dict[str, JobSpec]:
+    if not workdir.is_dir():
+        raise InvalidInputError(f'workdir: "{workdir}" is not a folder.')
+    return {task.name: _job_spec(task, workdir) for task in order.tasks}
+
+
+def _job_spec(task: Task, workdir: Path) -> JobSpec:
+    place = f'{task.place}: task "{task.name}"'
+    if not task.command:
+        raise InvalidInputError(f"{place} has no command, so there is nothing to apply. Add `command:`.")
+    if task.requirements and not (workdir / task.requirements).is_file():
+        raise InvalidInputError(
+            f"{place} has the requirements {task.requirements}, which is not in {workdir}."
+        )
+    for_shell = len(task.command) == 3 and task.command[:2] == ("/bin/sh", "-c")
+    return JobSpec(
+        display_name=one_line(task.name)[:MAX_NAME_CHARACTERS],
+        shell_command=task.command[2] if for_shell else "",
+        argv=() if for_shell else task.command,
+        gpus=task.gpus,
+        requirements=task.requirements,
+        env=task.env,
+    )
+
+
+def creation(
+    order: Order, options: Options, plan: Plan, specs: Mapping[str, JobSpec], job_ids: Mapping[str, str]
+) -> CreateAppliedPlanRequest:
+    return CreateAppliedPlanRequest(
+        order=request_message(order, options),
+        plan=plan_message(plan),
+        limit_usd=limit_of(order, plan),
+        job_specs=specs,
+        job_ids=job_ids,
+    )
