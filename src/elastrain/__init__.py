@@ -15,7 +15,8 @@ from elastrain.errors import (
 )
 
 if TYPE_CHECKING:
-    from elastrain.client import Client, Job
+    from elastrain.client import Client
+    from elastrain.handles import Job, Sweep
     from elastrain.job_status import JobStatus
 
 __version__ = "0.2.0"
@@ -30,6 +31,7 @@ __all__ = [
     "LimitError",
     "NotFoundError",
     "PermissionDeniedError",
+    "Sweep",
     "UnavailableError",
     "fit",
     "is_chief",
@@ -55,7 +57,7 @@ def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a script that only asks `is_chief` does not import gRPC.
-    if name in ("Client", "Job", "JobStatus"):
+    if name in ("Client", "Job", "JobStatus", "Sweep"):
         from elastrain import client
 
         return getattr(client, name)

@@ -2,13 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from elastrain import job_spec, tracing
 from elastrain.errors import InvalidInputError, PermissionDeniedError, UnavailableError
+from elastrain.handles import Job, Sweep, choose_by_name
+from elastrain.rpc.wire import join_address, split_address
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
 from elastrain.rpc.connection import Connection, patiently
@@ -33,6 +37,7 @@ class User:
     quota: int | None
     weight: float
     revoked: bool
+    expires_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Client:
         self._jobs = JobServiceStub(self._connection.channel)
         self._cluster = ClusterServiceStub(self._connection.channel)
         self._patience = _SHORT_PATIENCE_SECONDS
+        self._on_transfer: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
 
     def __enter__(self) -> Self:
         return self
@@ -84,35 +90,70 @@ class Client:
         submission = read_submission(Path(job_file) if job_file else None, values)
         return self._submit(submission, request_id, _warn)
 
-    def _submit(
-        self, submission: "Submission", request_id: str | None, remark: Callable[[str], None]
-    ) -> "Job":
+    def submit_sweep(
+        self,
+        axes: Mapping[str, Sequence[object]],
+        command: str | Sequence[str] | None = None,
+        *,
+        job_file: str | os.PathLike[str] | None = None,
+        request_id: str | None = None,
+        **keys: object,
+    ) -> Sweep:
+        """Like `submit`, with a job for each combination of `axes`, such as `{"lr": [0.1, 0.01]}`."""
+        from elastrain.job_file import as_values, read_submission
+
+        submission = read_submission(Path(job_file) if job_file else None, as_values({"command": command, **keys}))
+        texts = {name: [values] if isinstance(values, str) else list(map(str, values)) for name, values in axes.items()}
+        return self._submit_sweep(submission, texts, request_id, _warn)
+
+    def _submit(self, submission: "Submission", request_id: str | None, remark: Callable[[str], None]) -> Job:
+        request = job_service_pb2.CreateJobRequest(job=job_pb2.Job(spec=submission.spec), request_id=request_id)
+        return Job(self, self._create(self._jobs.CreateJob, request, request.job.spec, submission.workdir, remark))
+
+    def _submit_sweep(
+        self, submission: "Submission", axes: Mapping[str, Sequence[str]], request_id: str | None, remark: Callable[[str], None]
+    ) -> Sweep:
+        request = job_service_pb2.CreateSweepRequest(spec=submission.spec, request_id=request_id)
+        request.axes.extend(job_service_pb2.SweepAxis(name=name, values=values) for name, values in axes.items())
+        return Sweep(self, self._create(self._jobs.CreateSweep, request, request.spec, submission.workdir, remark))
+
+    def _create(
+        self, create: Callable[[Any], Any], request: Any, spec: job_pb2.JobSpec, workdir: Path, remark: Callable[[str], None]
+    ) -> str:
         from elastrain.files.transfer import Blobs
         from elastrain.files.upload import select_upload
 
-        request = job_service_pb2.CreateJobRequest(
-            job=job_pb2.Job(spec=submission.spec), request_id=request_id or os.urandom(16).hex()
-        )
+        request.request_id = request.request_id or os.urandom(16).hex()  # so that a retry makes no second job
         with tracing.span("client", "submit"):
-            # Ask first, so that a refusal does not come after a long upload.
-            self._call(
-                self._jobs.CreateJob, job_service_pb2.CreateJobRequest(job=request.job, validate_only=True)
-            )
-            upload = select_upload(submission.workdir)
+            request.validate_only = True  # a refusal should not come after a long upload
+            self._call(create, request)
+            upload = select_upload(workdir)
             for sentence in upload.remarks():
                 remark(sentence)
-            request.job.spec.workdir_digest, sources = upload.blobs()
-            self._call(Blobs(self._connection, "users/me").send, sources)
-            return Job(self, self._call(self._jobs.CreateJob, request).id)
+            spec.workdir_digest, sources = upload.blobs()
+            self._call(Blobs(self._connection, "users/me", self._on_transfer).send, sources)
+            request.validate_only = False
+            return str(self._call(create, request).id)
 
-    def job(self, job_id: str | int) -> "Job":
-        return Job(self, str(job_id))
+    def job(self, job_id: str | int) -> Job:
+        """By its id, or by the name of one of your jobs, or the start of that name."""
+        text = str(job_id)
+        if text.isascii() and text.isdecimal():
+            return Job(self, text)
+        candidates = self._list_jobs(job_service_pb2.ListJobsRequest(user=self.whoami().name, name_prefix=text), 1000)
+        return Job(self, choose_by_name(text, candidates if text else []).id)
 
-    def jobs(self, *, user: str = "", active: bool = False, limit: int | None = None) -> list[JobStatus]:
+    def sweep(self, sweep_id: str) -> Sweep:
+        return Sweep(self, sweep_id)
+
+    def jobs(
+        self, *, user: str = "", active: bool = False, limit: int | None = None, sweep: str = ""
+    ) -> list[JobStatus]:
         """Newest first."""
-        request = job_service_pb2.ListJobsRequest(
-            user=user, active_only=active, page_size=min(limit or 500, 500)
-        )
+        return self._list_jobs(job_service_pb2.ListJobsRequest(user=user, active_only=active, sweep_id=sweep), limit)
+
+    def _list_jobs(self, request: job_service_pb2.ListJobsRequest, limit: int | None) -> list[JobStatus]:
+        request.page_size = min(limit or 500, 500)
         found: list[JobStatus] = []
         for page in self._pages(self._jobs.ListJobs, request):
             found += map(job_status, page.jobs)
@@ -123,16 +164,27 @@ class Client:
     def events(self, job_id: str | int | None = None) -> list[JobEvent]:
         """Oldest first."""
         request = job_service_pb2.ListEventsRequest(parent=f"jobs/{job_id}" if job_id else "", page_size=1000)
-        return [
-            JobEvent(
-                time=event.create_time.ToJsonString(),
-                type=Event.Type.Name(event.type).removeprefix("TYPE_").lower(),
-                job=event.job_id or None,
-                message=event.message,
-            )
-            for page in self._pages(self._jobs.ListEvents, request)
-            for event in page.events
-        ]
+        return [_event(event) for page in self._pages(self._jobs.ListEvents, request) for event in page.events]
+
+    def follow_events(self, job_id: str | int | None = None, *, last: int = 10) -> Iterator[JobEvent]:
+        """The `last` events, and then each new one. With a job, it stops at that job's end."""
+        parent = f"jobs/{job_id}" if job_id else ""
+        request = job_service_pb2.ListEventsRequest(parent=parent, page_size=max(last, 1), newest=True)
+        events = self._call(self._jobs.ListEvents, request).events
+        yield from map(_event, events if last else [])
+        request.page_size, request.newest, request.wait.seconds = 1000, False, 15
+        has_ended = bool(job_id and self.job(job_id).status().ended)
+        while True:
+            request.after_id = events[-1].id if events else request.after_id
+            request.wait.seconds *= not has_ended
+            events = self._call(self._jobs.ListEvents, request).events
+            yield from map(_event, events)
+            if has_ended or (job_id and any(event.type == Event.TYPE_JOB_ENDED for event in events)):
+                return
+
+    def dashboard_url(self) -> str | None:
+        port, host = self._describe_cluster().dashboard_port, split_address(self.address)[0]
+        return f"http{'s' if self._connection.authority else ''}://{join_address(host, port)}/" if port else None
 
     def nodes(self) -> list[NodeStatus]:
         pages = self._pages(self._cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
@@ -161,10 +213,10 @@ class Client:
         return [_user(user) for page in pages for user in page.users]
 
     def add_user(
-        self, name: str, *, quota: int | None = None, weight: float = 1.0, admin: bool = False
+        self, name: str, *, quota: int | None = None, weight: float = 1.0, admin: bool = False, valid_seconds: float | None = None
     ) -> str:
         """Returns the new user's token, which cannot be read again."""
-        user = cluster_pb2.User(quota=quota, weight=weight, admin=admin)
+        user = cluster_pb2.User(quota=quota, weight=weight, admin=admin, expire_time=_after(valid_seconds))
         return self._cluster.CreateUser(cluster_service_pb2.CreateUserRequest(user_id=name, user=user)).token
 
     def set_quota(self, name: str, quota: int | None) -> User:
@@ -173,6 +225,10 @@ class Client:
 
     def set_weight(self, name: str, weight: float) -> User:
         return self._update_user(cluster_pb2.User(name=f"users/{name}", weight=weight), "weight")
+
+    def set_expiry(self, name: str, valid_seconds: float | None) -> User:
+        """From now. None makes the token last until it is revoked."""
+        return self._update_user(cluster_pb2.User(name=f"users/{name}", expire_time=_after(valid_seconds)), "expire_time")
 
     def revoke_user(self, name: str) -> User:
         request = cluster_service_pb2.RevokeUserRequest(name=f"users/{name}")
@@ -197,121 +253,21 @@ class Client:
             request.page_token = page.next_page_token
 
 
-class Job:
-    """A handle on one job. Get one from `Client.submit` or `Client.job`."""
-
-    def __init__(self, client: Client, job_id: str) -> None:
-        self.id = job_id
-        self._name = f"jobs/{job_id}"
-        self._client = client
-        self._stub = client._jobs
-
-    def __repr__(self) -> str:
-        return f"<Job {self.id} at {self._client.address}>"
-
-    def status(self) -> JobStatus:
-        return job_status(
-            self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
-        )
-
-    def wait(self, timeout: float | None = None) -> JobStatus:
-        """Wait until the job has ended, whichever way. Raises TimeoutError after `timeout` seconds."""
-        return self._wait_until(lambda status: status.ended, timeout)
-
-    def cancel(self, *, wait: bool = True) -> JobStatus:
-        job = self._client._call(self._stub.CancelJob, job_service_pb2.CancelJobRequest(name=self._name))
-        return self.wait() if wait else job_status(job)
-
-    def pause(self, *, wait: bool = True) -> JobStatus:
-        """Stop the job and free its devices. A job inside `fit` saves a checkpoint first."""
-        job = self._client._call(self._stub.PauseJob, job_service_pb2.PauseJobRequest(name=self._name))
-        if not wait:
-            return job_status(job)
-        stopping = {worker.id for worker in job.workers}
-        while stopping & {worker.id for worker in job.workers}:
-            job = self._next_version(job.etag, 10)
-        return job_status(job)
-
-    def resume(self) -> JobStatus:
-        request = job_service_pb2.ResumeJobRequest(name=self._name)
-        return job_status(self._client._call(self._stub.ResumeJob, request))
-
-    def resize(self, workers: int | str) -> JobStatus:
-        """Set the job's size, or its range such as `"1..4"`. The change follows in the background."""
-        from elastrain.job_file import read_workers
-        from elastrain.yaml_file import Value
-
-        low, high = read_workers(Value(str(workers), "workers"))
-        request = job_service_pb2.ResizeJobRequest(name=self._name, min_workers=low, max_workers=high)
-        return job_status(self._client._call(self._stub.ResizeJob, request))
-
-    def run_again(self, workers: int | str) -> "Job":
-        """A new job of yours with the same files, settings and seed, at another size."""
-        from elastrain.job_file import read_workers
-        from elastrain.yaml_file import Value
-
-        original = self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
-        if original.user != self._client.whoami().name:
-            raise PermissionDeniedError(f"Job {self.id} belongs to {original.user}, and so do its files.")
-        request = job_service_pb2.CreateJobRequest(job=original, request_id=os.urandom(16).hex())
-        spec = request.job.spec
-        spec.min_workers, spec.max_workers = read_workers(Value(str(workers), "workers"))
-        del spec.after[:]
-        return Job(self._client, self._client._call(self._stub.CreateJob, request).id)
-
-    def set_priority(self, priority: str) -> JobStatus:
-        """`low`, `normal`, `high` or, from an admin, `urgent`."""
-        if (value := job_spec.PRIORITIES.get(priority.strip().lower())) is None:
-            raise InvalidInputError(f'"{priority}" is not a priority. Write low, normal, high or urgent.')
-        request = job_service_pb2.PrioritizeJobRequest(name=self._name, priority=value)
-        return job_status(self._client._call(self._stub.PrioritizeJob, request))
-
-    def logs(self, *, follow: bool = False) -> Iterator[bytes]:
-        """The job's output in chunks. `follow` goes on until the job ends."""
-        request = job_service_pb2.ReadLogRequest(name=self._name, follow=follow)
-        while True:
-            self.status()  # waits for a job manager that is restarting
-            try:
-                for reply in self._stub.ReadLog(request):
-                    request.offset_bytes += len(reply.data)
-                    yield reply.data
-                return
-            except UnavailableError:
-                continue
-
-    def download_outputs(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the job's outputs under `folder`, and return the files' paths."""
-        from elastrain.files.transfer import Blobs
-
-        request = job_service_pb2.GetOutputsRequest(name=self._name)
-        entries = self._client._call(self._stub.GetOutputs, request).entries
-        blobs = Blobs(self._client._connection, self._name)
-        try:
-            if entries:
-                self._client._call(lambda root: blobs.unpack(entries, root), Path(folder))
-        except OSError as error:
-            raise InvalidInputError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
-        return [Path(folder, entry.path) for entry in entries if entry.digest]
-
-    def _wait_until(self, done: Callable[[JobStatus], bool], timeout: float | None) -> JobStatus:
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        job = self._next_version("", 0)
-        while not done(status := job_status(job)):
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Job {self.id} is still {status.state}: {status.reason}")
-            job = self._next_version(job.etag, min(deadline - time.monotonic(), 10))
-        return status
-
-    def _next_version(self, etag: str, seconds: float) -> job_pb2.Job:
-        request = job_service_pb2.WaitJobRequest(name=self._name, etag=etag)
-        request.timeout.FromMilliseconds(round(seconds * 1000))
-        return self._client._call(self._stub.WaitJob, request)
-
-
 def _user(user: cluster_pb2.User) -> User:
-    return User(
-        user.id, user.admin, user.quota if user.HasField("quota") else None, user.weight, user.revoked
-    )
+    quota = user.quota if user.HasField("quota") else None
+    expires_at = user.expire_time.ToJsonString() if user.HasField("expire_time") else None
+    return User(user.id, user.admin, quota, user.weight, user.revoked, expires_at)
+
+
+def _event(event: Event) -> JobEvent:
+    kind = Event.Type.Name(event.type) if event.type in Event.Type.values() else "unknown"
+    return JobEvent(event.create_time.ToJsonString(), kind.removeprefix("TYPE_").lower(), event.job_id or None, event.message)
+
+
+def _after(seconds: float | None) -> Timestamp | None:
+    if seconds is not None and not 0 <= seconds <= job_spec.MAX_DURATION_SECONDS:
+        raise InvalidInputError("A token can be valid for up to 3650d.")
+    return None if seconds is None else Timestamp(seconds=round(time.time() + seconds))
 
 
 def _warn(sentence: str) -> None:

@@ -1,6 +1,6 @@
 """What the SDK returns about jobs and nodes. `--json` prints these same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -18,6 +18,9 @@ class WorkerStatus:
     device: str | None
     pid: int | None
     state: str
+    grant_bytes: int | None = None
+    """On each of its devices."""
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,17 @@ class JobStatus:
     """From 1, while it waits for devices."""
     expected_end_at: str | None
     """Of its present fit call, at its present speed."""
+    sweep: str | None = None
+    parameters: dict[str, str] = field(default_factory=dict)
+    step_seconds: float | None = None
+    input_cut: str | None = None
+    """Where its input pipeline is cut, or what prevented that."""
+    input_wait: float | None = None
+    """The share of their time that its workers wait for batches."""
+    standby_data_workers: list[WorkerStatus] = field(default_factory=list)
+    peak_memory_bytes: int | None = None
+    idle_since: str | None = None
+    files_expired: bool = False
 
     @property
     def ended(self) -> bool:
@@ -67,6 +81,9 @@ class Grant:
     job: str
     user: str
     memory_bytes: int
+    shared: bool = False
+    used_bytes: int | None = None
+    idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,14 @@ class DeviceStatus:
     uuid: str | None
     memory_bytes: int | None
     grants: list[Grant]
+    granted_bytes: int = 0
+    used_bytes: int | None = None
+    """By this cluster's jobs."""
+    foreign_bytes: int | None = None
+    free_bytes: int | None = None
+    """That no process holds, whether it is granted or not."""
+    utilization: float | None = None
+    lost: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,19 +112,13 @@ class NodeStatus:
     cpus: int
     booked_cpus: int
     devices: list[DeviceStatus]
+    memory_bytes: int | None = None
+    booked_memory_bytes: int = 0
+    leased: bool = False
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
-    workers = [
-        WorkerStatus(
-            rank=worker.rank,
-            node=worker.node,
-            device=",".join(worker.device_ids) or None,
-            pid=worker.pid or None,
-            state=job_pb2.Worker.State.Name(worker.state).removeprefix("STATE_").lower(),
-        )
-        for worker in job.workers
-    ]
+    workers, data_workers = list(map(_worker, job.workers)), list(map(_worker, job.data_workers))
     return JobStatus(
         id=job.id,
         name=job.spec.display_name,
@@ -115,7 +134,8 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         seed=job.spec.seed if job.spec.HasField("seed") else None,
         workers=[worker for worker in workers if worker.state == "running"],
         standby_workers=[worker for worker in workers if worker.state != "running"],
-        data_workers=[],
+        data_workers=[worker for worker in data_workers if worker.state == "running"],
+        standby_data_workers=[worker for worker in data_workers if worker.state != "running"],
         resizes=[
             Resize(each.from_workers, each.to_workers, each.step, each.pause.ToMicroseconds() / 1e6)
             for each in job.resizes
@@ -126,21 +146,65 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         ended_at=_time(job.end_time),
         queue_place=job.queue_place or None,
         expected_end_at=_time(job.expected_end_time),
+        sweep=job.sweep_id or None,
+        parameters=dict(sorted(job.spec.parameters.items())),
+        step_seconds=job.step_seconds or None,
+        input_cut=job.input.cut or None,
+        input_wait=job.input.wait_fraction if job.HasField("input") else None,
+        peak_memory_bytes=job.memory_use.peak_bytes or None,
+        idle_since=_time(job.idle_time),
+        files_expired=job.files_expired,
+    )
+
+
+def _worker(worker: job_pb2.Worker) -> WorkerStatus:
+    return WorkerStatus(
+        rank=worker.rank,
+        node=worker.node,
+        device=",".join(worker.device_ids) or None,
+        pid=worker.pid or None,
+        state=job_pb2.Worker.State.Name(worker.state).removeprefix("STATE_").lower(),
+        grant_bytes=worker.grant_bytes or None,
+        shared=worker.shared,
     )
 
 
 def node_status(node: cluster_pb2.Node) -> NodeStatus:
-    devices = [
-        DeviceStatus(
-            id=device.id,
-            type=device.type,
-            uuid=device.uuid or None,
-            memory_bytes=device.memory_bytes if device.HasField("memory_bytes") else None,
-            grants=[Grant(grant.job_id, grant.user, grant.memory_bytes) for grant in device.grants],
-        )
-        for device in node.devices
-    ]
-    return NodeStatus(node.id, node.host, node.online, node.draining, node.cpus, node.booked_cpus, devices)
+    return NodeStatus(
+        name=node.id,
+        host=node.host,
+        online=node.online,
+        draining=node.draining,
+        cpus=node.cpus,
+        booked_cpus=node.booked_cpus,
+        devices=list(map(_device, node.devices)),
+        memory_bytes=node.memory_bytes or None,
+        booked_memory_bytes=node.booked_memory_bytes,
+        leased=node.leased,
+    )
+
+
+def _device(device: cluster_pb2.Device) -> DeviceStatus:
+    return DeviceStatus(
+        id=device.id,
+        type=device.type,
+        uuid=device.uuid or None,
+        memory_bytes=_if_set(device, "memory_bytes"),
+        grants=[
+            Grant(each.job_id, each.user, each.memory_bytes, each.shared, _if_set(each, "used_bytes"), each.idle)
+            for each in device.grants
+        ],
+        granted_bytes=sum(grant.memory_bytes for grant in device.grants),
+        used_bytes=_if_set(device.sample, "used_bytes"),
+        foreign_bytes=_if_set(device.sample, "foreign_bytes"),
+        free_bytes=_if_set(device.sample, "free_bytes"),
+        utilization=_if_set(device.sample, "utilization"),
+        lost=device.lost,
+    )
+
+
+def _if_set(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
 
 
 def _time(timestamp: Timestamp) -> str | None:

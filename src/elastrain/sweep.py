@@ -10,7 +10,6 @@ from elastrain.errors import InvalidInputError
 from elastrain.v1.job_pb2 import JobSpec
 
 MAX_JOBS = 1000
-ID_PATTERN = re.compile(r"sweep-[0-9]{1,18}")
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 

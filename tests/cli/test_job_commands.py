@@ -183,7 +183,7 @@ def test_a_proxy_is_the_jobs_business_alone_and_tokens_are_not(cluster):
         (["submit", "train.py"], 2, "elastrain submit -- python train.py"),
         (["submit", "missing.yaml"], 2, "No such file"),
         (["submit", "--gpu-memory", "16", "--", "ls"], 2, '--gpu-memory: "16" has no unit'),
-        (["submit", "--requirements", "r.txt", "--", "ls"], 2, "cannot install"),
+        (["submit", "--requirements", "r.txt", "--", "ls"], 2, "r.txt is not among the uploaded files"),
         (["submit", "--after", "999999", "--", "ls"], 2, "there is no job 999999"),
         (["status", "nope"], 1, 'There is no job "nope"'),
         (["users", "add", "../x"], 2, "cannot be a user's name"),

@@ -26,6 +26,9 @@ time_limit: 6h
 retries: 2
 after: [12]
 checkpoint_interval: 5m
+cpus: 6
+memory: 8Gi
+secrets: [PATH]
 """
 
 
@@ -60,6 +63,9 @@ def test_every_key_is_read(read):
         "retries": 2,
         "after": ["12"],
         "checkpoint_interval": "5m",
+        "cpus": 6,
+        "memory": "8GiB",
+        "secrets": ["PATH"],
     }
 
 

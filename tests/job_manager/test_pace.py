@@ -13,6 +13,7 @@ from elastrain_gpu_expander import messages
 from elastrain_gpu_expander.policy import decide
 from elastrain_job_manager import pace, progress, upkeep, views
 from elastrain_job_manager.api import scheduling
+from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
 
 START = 1e9
@@ -70,7 +71,7 @@ def test_a_slower_size_is_undone_unless_slots_outnumber_cores(cores, stopped):
         now=START + 60, scheduled_jobs=lambda: [job], states_of=lambda _: {}, users=list, nodes=lambda: [node]
     )
 
-    snapshot = scheduling._snapshot(store)
+    snapshot = scheduling._snapshot(store, Samples())
 
     cluster = messages.read_snapshot(snapshot, ComputeGrantsResponse())
     assert decide(cluster, messages.seconds(snapshot.read_time))["1"].stop == stopped

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -24,16 +24,28 @@ class Check(NamedTuple):
     detail: str
 
 
-def doctor(as_json: JsonFlag = False) -> None:
+def doctor(
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Also run small jobs on this machine's cards, to prove caps and hashes.")
+    ] = False,
+    tensorflow: Annotated[bool, typer.Option(help="Without it, --gpu tries only NVML and the watchdog.")] = True,
+    on_slots: Annotated[bool, typer.Option("--on-slots", help="Let --gpu try a CPU slot in place of a card.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Check this machine and its cluster. Exits with 1 if something is broken."""
     from elastrain.client import Client
 
-    checks, address = list(_machine_checks()), None
+    checks, address, dashboard_url = list(_machine_checks(tensorflow)), None, None
+    if gpu:
+        from elastrain.cli.gpu_trial import try_devices
+
+        checks.extend(try_devices(with_tensorflow=tensorflow, on_slots=on_slots))
     try:
         if home.is_configured():
             with Client() as client:
                 address = client.address
                 checks.extend(_cluster_checks(client))
+                dashboard_url = client.dashboard_url()
         else:
             checks.append(Check("cluster", "note", "None is configured. `elastrain up --detach` starts one."))
     except ElastrainError as error:
@@ -41,21 +53,21 @@ def doctor(as_json: JsonFlag = False) -> None:
     ok = all(check.result != "failed" for check in checks)
     if as_json:
         print_json(
-            {"ok": ok, "address": address, "dashboard_url": None, "checks": [c._asdict() for c in checks]}
+            {"ok": ok, "address": address, "dashboard_url": dashboard_url, "checks": [c._asdict() for c in checks]}
         )
     else:
         print_table(["CHECK", "RESULT", "DETAIL"], checks)
     raise typer.Exit(0 if ok else 1)
 
 
-def _machine_checks() -> Iterator[Check]:
+def _machine_checks(needs_tensorflow: bool) -> Iterator[Check]:
     import shutil
     from importlib import metadata
 
     from elastrain.cli.serve import describe_gpus
 
     yield Check("elastrain", "ok", f"{elastrain.__version__}, on Python {sys.version.split()[0]}")
-    for package in ("tensorflow", "keras", "xoscar"):
+    for package in ("tensorflow", "keras", "xoscar") if needs_tensorflow else ():
         try:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:
@@ -85,27 +97,29 @@ def _cluster_checks(client: "Client") -> Iterator[Check]:
     local = running_cluster()
     for name, address in local.services.items() if local and local.address == client.address else []:
         yield Check(
-            name, *(("ok", address) if _is_serving(address) else ("failed", f"{address} does not answer."))
+            name, *(("ok", address) if _is_serving(address, client._connection.authority) else ("failed", f"{address} does not answer."))
         )
     if cluster.uses_nats and cluster.unpublished_events > 20:
         yield Check("events", "note", f"{cluster.unpublished_events} wait to be published. Is NATS up?")
     else:
         yield Check("events", "ok", "Through NATS." if cluster.uses_nats else "Without NATS.")
     nodes = client.nodes()
+    if broken := [device.id for node in nodes for device in node.devices if device.lost]:
+        yield Check("devices", "note", f"Lost: {', '.join(broken)}.")
     online, lost = [node for node in nodes if node.online], [node.name for node in nodes if not node.online]
     detail = f"{len(online)} online, with {count_of(sum(len(node.devices) for node in online), 'device')}."
     result = "failed" if not online else "note" if lost else "ok"
     yield Check("nodes", result, f"{detail} Lost: {', '.join(lost)}." if lost else detail)
 
 
-def _is_serving(address: str) -> bool:
+def _is_serving(address: str, authority: bytes | None) -> bool:
     from contextlib import closing
 
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
     from elastrain.rpc.connection import Connection
 
-    with closing(Connection(address, "")) as connection:
+    with closing(Connection(address, "", authority)) as connection:
         try:
             reply = health_pb2_grpc.HealthStub(connection.channel).Check(
                 health_pb2.HealthCheckRequest(), timeout=2

@@ -1,86 +1,113 @@
-"""Commands that look at jobs, or steer them."""
+"""Commands that show jobs."""
 
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from elastrain.cli.live import WatchFlag, show
 from elastrain.cli.output import JsonFlag, plain, print_json, print_table, say
-from elastrain.errors import ElastrainError
-from elastrain.units import count_of, format_duration, parse_duration
+from elastrain.cli.targets import JobId, connect, is_sweep, one_job
+from elastrain.errors import InvalidInputError
+from elastrain.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from elastrain.client import Client, Job
+    from elastrain.client import Client
     from elastrain.job_status import JobStatus
 
-JobId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
-JobIds = Annotated[list[str], typer.Argument(metavar="ID...", show_default=False)]
-NoWait = Annotated[bool, typer.Option("--no-wait", help="Return before its processes are gone.")]
-
 _TABLE_ROWS = 50
-
-
-def connect() -> "Client":
-    from elastrain.client import Client
-
-    return Client()
+_COMPARED_METRICS = 6
 
 
 def jobs(
     user: Annotated[str, typer.Option(metavar="NAME", help="Only this user's.")] = "",
     active: Annotated[bool, typer.Option("--active", help="Only those that have not ended.")] = False,
+    sweep: Annotated[str, typer.Option(metavar="ID", help="Only this sweep's.")] = "",
     everything: Annotated[bool, typer.Option("--all", help=f"Not only the newest {_TABLE_ROWS}.")] = False,
+    watch: WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List jobs: what runs, what waits, and why."""
-    limit = None if everything or as_json else _TABLE_ROWS
-    with connect() as client:
-        found = client.jobs(user=user, active=active, limit=limit)
+    limit = None if everything or as_json or sweep else _TABLE_ROWS
+
+    def draw() -> None:
+        found = client.jobs(user=user, active=active, limit=limit, sweep=sweep)
         if len(found) == limit:  # a job that has not ended is listed however old it is
             found += [job for job in client.jobs(user=user, active=True) if int(job.id) < int(found[-1].id)]
             say(f"Showing the newest {limit}, and all that have not ended. --all shows the rest.")
-    if as_json:
-        return print_json(found[::-1])
-    if not found:
-        return say("There are no jobs. Submit one with `elastrain submit -- python train.py`.")
-    print_table(
-        ["ID", "NAME", "USER", "STATE", "WORKERS", "STEP", "REASON"],
-        [
-            [j.id, j.name, j.user, j.state, f"{len(j.workers)} of {j.spec['workers']}", _steps(j), j.reason]
-            for j in found[::-1]
-        ],
-    )
+        if sweep and not found:
+            client.sweep(sweep).jobs()
+        if as_json:
+            return print_json(found[::-1])
+        if not found:
+            return say("There are no jobs. Submit one with `elastrain submit -- python train.py`.")
+        return print_table(["ID", "NAME", "USER", "STATE", "WORKERS", "STEP", "REASON"], map(_row, found[::-1]))
 
-
-def status(job_id: JobId, as_json: JsonFlag = False) -> None:
-    """Show one job: its state, workers, progress and resizes."""
     with connect() as client:
-        job = client.job(job_id).status()
-    if as_json:
-        return print_json(job)
+        show(draw, watch)
+
+
+def _row(job: "JobStatus") -> list[str]:
+    name = " ".join([job.name, *([f"[{job.sweep}]"] if job.sweep else []), *_parameters(job)])
+    state = f"{job.state}, idle" if job.idle_since else job.state
+    return [job.id, name, job.user, state, f"{len(job.workers)} of {job.spec['workers']}", steps(job), job.reason]
+
+
+def status(job_id: JobId, watch: WatchFlag = False, as_json: JsonFlag = False) -> None:
+    """Show one job: its state, workers, progress and resizes."""
+    if is_sweep(job_id):
+        return compare(job_id, watch=watch, as_json=as_json)
+
+    def draw() -> bool:
+        now = job.status()
+        print_json(now) if as_json else _print_status(now)
+        return now.ended
+
+    with connect() as client:
+        job = client.job(job_id)
+        return show(draw, watch)
+
+
+def _print_status(job: "JobStatus") -> None:
+    speed = f", at {format_duration(job.step_seconds)} each" if job.step_seconds and not job.ended else ""
+    waiting = f"It waits for input {job.input_wait:.0%} of the time." if job.input_wait is not None else ""
     facts = {
         "Job": f"{job.id} ({job.name}), of {job.user}",
+        "Sweep": job.sweep and " ".join([job.sweep, *_parameters(job)]),
         "State": f"{job.state}. {job.reason.split(' Its last line:')[0]}",
+        "Idle": job.idle_since and f"It has not used its devices since {_time(job.idle_since)}.",
         "Queue": job.queue_place and f"place {job.queue_place}",
         "Workers": "{workers}, with {logical_workers} logical, and resize: {resize}".format(**job.spec),
-        "Seed": job.seed,
-        "Step": _steps(job) if job.step else None,
-        "Metrics": ", ".join(f"{name} {value:.4g}" for name, value in job.metrics.items()) or None,
+        "Memory": job.peak_memory_bytes and f"Its allocator's peak is {format_size(job.peak_memory_bytes)}.",
+        "Input": f"{waiting} {job.input_cut or ''}".strip(),
+        "Secrets": ", ".join(job.spec["secrets"]),
+        "Seed": job.seed is not None and str(job.seed),
+        "Step": job.step and steps(job) + speed,
+        "Metrics": ", ".join(f"{name} {value:.4g}" for name, value in job.metrics.items()),
         "Weights": job.weights_sha256 and f"SHA-256 {job.weights_sha256}",
-        "Submitted": job.submitted_at,
-        "Started": job.started_at,
-        "Should end": job.expected_end_at,
-        "Ended": job.ended_at,
+        "Submitted": _time(job.submitted_at),
+        "Started": _time(job.started_at),
+        "Should end": _time(job.expected_end_at),
+        "Ended": _time(job.ended_at),
+        "Files": job.files_expired and "deleted",
     }
     for label, fact in facts.items():
-        if fact is not None:
+        if fact:
             print(plain(f"{label:<10} {fact}"))
-    if workers := job.workers + job.standby_workers:
+    trainers, feeders = job.workers + job.standby_workers, job.data_workers + job.standby_data_workers
+    rows = [
+        [
+            "data" if worker in feeders else worker.rank,
+            worker.node,
+            worker.device or "-",
+            format_size(worker.grant_bytes) if worker.shared and worker.grant_bytes else "all" if worker.device else "-",
+            worker.pid or "-",
+            worker.state.replace("_", " "),
+        ]
+        for worker in trainers + feeders
+    ]
+    if rows:
         print()
-        rows = [[w.rank, w.node, w.device or "-", w.pid or "-", w.state.replace("_", " ")] for w in workers]
-        print_table(["RANK", "NODE", "DEVICE", "PID", "STATE"], rows)
+        print_table(["RANK", "NODE", "DEVICE", "MEMORY", "PID", "STATE"], rows)
     if job.resizes:
         print()
         rows = [
@@ -92,121 +119,77 @@ def status(job_id: JobId, as_json: JsonFlag = False) -> None:
         print("\n" + plain(job.error_output.rstrip()))
 
 
-def logs(
-    job_id: JobId, follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False
-) -> None:
-    """Print a job's output."""
-    with connect() as client:
-        for chunk in client.job(job_id).logs(follow=follow):
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.buffer.flush()
-
-
-def outputs(
-    job_id: JobId,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)],
+def compare(
+    sweep: Annotated[str, typer.Argument(metavar="SWEEP", show_default=False)],
+    by: Annotated[str | None, typer.Option(metavar="METRIC", help="Default: val_loss, or else loss.")] = None,
+    highest: Annotated[
+        bool | None, typer.Option("--highest/--lowest", help="Which is best. Default: by the metric's name.")
+    ] = None,
+    watch: WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Download the files that a job made, and list them."""
+    """Rank a sweep's jobs by their latest metrics, best first."""
+    if not is_sweep(sweep):
+        raise InvalidInputError(f'"{sweep}" is not a sweep\'s id, such as sweep-12. `submit --sweep` prints one.')
+
+    def draw() -> bool:
+        ranking = client.sweep(sweep).compare(by, highest_first=highest)
+        print_json(ranking) if as_json else _print_ranking(ranking, by)
+        return all(job.ended for job in ranking)
+
     with connect() as client:
-        job = client.job(job_id)
-        ended = job.status().ended
-        paths = job.download_outputs(folder)
-    if not ended:
-        say(f"Job {job_id} has not ended. Its files are collected when its workers stop.")
-    elif not paths:
-        say(f"Job {job_id} made no files.")
-    if as_json:
-        return print_json([str(path) for path in paths])
-    for path in paths:
-        print(plain(str(path)))
+        show(draw, watch)
+
+
+def _print_ranking(ranking: "list[JobStatus]", by: str | None) -> None:
+    names = sorted({name for job in ranking for name in job.metrics})
+    names.sort(key=lambda name: (name != by, name != "val_loss", not name.startswith("val_")))
+    metrics, axes = names[:_COMPARED_METRICS], list(ranking[0].parameters)
+    rows = [
+        [
+            job.id,
+            *(job.parameters[axis] for axis in axes),
+            *(f"{job.metrics[name]:.4g}" if name in job.metrics else "-" for name in metrics),
+            job.state,
+        ]
+        for job in ranking
+    ]
+    print_table(["ID", *axes, *map(plain, metrics), "STATE"], rows)
 
 
 def events(
-    job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None, as_json: JsonFlag = False
+    job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="The last ten, and then each new one.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With -f, one object a line.")] = False,
 ) -> None:
     """List what has happened to a job, or in the whole cluster."""
     with connect() as client:
+        job_id = job_id and one_job(client, job_id).id
+        if follow:
+            return _follow_events(client, job_id, as_json)
         found = client.events(job_id)
     if as_json:
         return print_json(found)
-    print_table(
-        ["TIME", "JOB", "EVENT"], [[each.time[:19] + "Z", each.job or "-", each.message] for each in found]
-    )
+    return print_table(["TIME", "JOB", "EVENT"], [[_time(e.time), e.job or "-", e.message] for e in found])
 
 
-def wait(
-    job_ids: JobIds,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after, say, 10m.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Wait for jobs to end. Exits with 0 only if all of them succeeded."""
-    import time
+def _follow_events(client: "Client", job_id: str | None, as_json: bool) -> None:
+    import json
 
-    deadline = time.monotonic() + (parse_duration(timeout) if timeout else float("inf"))
-    with connect() as client:
-        awaited = [client.job(client.job(job_id).status().id) for job_id in job_ids]  # a typo fails at once
-        try:
-            ended = [job.wait(deadline - time.monotonic()) for job in awaited]
-        except TimeoutError as error:
-            raise ElastrainError(str(error)) from None
-    for job in ended:
-        say(f"Job {job.id} {job.state}. {job.reason}")
-    if as_json:
-        print_json(ended)
-    raise typer.Exit(0 if all(job.state == "succeeded" for job in ended) else 1)
+    for event in client.follow_events(job_id):
+        line = plain(f"{_time(event.time)}  {event.job or '-':<4}  {event.message}")
+        print(json.dumps(vars(event)) if as_json else line, flush=True)
 
 
-def cancel(job_id: JobId, no_wait: NoWait = False, as_json: JsonFlag = False) -> None:
-    """End a job and all of its processes."""
-    _steer(job_id, lambda job: job.cancel(wait=not no_wait), as_json)
-
-
-def pause(job_id: JobId, no_wait: NoWait = False, as_json: JsonFlag = False) -> None:
-    """Checkpoint a job, and free its devices until it is resumed."""
-    _steer(job_id, lambda job: job.pause(wait=not no_wait), as_json)
-
-
-def resume(job_id: JobId, as_json: JsonFlag = False) -> None:
-    """Queue a paused job again."""
-    _steer(job_id, lambda job: job.resume(), as_json)
-
-
-def resize(
-    job_id: JobId,
-    workers: Annotated[str, typer.Argument(metavar="N|MIN..MAX", show_default=False)],
-    as_json: JsonFlag = False,
-) -> None:
-    """Set a job's number of workers, or its range."""
-    with connect() as client:
-        job = client.job(job_id).resize(workers)
-    say(f"Job {job.id} is set to {job.spec['workers']}, and has {count_of(len(job.workers), 'worker')} now.")
-    if as_json:
-        print_json(job)
-
-
-def priority(
-    job_id: JobId,
-    level: Annotated[str, typer.Argument(metavar="low|normal|high|urgent", show_default=False)],
-    as_json: JsonFlag = False,
-) -> None:
-    """Order your own jobs. An admin can also make one urgent, which puts it before everyone's share."""
-    with connect() as client:
-        job = client.job(job_id).set_priority(level)
-    say(f"Job {job.id} has {job.spec['priority']} priority.")
-    if as_json:
-        print_json(job)
-
-
-def _steer(job_id: str, action: Callable[["Job"], "JobStatus"], as_json: bool) -> None:
-    with connect() as client:
-        job = action(client.job(job_id))
-    say(f"Job {job.id} is {job.state}. {job.reason}")
-    if as_json:
-        print_json(job)
-
-
-def _steps(job: "JobStatus") -> str:
+def steps(job: "JobStatus") -> str:
     if job.last_step and job.last_step != job.step:
         return f"{job.step}/{job.last_step}"
     return str(job.step or "-")
+
+
+def _parameters(job: "JobStatus") -> list[str]:
+    return [f"{name}={value}" for name, value in job.parameters.items()]
+
+
+def _time(stamp: str | None) -> str:
+    return f"{stamp[:19]}Z" if stamp else ""

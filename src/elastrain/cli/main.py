@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import elastrain
+from elastrain.cli.examples import epilog_of
 from elastrain.cli.output import say
 from elastrain.errors import ElastrainError, InvalidInputError
 
@@ -18,36 +19,46 @@ from elastrain.errors import ElastrainError, InvalidInputError
 _COMMANDS = {
     "Run jobs": {
         **dict.fromkeys(["submit", "run"], "submit"),
-        **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize", "priority"], "jobs"),
+        **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize", "priority"], "steering"),
+        "clean": "job_files",
     },
-    "Look at jobs": dict.fromkeys(["jobs", "status", "logs", "outputs", "events"], "jobs"),
+    "Look at jobs": {
+        **dict.fromkeys(["jobs", "status", "compare", "events"], "jobs"),
+        **dict.fromkeys(["logs", "outputs"], "job_files"),
+        "top": "devices",
+        "usage": "usage",
+        "dashboard": "admin",
+    },
     "Run a cluster": {
         **dict.fromkeys(["up", "down"], "local"),
         **dict.fromkeys(["join", "serve"], "serve"),
-        **dict.fromkeys(["login", "nodes", "drain", "undrain", "users"], "admin"),
+        **dict.fromkeys(["login", "users"], "admin"),
+        **dict.fromkeys(["nodes", "drain", "undrain"], "devices"),
+        "certificates": "security",
         "doctor": "doctor",
     },
-    "More": {name: name for name in ["usage", "verify", "plan", "simulate", "demo"]},
+    "More": {name: name for name in ["verify", "plan", "simulate", "demo"]},
 }
 
 
-def _build_app(asked_for: str) -> typer.Typer:
+def build_app(asked_for: str) -> typer.Typer:
     """With only the command that was asked for, if there is one: building the others would slow it down."""
+    everything = [(panel, *command) for panel, commands in _COMMANDS.items() for command in commands.items()]
+    chosen = [each for each in everything if each[1] == asked_for]
     app = typer.Typer(
         help="A shared GPU cluster where Keras jobs grow and shrink, and end with the same bits.",
         callback=_options,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
-        add_completion=False,
+        add_completion=not chosen,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    everything = [(panel, *command) for panel, commands in _COMMANDS.items() for command in commands.items()]
-    for panel, name, module_name in [each for each in everything if each[1] == asked_for] or everything:
+    for panel, name, module_name in chosen or everything:
         command = getattr(importlib.import_module(f"elastrain.cli.{module_name}"), name)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, rich_help_panel=panel)
+            app.add_typer(command, name=name, rich_help_panel=panel, epilog=epilog_of(name))
         else:
-            app.command(rich_help_panel=panel)(command)
+            app.command(rich_help_panel=panel, epilog=epilog_of(name))(command)
     return app
 
 
@@ -77,7 +88,7 @@ def main() -> None:
         cut = arguments.index("--")
         arguments, command = arguments[:cut], arguments[cut + 1 :]
     try:
-        _build_app(arguments[0] if arguments else "")(arguments, prog_name="elastrain", obj=command)
+        build_app(arguments[0] if arguments else "")(arguments, prog_name="elastrain", obj=command)
     except ElastrainError as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, InvalidInputError) else 1)
@@ -89,4 +100,9 @@ def main() -> None:
         sys.exit(1)
     except OSError as error:
         say(f"error: {error}")
+        sys.exit(1)
+    except Exception as error:
+        if os.getenv("ELASTRAIN_DEBUG"):
+            raise
+        say(f"error: this is a bug in Elastrain: {error!r}. ELASTRAIN_DEBUG=1 shows where.")
         sys.exit(1)

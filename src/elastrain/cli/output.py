@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+_NARROWEST = 5
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,16 +51,41 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns. In a terminal that is too narrow, the last column wraps."""
-    cells = [list(header), *([plain(str(cell)).replace("\n", " ") for cell in row] for row in rows)]
-    widths = [max(_width(row[column]) for row in cells) + 2 for column in range(len(header) - 1)]
-    room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 0
+    """Aligned columns. In a terminal that is too narrow, the last one wraps and the widest are cut."""
+    cells = [list(header), *([_one_line(cell) for cell in row] for row in rows)]
+    widths = [max(_width(row[column]) for row in cells) for column in range(len(header))]
+    if sys.stdout.isatty():
+        widths = fitted(widths, shutil.get_terminal_size().columns)
+    indent = " " * sum(width + 2 for width in widths[:-1])
     for *first, last in cells:
-        start = "".join(
-            cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=True)
-        )
-        lines = textwrap.wrap(last, room) if room >= 20 else [last]
-        print((start + ("\n" + " " * sum(widths)).join(lines)).rstrip())
+        start = "".join(_padded(cell, width) + "  " for cell, width in zip(first, widths, strict=False))
+        print((start + f"\n{indent}".join(_wrapped(last, widths[-1]))).rstrip())
+
+
+def fitted(widths: Sequence[int], columns: int) -> list[int]:
+    *first, last = widths
+    least_last = min(last, max(columns // 4, _NARROWEST))
+    while first and sum(first) + 2 * len(first) + least_last > columns and max(first) > _NARROWEST:
+        first[first.index(max(first))] -= 1
+    return [*first, min(last, max(columns - sum(first) - 2 * len(first), _NARROWEST))]
+
+
+def _one_line(cell: object) -> str:
+    return plain(str(cell)).replace("\n", " ").replace("\t", " ")
+
+
+def _padded(text: str, width: int) -> str:
+    if _width(text) > width:
+        while _width(text) >= width:
+            text = text[:-1]
+        text += "\N{HORIZONTAL ELLIPSIS}"
+    return text + " " * (width - _width(text))
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    if _width(text) <= width:
+        return [text]
+    return textwrap.wrap(text, width if _width(text) == len(text) else max(width // 2, 1))
 
 
 def _width(text: str) -> int:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain.errors import ElastrainError, InvalidInputError
 
 if TYPE_CHECKING:
-    from elastrain.client import Job
+    from elastrain.handles import Job
     from elastrain.job_file import Submission
     from elastrain.job_status import JobStatus
 
@@ -34,22 +35,25 @@ _FLAGS = {
     "threads": ("N", "Compute threads for each worker. Default: 1."),
     "exact": ("true|false", "false allows the fastest kernels, and mixed types of device."),
     "gpus": ("N", "Devices for each worker. Default: 1."),
-    "gpu_memory": ("SIZE|auto", "The device memory that a worker needs, such as 4GiB."),
+    "gpu_memory": ("SIZE|auto", "Share a device, with this cap, such as 4GiB. Default: whole devices."),
     "gpu_types": ("A,B", "The types of device that will do, such as A100,H100."),
-    "data_workers": ("MIN..MAX", "This version starts none, so MIN must be 0."),
-    "requirements": ("FILE", "This version's clusters refuse it."),
+    "cpus": ("N", "CPUs that each worker books. Default: its threads."),
+    "memory": ("SIZE", "Host memory that each worker books."),
+    "data_workers": ("MIN..MAX", "Processes that make batches on spare CPUs. Default: 0."),
+    "requirements": ("FILE", "Packages to install for the job, such as requirements.txt."),
     "priority": ("low|normal|high", "Orders your own jobs. An admin can also give urgent."),
     "time_limit": ("TIME", "Fail after running this long, such as 6h."),
     "retries": ("N", "Starts after the job's own failures. Default: 0."),
     "checkpoint_interval": ("TIME", "Between checkpoints inside fit. Default: 30s."),
     "after": ("ID", "A job that must succeed first. Can be repeated."),
     "env": ("NAME=VALUE", "An environment variable. Can be repeated."),
+    "secrets": ("NAME", "Pass on this variable of yours, and show it nowhere. Can be repeated."),
 }
-_REPEATED = ("after", "env")
+_REPEATED = ("after", "env", "secrets")
 
 
 def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    return "--secret" if key == "secrets" else "--" + key.replace("_", "-")
 
 
 def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -109,19 +113,45 @@ def submit(
     request_id: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A second submit with the same id makes no second job.")
     ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B", help="One job for each value. Repeat it for every combination."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Upload the working directory, queue a job, and print its id."""
+    if sweep:
+        return _submit_sweep(submission, sweep, request_id, dry_run, as_json)
     if dry_run:
         return _print_checked(submission, as_json)
     from elastrain.client import Client
 
     with Client() as client:
-        job = client._submit(submission, request_id, say)
-        if as_json:
-            print_json(job.status())
-        else:
-            print(job.id)
+        with showing_transfers(client, "Uploading"):
+            job = client._submit(submission, request_id, say)
+        return print_json(job.status()) if as_json else print(job.id)
+
+
+def _submit_sweep(
+    submission: "Submission", flags: list[str], request_id: str | None, dry_run: bool, as_json: bool
+) -> None:
+    import shlex
+
+    from elastrain import sweep
+    from elastrain.client import Client
+
+    axes = sweep.read_axes(flags)
+    specs = sweep.expand(submission.spec, axes)
+    if dry_run:
+        for spec in specs:
+            say(f"Would run: {spec.shell_command or shlex.join(spec.argv)}")
+        return _print_checked(submission, as_json)
+    with Client() as client:
+        with showing_transfers(client, "Uploading"):
+            group = client._submit_sweep(submission, axes, request_id, say)
+        jobs = group.jobs()
+    say(f"It has jobs {jobs[0].id} to {jobs[-1].id}. `elastrain compare {group.id}` ranks them.")
+    return print_json({"id": group.id, "jobs": jobs}) if as_json else print(group.id)
 
 
 def _print_checked(submission: "Submission", as_json: bool) -> None:
@@ -170,7 +200,9 @@ def run(
     with contextlib.ExitStack() as stack:
         is_temporary = not home.is_configured()
         login = stack.enter_context(temporary_cluster(_room_for(submission))) if is_temporary else ()
-        job = stack.enter_context(Client(*login))._submit(submission, None, say)
+        client = stack.enter_context(Client(*login))
+        with showing_transfers(client, "Uploading"):
+            job = client._submit(submission, None, say)
         try:
             _await_start(job, is_temporary)
             log = sys.stderr.buffer if as_json else sys.stdout.buffer
@@ -184,7 +216,8 @@ def run(
             say("\nStopping the job, since its cluster ends with this command.")
             job.cancel()
         status = job.status()
-        _fetch_outputs(job, status, outputs)
+        with showing_transfers(client, "Fetching the outputs"):
+            _fetch_outputs(job, status, outputs)
     if as_json:
         print_json(status)
     say(f"Job {job.id} {status.state}. {status.reason.split(' Its last line:')[0]}")
@@ -197,13 +230,16 @@ def _room_for(submission: "Submission") -> list[str]:
     """Flags for `up`, so that the job's minimum fits on a machine without GPUs."""
     import os
 
+    from elastrain import job_spec
+
     spec, cores = submission.spec, len(os.sched_getaffinity(0))
     slots = max(cores, spec.min_workers * spec.gpus)
+    cpus = spec.max_workers * job_spec.cpus_of_worker(spec) + spec.min_data_workers
     return [
         "--fallback-slots",
         str(slots),
         "--cpus",
-        str(max(cores + slots, spec.max_workers * spec.threads)),
+        str(max(cores + slots, cpus)),
     ]
 
 

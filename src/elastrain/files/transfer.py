@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +25,9 @@ class CorruptBlobError(ElastrainError):
 class Blobs:
     """The blobs of one parent: `users/NAME` or `jobs/ID`. Every method is safe to repeat."""
 
-    def __init__(self, connection: Connection, parent: str) -> None:
+    def __init__(self, connection: Connection, parent: str, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """`on_progress` is told how many bytes of how many have been sent or unpacked."""
+        self._on_progress = on_progress
         self._stub = BlobServiceStub(connection.channel)
         self._parent = parent
 
@@ -37,9 +39,10 @@ class Blobs:
 
         def requests() -> Iterator[pb.WriteBlobsRequest]:
             try:
-                for digest in missing:
-                    for chunk in _chunks(digest, sources[digest]):
-                        yield pb.WriteBlobsRequest(parent=self._parent, chunk=chunk)
+                total = sum(source.stat().st_size for each in missing if isinstance(source := sources[each], Path))
+                chunks = (chunk for digest in missing for chunk in _chunks(digest, sources[digest]))
+                for chunk in self._counted(chunks, total):
+                    yield pb.WriteBlobsRequest(parent=self._parent, chunk=chunk)
             except OSError as error:  # gRPC would log it with a traceback, and report a cancelled call
                 failures.append(error)
 
@@ -70,7 +73,7 @@ class Blobs:
                 files.setdefault(entry.digest, []).append(entry)
             elif not entry.link_target:
                 _inside(root, root / entry.path).mkdir(parents=True, exist_ok=True)
-        chunks = self._stream(files)
+        chunks = self._counted(self._stream(files), sum(copies[0].size_bytes for copies in files.values()))
         for digest, copies in files.items():
             first, *others = paths = [_cleared(root, entry.path) for entry in copies]
             with first.open("wb") as file:
@@ -87,6 +90,13 @@ class Blobs:
                 target = os.path.normpath(entry.link_target)
                 _inside(root, link.parent / target)
                 link.symlink_to(target)
+
+    def _counted(self, chunks: Iterator[pb.BlobChunk], total_bytes: int) -> Iterator[pb.BlobChunk]:
+        done_bytes = 0
+        for chunk in chunks:
+            done_bytes += len(chunk.data)
+            self._on_progress(min(done_bytes, total_bytes), total_bytes)
+            yield chunk
 
     def _stream(self, digests: Iterable[str]) -> Iterator[pb.BlobChunk]:
         for reply in self._stub.ReadBlobs(pb.ReadBlobsRequest(parent=self._parent, digests=list(digests))):

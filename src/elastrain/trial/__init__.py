@@ -1,0 +1,1 @@
+"""The scripts that `doctor --gpu` runs as jobs."""
