@@ -16,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/elastrain demo $(FLAGS)
 
 test: lint tools
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 quick: .venv/installed-dev tools
 	$(BIN)/pytest -q -m "not slow"
@@ -29,12 +29,15 @@ lint: .venv/installed-dev
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python scripts/generate_protos.py --check
+	scripts/generate_sdks.sh --check
 
 tools:
 	@scripts/fetch_tools.sh
+	@scripts/fetch_client_tools.sh
 
 protos: .venv/installed-dev
 	$(BIN)/python scripts/generate_protos.py
+	scripts/generate_sdks.sh
 
 pins: $(BIN)/uv
 	$(COMPILE) --group dev --output-file requirements-dev.txt

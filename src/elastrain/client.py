@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain import job_spec, tracing
-from elastrain.errors import InvalidInputError, PermissionDeniedError, UnavailableError
+from elastrain.errors import InvalidInputError
 from elastrain.handles import Job, Sweep, choose_by_name
-from elastrain.rpc.wire import join_address, split_address
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
 from elastrain.rpc.connection import Connection, patiently
+from elastrain.rpc.wire import join_address, split_address
 from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
 from elastrain.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from elastrain.v1.event_pb2 import Event
@@ -102,23 +102,45 @@ class Client:
         """Like `submit`, with a job for each combination of `axes`, such as `{"lr": [0.1, 0.01]}`."""
         from elastrain.job_file import as_values, read_submission
 
-        submission = read_submission(Path(job_file) if job_file else None, as_values({"command": command, **keys}))
-        texts = {name: [values] if isinstance(values, str) else list(map(str, values)) for name, values in axes.items()}
+        submission = read_submission(
+            Path(job_file) if job_file else None, as_values({"command": command, **keys})
+        )
+        texts = {
+            name: [values] if isinstance(values, str) else list(map(str, values))
+            for name, values in axes.items()
+        }
         return self._submit_sweep(submission, texts, request_id, _warn)
 
     def _submit(self, submission: "Submission", request_id: str | None, remark: Callable[[str], None]) -> Job:
-        request = job_service_pb2.CreateJobRequest(job=job_pb2.Job(spec=submission.spec), request_id=request_id)
-        return Job(self, self._create(self._jobs.CreateJob, request, request.job.spec, submission.workdir, remark))
+        request = job_service_pb2.CreateJobRequest(
+            job=job_pb2.Job(spec=submission.spec), request_id=request_id or ""
+        )
+        return Job(
+            self, self._create(self._jobs.CreateJob, request, request.job.spec, submission.workdir, remark)
+        )
 
     def _submit_sweep(
-        self, submission: "Submission", axes: Mapping[str, Sequence[str]], request_id: str | None, remark: Callable[[str], None]
+        self,
+        submission: "Submission",
+        axes: Mapping[str, Sequence[str]],
+        request_id: str | None,
+        remark: Callable[[str], None],
     ) -> Sweep:
-        request = job_service_pb2.CreateSweepRequest(spec=submission.spec, request_id=request_id)
-        request.axes.extend(job_service_pb2.SweepAxis(name=name, values=values) for name, values in axes.items())
-        return Sweep(self, self._create(self._jobs.CreateSweep, request, request.spec, submission.workdir, remark))
+        request = job_service_pb2.CreateSweepRequest(spec=submission.spec, request_id=request_id or "")
+        request.axes.extend(
+            job_service_pb2.SweepAxis(name=name, values=values) for name, values in axes.items()
+        )
+        return Sweep(
+            self, self._create(self._jobs.CreateSweep, request, request.spec, submission.workdir, remark)
+        )
 
     def _create(
-        self, create: Callable[[Any], Any], request: Any, spec: job_pb2.JobSpec, workdir: Path, remark: Callable[[str], None]
+        self,
+        create: Callable[[Any], Any],
+        request: Any,
+        spec: job_pb2.JobSpec,
+        workdir: Path,
+        remark: Callable[[str], None],
     ) -> str:
         from elastrain.files.transfer import Blobs
         from elastrain.files.upload import select_upload
@@ -140,7 +162,9 @@ class Client:
         text = str(job_id)
         if text.isascii() and text.isdecimal():
             return Job(self, text)
-        candidates = self._list_jobs(job_service_pb2.ListJobsRequest(user=self.whoami().name, name_prefix=text), 1000)
+        candidates = self._list_jobs(
+            job_service_pb2.ListJobsRequest(user=self.whoami().name, name_prefix=text), 1000
+        )
         return Job(self, choose_by_name(text, candidates if text else []).id)
 
     def sweep(self, sweep_id: str) -> Sweep:
@@ -150,7 +174,9 @@ class Client:
         self, *, user: str = "", active: bool = False, limit: int | None = None, sweep: str = ""
     ) -> list[JobStatus]:
         """Newest first."""
-        return self._list_jobs(job_service_pb2.ListJobsRequest(user=user, active_only=active, sweep_id=sweep), limit)
+        return self._list_jobs(
+            job_service_pb2.ListJobsRequest(user=user, active_only=active, sweep_id=sweep), limit
+        )
 
     def _list_jobs(self, request: job_service_pb2.ListJobsRequest, limit: int | None) -> list[JobStatus]:
         request.page_size = min(limit or 500, 500)
@@ -164,7 +190,9 @@ class Client:
     def events(self, job_id: str | int | None = None) -> list[JobEvent]:
         """Oldest first."""
         request = job_service_pb2.ListEventsRequest(parent=f"jobs/{job_id}" if job_id else "", page_size=1000)
-        return [_event(event) for page in self._pages(self._jobs.ListEvents, request) for event in page.events]
+        return [
+            _event(event) for page in self._pages(self._jobs.ListEvents, request) for event in page.events
+        ]
 
     def follow_events(self, job_id: str | int | None = None, *, last: int = 10) -> Iterator[JobEvent]:
         """The `last` events, and then each new one. With a job, it stops at that job's end."""
@@ -184,7 +212,9 @@ class Client:
 
     def dashboard_url(self) -> str | None:
         port, host = self._describe_cluster().dashboard_port, split_address(self.address)[0]
-        return f"http{'s' if self._connection.authority else ''}://{join_address(host, port)}/" if port else None
+        return (
+            f"http{'s' if self._connection.authority else ''}://{join_address(host, port)}/" if port else None
+        )
 
     def nodes(self) -> list[NodeStatus]:
         pages = self._pages(self._cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
@@ -213,7 +243,13 @@ class Client:
         return [_user(user) for page in pages for user in page.users]
 
     def add_user(
-        self, name: str, *, quota: int | None = None, weight: float = 1.0, admin: bool = False, valid_seconds: float | None = None
+        self,
+        name: str,
+        *,
+        quota: int | None = None,
+        weight: float = 1.0,
+        admin: bool = False,
+        valid_seconds: float | None = None,
     ) -> str:
         """Returns the new user's token, which cannot be read again."""
         user = cluster_pb2.User(quota=quota, weight=weight, admin=admin, expire_time=_after(valid_seconds))
@@ -228,7 +264,9 @@ class Client:
 
     def set_expiry(self, name: str, valid_seconds: float | None) -> User:
         """From now. None makes the token last until it is revoked."""
-        return self._update_user(cluster_pb2.User(name=f"users/{name}", expire_time=_after(valid_seconds)), "expire_time")
+        return self._update_user(
+            cluster_pb2.User(name=f"users/{name}", expire_time=_after(valid_seconds)), "expire_time"
+        )
 
     def revoke_user(self, name: str) -> User:
         request = cluster_service_pb2.RevokeUserRequest(name=f"users/{name}")
@@ -261,7 +299,12 @@ def _user(user: cluster_pb2.User) -> User:
 
 def _event(event: Event) -> JobEvent:
     kind = Event.Type.Name(event.type) if event.type in Event.Type.values() else "unknown"
-    return JobEvent(event.create_time.ToJsonString(), kind.removeprefix("TYPE_").lower(), event.job_id or None, event.message)
+    return JobEvent(
+        event.create_time.ToJsonString(),
+        kind.removeprefix("TYPE_").lower(),
+        event.job_id or None,
+        event.message,
+    )
 
 
 def _after(seconds: float | None) -> Timestamp | None:

@@ -113,7 +113,9 @@ class Job:
 
     def clean(self) -> JobStatus:
         """Delete the log, outputs and checkpoints of a job that has ended."""
-        return job_status(self._client._call(self._stub.CleanJob, job_service_pb2.CleanJobRequest(name=self._name)))
+        return job_status(
+            self._client._call(self._stub.CleanJob, job_service_pb2.CleanJobRequest(name=self._name))
+        )
 
     def download_outputs(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the job's outputs under `folder`, and return the files' paths. It works while it runs."""
@@ -164,7 +166,8 @@ class Sweep:
         """Until all have ended. Raises TimeoutError after `timeout` seconds."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         return [
-            job if job.ended else self._client.job(job.id).wait(deadline - time.monotonic()) for job in self.jobs()
+            job if job.ended else self._client.job(job.id).wait(deadline - time.monotonic())
+            for job in self.jobs()
         ]
 
     def cancel(self, *, wait: bool = True) -> list[JobStatus]:
@@ -187,13 +190,17 @@ def ranked(jobs: list[JobStatus], by: str | None, highest_first: bool | None) ->
 
     def place(job: JobStatus) -> tuple[bool, bool, float]:
         value = job.metrics.get(metric, float("nan"))
-        return value != value, job.state != "succeeded", 0 if value != value else -value if highest_first else value
+        return (
+            value != value,
+            job.state != "succeeded",
+            0 if value != value else -value if highest_first else value,
+        )
 
     return sorted(jobs, key=place)
 
 
 def choose_by_name(text: str, candidates: list[JobStatus]) -> JobStatus:
-    """Among jobs whose names start with `text`, newest first. It never guesses between two that are active."""
+    """Among jobs whose names start with `text`, newest first. It never guesses between active ones."""
     named = [job for job in candidates if job.name == text] or candidates
     if not named:
         raise NotFoundError(f'There is no job "{text[:40]}". Give an id, or the name of one of your jobs.')

@@ -191,7 +191,9 @@ def _device(device: cluster_pb2.Device) -> DeviceStatus:
         uuid=device.uuid or None,
         memory_bytes=_if_set(device, "memory_bytes"),
         grants=[
-            Grant(each.job_id, each.user, each.memory_bytes, each.shared, _if_set(each, "used_bytes"), each.idle)
+            Grant(
+                each.job_id, each.user, each.memory_bytes, each.shared, _if_set(each, "used_bytes"), each.idle
+            )
             for each in device.grants
         ],
         granted_bytes=sum(grant.memory_bytes for grant in device.grants),

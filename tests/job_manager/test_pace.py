@@ -13,8 +13,8 @@ from elastrain_gpu_expander import messages
 from elastrain_gpu_expander.policy import decide
 from elastrain_job_manager import pace, progress, upkeep, views
 from elastrain_job_manager.api import scheduling
-from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.samples import Samples
 
 START = 1e9
 

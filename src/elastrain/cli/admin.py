@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.cli.targets import connect
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.cli.targets import connect
 from elastrain.errors import ElastrainError, InvalidInputError
 from elastrain.units import parse_duration
 
@@ -36,7 +36,9 @@ def add(
 ) -> None:
     """Add a user, and print their token. It cannot be shown again."""
     with connect() as client:
-        new_token = client.add_user(name, quota=_quota(quota), weight=weight, admin=admin, valid_seconds=_lifetime(expires))
+        new_token = client.add_user(
+            name, quota=_quota(quota), weight=weight, admin=admin, valid_seconds=_lifetime(expires)
+        )
     if as_json:
         return print_json({"name": name, "token": new_token})
     return print(new_token)

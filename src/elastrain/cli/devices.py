@@ -32,11 +32,18 @@ def _print_nodes(found: "list[NodeStatus]") -> None:
     rows = []
     for node in found:
         in_use = "draining" if node.booked_cpus else "drained"
-        state = "lost" if not node.online else in_use if node.draining else "leased" if node.leased else "online"
+        state = (
+            "lost" if not node.online else in_use if node.draining else "leased" if node.leased else "online"
+        )
         rows.append([node.name, state, f"{node.booked_cpus} of {node.cpus}", node.host])
     print_table(["NODE", "STATE", "CPUS", "HOST"], rows)
     rows = [
-        [device.id, _type(device), *_memory(device), ", ".join(f"job {g.job} ({g.user})" for g in device.grants) or "-"]
+        [
+            device.id,
+            _type(device),
+            *_memory(device),
+            ", ".join(f"job {g.job} ({g.user})" for g in device.grants) or "-",
+        ]
         for node in found
         for device in node.devices
     ]
@@ -57,12 +64,21 @@ def top(
 
 def _print_top(found: "list[NodeStatus]") -> None:
     devices = [device for node in found if node.online for device in node.devices]
-    print_table(["DEVICE", "TYPE", *_MEMORY_HEADER], [[each.id, _type(each), *_memory(each)] for each in devices])
+    print_table(
+        ["DEVICE", "TYPE", *_MEMORY_HEADER], [[each.id, _type(each), *_memory(each)] for each in devices]
+    )
     grants = [(device, grant) for device in devices for grant in device.grants]
     if not grants:
         return
     rows = [
-        [g.job, g.user, device.id, _size(g.memory_bytes), _size(g.used_bytes), ("a share" if g.shared else "all of it") + ", idle" * g.idle]
+        [
+            g.job,
+            g.user,
+            device.id,
+            _size(g.memory_bytes),
+            _size(g.used_bytes),
+            ("a share" if g.shared else "all of it") + ", idle" * g.idle,
+        ]
         for device, g in grants
     ]
     print()
@@ -82,7 +98,13 @@ def _type(device: "DeviceStatus") -> str:
 
 
 def _memory(device: "DeviceStatus") -> list[str]:
-    sizes = [device.memory_bytes, device.granted_bytes, device.used_bytes, device.foreign_bytes, device.free_bytes]
+    sizes = [
+        device.memory_bytes,
+        device.granted_bytes,
+        device.used_bytes,
+        device.foreign_bytes,
+        device.free_bytes,
+    ]
     return [*map(_size, sizes), "?" if device.utilization is None else f"{device.utilization:.0%}"]
 
 

@@ -26,10 +26,15 @@ class Check(NamedTuple):
 
 def doctor(
     gpu: Annotated[
-        bool, typer.Option("--gpu", help="Also run small jobs on this machine's cards, to prove caps and hashes.")
+        bool,
+        typer.Option("--gpu", help="Also run small jobs on this machine's cards, to prove caps and hashes."),
     ] = False,
-    tensorflow: Annotated[bool, typer.Option(help="Without it, --gpu tries only NVML and the watchdog.")] = True,
-    on_slots: Annotated[bool, typer.Option("--on-slots", help="Let --gpu try a CPU slot in place of a card.")] = False,
+    tensorflow: Annotated[
+        bool, typer.Option(help="Without it, --gpu tries only NVML and the watchdog.")
+    ] = True,
+    on_slots: Annotated[
+        bool, typer.Option("--on-slots", help="Let --gpu try a CPU slot in place of a card.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check this machine and its cluster. Exits with 1 if something is broken."""
@@ -53,7 +58,12 @@ def doctor(
     ok = all(check.result != "failed" for check in checks)
     if as_json:
         print_json(
-            {"ok": ok, "address": address, "dashboard_url": dashboard_url, "checks": [c._asdict() for c in checks]}
+            {
+                "ok": ok,
+                "address": address,
+                "dashboard_url": dashboard_url,
+                "checks": [c._asdict() for c in checks],
+            }
         )
     else:
         print_table(["CHECK", "RESULT", "DETAIL"], checks)
@@ -97,7 +107,12 @@ def _cluster_checks(client: "Client") -> Iterator[Check]:
     local = running_cluster()
     for name, address in local.services.items() if local and local.address == client.address else []:
         yield Check(
-            name, *(("ok", address) if _is_serving(address, client._connection.authority) else ("failed", f"{address} does not answer."))
+            name,
+            *(
+                ("ok", address)
+                if _is_serving(address, client._connection.authority)
+                else ("failed", f"{address} does not answer.")
+            ),
         )
     if cluster.uses_nats and cluster.unpublished_events > 20:
         yield Check("events", "note", f"{cluster.unpublished_events} wait to be published. Is NATS up?")

@@ -1,5 +1,6 @@
 """Every part of a cluster in one process. They still talk over gRPC."""
 
+import asyncio
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from elastrain.bus import open_bus
 from elastrain.cli import serve
 from elastrain.cli.lifetime import ends_with_parent
 from elastrain.cli.local import LocalCluster, logged_in_locally, record_path
+from elastrain.client import Client
 from elastrain.cluster_tokens import ensure_tokens, new_token
 from elastrain.folder_lock import locked
 from elastrain.home import write_private
@@ -92,9 +94,10 @@ async def embedded_cluster(
                 jobs_per_card=options.jobs_per_card,
             )
         )
-        cluster = LocalCluster(
-            os.getpid(), address, services, [device.id for device in joined.devices], bool(nats_url)
-        )
+        with Client(address, tokens.admin) as client:
+            dashboard_url = await asyncio.to_thread(client.dashboard_url) or ""
+        devices = [device.id for device in joined.devices]
+        cluster = LocalCluster(os.getpid(), address, services, devices, bool(nats_url), dashboard_url)
         stack.enter_context(logged_in_locally(address, tokens.admin))
         write_private(record_path(), json.dumps(cluster._asdict()))
         yield cluster

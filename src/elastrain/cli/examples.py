@@ -36,6 +36,7 @@ EXAMPLES = {
     "doctor": ["doctor", "doctor --gpu"],
     "verify": ["verify 12"],
     "plan": ["plan tasks.yaml --prices vms.csv --deadline 8h"],
+    "leases": ["leases"],
     "simulate": ["simulate workload.csv --profiles profiles --nodes 16 --gpus-per-node 4"],
     "demo": ["demo"],
 }

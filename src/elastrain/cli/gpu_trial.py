@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from elastrain import trial
 from elastrain.cli.doctor import Check
@@ -35,11 +36,15 @@ def try_devices(*, with_tensorflow: bool, on_slots: bool) -> list[Check]:
 
 
 def _trials(client: Client, with_tensorflow: bool) -> Iterator[Check]:
-    def submit(*words: str, **keys: object) -> Job:
-        return client.submit(["python", *words], workdir=Path(trial.__file__).parent, gpu_memory=f"{_CAP_MIB}MiB", **keys)
+    def submit(*words: str, **keys: Any) -> Job:
+        return client.submit(
+            ["python", *words], workdir=Path(trial.__file__).parent, gpu_memory=f"{_CAP_MIB}MiB", **keys
+        )
 
     devices = client.nodes()[0].devices
-    found = [f"{d.type} ({format_size(d.memory_bytes) if d.memory_bytes else 'size unknown'})" for d in devices]
+    found = [
+        f"{d.type} ({format_size(d.memory_bytes) if d.memory_bytes else 'size unknown'})" for d in devices
+    ]
     yield Check("discovery", "ok" if all(d.memory_bytes for d in devices) else "failed", ", ".join(found))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -52,11 +57,15 @@ def _trials(client: Client, with_tensorflow: bool) -> Iterator[Check]:
         return
 
     capped = submit("fill_memory.py", str(_CAP_MIB))
-    yield _check("cap", capped.wait(_PATIENCE_SECONDS), b"".join(capped.logs(tail=1)).decode(errors="replace"))
+    yield _check(
+        "cap", capped.wait(_PATIENCE_SECONDS), b"".join(capped.logs(tail=1)).decode(errors="replace")
+    )
     runs = [submit("train.py", seed=1, logical_workers=2) for _ in range(2)]
     first, second = (run.wait(_PATIENCE_SECONDS) for run in runs)
     if first.state == second.state == "succeeded" and first.weights_sha256 != second.weights_sha256:
-        yield Check("hash", "failed", f"Two runs ended on {first.weights_sha256} and {second.weights_sha256}.")
+        yield Check(
+            "hash", "failed", f"Two runs ended on {first.weights_sha256} and {second.weights_sha256}."
+        )
     else:
         worse = second if first.state == "succeeded" else first
         yield _check("hash", worse, f"Two runs ended on {first.weights_sha256}.")
@@ -72,4 +81,6 @@ def _judge_watchdog(hog: JobStatus, neighbour: JobStatus) -> Check:
 
 
 def _check(name: str, job: JobStatus, success: str) -> Check:
-    return Check(name, "ok", success.strip()) if job.state == "succeeded" else Check(name, "failed", job.reason)
+    return (
+        Check(name, "ok", success.strip()) if job.state == "succeeded" else Check(name, "failed", job.reason)
+    )

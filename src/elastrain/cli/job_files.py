@@ -14,7 +14,9 @@ from elastrain.cli.targets import JobId, JobIds, all_jobs, connect, is_sweep, on
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
-    tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, max=10**9, metavar="N", help="The last N lines.")] = None,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, max=10**9, metavar="N", help="The last N lines.")
+    ] = None,
     worker: Annotated[int, typer.Option(min=0, max=10**9, metavar="RANK", help="0 is the chief.")] = 0,
     data_worker: Annotated[
         int | None, typer.Option(min=1, max=10**9, metavar="N", help="The job's Nth data worker.")
@@ -22,7 +24,9 @@ def logs(
 ) -> None:
     """Print a job's output."""
     with connect() as client:
-        for chunk in one_job(client, job_id).logs(follow=follow, tail=tail, worker=worker, data_worker=data_worker or 0):
+        for chunk in one_job(client, job_id).logs(
+            follow=follow, tail=tail, worker=worker, data_worker=data_worker or 0
+        ):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
 

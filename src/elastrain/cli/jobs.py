@@ -40,7 +40,9 @@ def jobs(
             return print_json(found[::-1])
         if not found:
             return say("There are no jobs. Submit one with `elastrain submit -- python train.py`.")
-        return print_table(["ID", "NAME", "USER", "STATE", "WORKERS", "STEP", "REASON"], map(_row, found[::-1]))
+        return print_table(
+            ["ID", "NAME", "USER", "STATE", "WORKERS", "STEP", "REASON"], map(_row, found[::-1])
+        )
 
     with connect() as client:
         show(draw, watch)
@@ -49,7 +51,15 @@ def jobs(
 def _row(job: "JobStatus") -> list[str]:
     name = " ".join([job.name, *([f"[{job.sweep}]"] if job.sweep else []), *_parameters(job)])
     state = f"{job.state}, idle" if job.idle_since else job.state
-    return [job.id, name, job.user, state, f"{len(job.workers)} of {job.spec['workers']}", steps(job), job.reason]
+    return [
+        job.id,
+        name,
+        job.user,
+        state,
+        f"{len(job.workers)} of {job.spec['workers']}",
+        steps(job),
+        job.reason,
+    ]
 
 
 def status(job_id: JobId, watch: WatchFlag = False, as_json: JsonFlag = False) -> None:
@@ -99,7 +109,11 @@ def _print_status(job: "JobStatus") -> None:
             "data" if worker in feeders else worker.rank,
             worker.node,
             worker.device or "-",
-            format_size(worker.grant_bytes) if worker.shared and worker.grant_bytes else "all" if worker.device else "-",
+            format_size(worker.grant_bytes)
+            if worker.shared and worker.grant_bytes
+            else "all"
+            if worker.device
+            else "-",
             worker.pid or "-",
             worker.state.replace("_", " "),
         ]
@@ -130,7 +144,9 @@ def compare(
 ) -> None:
     """Rank a sweep's jobs by their latest metrics, best first."""
     if not is_sweep(sweep):
-        raise InvalidInputError(f'"{sweep}" is not a sweep\'s id, such as sweep-12. `submit --sweep` prints one.')
+        raise InvalidInputError(
+            f'"{sweep}" is not a sweep\'s id, such as sweep-12. `submit --sweep` prints one.'
+        )
 
     def draw() -> bool:
         ranking = client.sweep(sweep).compare(by, highest_first=highest)
@@ -159,7 +175,9 @@ def _print_ranking(ranking: "list[JobStatus]", by: str | None) -> None:
 
 def events(
     job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="The last ten, and then each new one.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="The last ten, and then each new one.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With -f, one object a line.")] = False,
 ) -> None:
     """List what has happened to a job, or in the whole cluster."""

@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -34,7 +34,10 @@ def show(draw: Callable[[], bool | None], watch: bool) -> None:
     shown = None
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            with contextlib.redirect_stdout(_Screen()) as screen, contextlib.redirect_stderr(io.StringIO()) as notes:
+            with (
+                contextlib.redirect_stdout(_Screen()) as screen,
+                contextlib.redirect_stderr(io.StringIO()) as notes,
+            ):
                 is_final = draw()
             if (text := screen.getvalue() or notes.getvalue()) != shown:
                 _replace_screen(text) if sys.stdout.isatty() else print(text, flush=True)
@@ -55,7 +58,7 @@ def _replace_screen(text: str) -> None:
 def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
     """Yields a function of the label, what is done and the total. The bar appears at its first call."""
     with contextlib.ExitStack() as stack:
-        bars = []
+        bars: list[tuple[Any, Any]] = []
 
         def update(label: str, done: float, total: float | None) -> None:
             if not sys.stderr.isatty():
@@ -65,7 +68,9 @@ def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
 
                 columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
                 columns += [progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
-                bar = progress.Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)
+                bar = progress.Progress(
+                    *columns, console=console(stderr=True), transient=True, redirect_stdout=False
+                )
                 bars.append((stack.enter_context(bar), bar.add_task("", total=total)))
             bars[0][0].update(bars[0][1], description=plain(label), completed=done, total=total)
 

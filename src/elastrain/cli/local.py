@@ -27,6 +27,7 @@ class LocalCluster(NamedTuple):
     services: dict[str, str]
     devices: list[str]
     uses_nats: bool
+    dashboard_url: str = ""
 
 
 def record_path(folder: Path | None = None) -> Path:
@@ -92,6 +93,7 @@ def up(
 
     def announce(cluster: LocalCluster) -> None:
         say(f"The cluster is up at {cluster.address}, with {count_of(len(cluster.devices), 'device')}.")
+        say(f"Its dashboard is at {cluster.dashboard_url}")
         if as_json:
             print_json(cluster._asdict())
 

@@ -34,6 +34,7 @@ _COMMANDS = {
         **dict.fromkeys(["join", "serve"], "serve"),
         **dict.fromkeys(["login", "users"], "admin"),
         **dict.fromkeys(["nodes", "drain", "undrain"], "devices"),
+        "leases": "leases",
         "certificates": "security",
         "doctor": "doctor",
     },

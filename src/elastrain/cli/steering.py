@@ -1,6 +1,5 @@
 """Commands that steer jobs, or wait for them."""
 
-import contextlib
 import sys
 import time
 from collections.abc import Callable

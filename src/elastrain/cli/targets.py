@@ -25,7 +25,12 @@ def _complete(incomplete: str) -> list[str]:
             recent = client.jobs(user=client.whoami().name, limit=50)
     except ElastrainError:
         return []
-    words = {word for job in recent for word in (job.id, job.name, job.sweep or "") if re.fullmatch(r"[\w.-]+", word)}
+    words = {
+        word
+        for job in recent
+        for word in (job.id, job.name, job.sweep or "")
+        if re.fullmatch(r"[\w.-]+", word)
+    }
     return sorted(word for word in words if word.startswith(incomplete))
 
 
@@ -33,7 +38,9 @@ _HELP = "A job's id, or the name of one of your jobs, or its start."
 JobId = Annotated[str, typer.Argument(metavar="ID", show_default=False, help=_HELP, autocompletion=_complete)]
 JobIds = Annotated[
     list[str],
-    typer.Argument(metavar="ID...", show_default=False, help=f"{_HELP} Or a sweep.", autocompletion=_complete),
+    typer.Argument(
+        metavar="ID...", show_default=False, help=f"{_HELP} Or a sweep.", autocompletion=_complete
+    ),
 ]
 
 
@@ -50,6 +57,8 @@ def one_job(client: "Client", text: str) -> "Job":
 def all_jobs(client: "Client", texts: Iterable[str]) -> "list[Job]":
     """Sweeps stand for their jobs. A typo fails before anything is done."""
     found = [
-        job for text in texts for job in (client.sweep(text).jobs() if is_sweep(text) else [client.job(text).status()])
+        job
+        for text in texts
+        for job in (client.sweep(text).jobs() if is_sweep(text) else [client.job(text).status()])
     ]
     return [client.job(job_id) for job_id in dict.fromkeys(job.id for job in found)]

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.cli.jobs import JobId, connect
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.cli.targets import JobId, connect
 from elastrain.errors import ConflictError, ElastrainError
 
 if TYPE_CHECKING:

@@ -25,7 +25,12 @@ class CorruptBlobError(ElastrainError):
 class Blobs:
     """The blobs of one parent: `users/NAME` or `jobs/ID`. Every method is safe to repeat."""
 
-    def __init__(self, connection: Connection, parent: str, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        parent: str,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
         """`on_progress` is told how many bytes of how many have been sent or unpacked."""
         self._on_progress = on_progress
         self._stub = BlobServiceStub(connection.channel)
@@ -39,7 +44,9 @@ class Blobs:
 
         def requests() -> Iterator[pb.WriteBlobsRequest]:
             try:
-                total = sum(source.stat().st_size for each in missing if isinstance(source := sources[each], Path))
+                total = sum(
+                    source.stat().st_size for each in missing if isinstance(source := sources[each], Path)
+                )
                 chunks = (chunk for digest in missing for chunk in _chunks(digest, sources[digest]))
                 for chunk in self._counted(chunks, total):
                     yield pb.WriteBlobsRequest(parent=self._parent, chunk=chunk)

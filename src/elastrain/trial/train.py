@@ -5,6 +5,8 @@ import numpy as np
 
 if __name__ == "__main__":
     layers = [keras.layers.Conv2D(8, 3), keras.layers.BatchNormalization(), keras.layers.MaxPooling2D()]
-    model = keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [*layers, keras.layers.Flatten(), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
+    )
     model.compile("adam", "mse")
     model.fit(np.random.normal(size=(256, 16, 16, 3)), np.random.normal(size=256), epochs=2, verbose=0)
