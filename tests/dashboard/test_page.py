@@ -68,7 +68,7 @@ def test_html_in_a_name_a_log_a_command_and_a_file_stays_text(cluster, page):
     job.wait(120)
 
     sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
-    expect(page.get_by_role("heading", level=1)).to_have_text(f"{job.id} {HTML}")
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"#{job.id} {HTML}")
     for title in ("Log", "Error", "Details"):
         expect(card(page, title)).to_contain_text(HTML)
     with page.expect_download() as started:
@@ -78,7 +78,7 @@ def test_html_in_a_name_a_log_a_command_and_a_file_stays_text(cluster, page):
 
     page.get_by_role("link", name="Jobs", exact=True).click()
     page.get_by_label("Name or id").fill("<IMG src")
-    expect(page.locator("tbody a.job")).to_have_text([f"{job.id} {HTML}"])
+    expect(page.locator("tbody a.job")).to_have_text([f"#{job.id} {HTML}"])
     page.get_by_role("link", name="Cluster", exact=True).click()
     expect(page.locator(f'.track a[href="#/jobs/{job.id}"]')).to_have_attribute(
         "title", re.compile(re.escape(HTML))
@@ -141,6 +141,18 @@ def test_curves_grow_with_their_resizes_marked_and_only_for_the_owner(cluster, p
     expect(card(page, "Events")).to_contain_text("It is running.")
     expect(page.locator("main")).not_to_contain_text(re.compile("loss|reports.py|Pause"))
     expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_a_sweep_is_shown_side_by_side_without_its_secret(cluster, page):
+    flags = ["--sweep", "lr=0.1,0.01", "--secret", "KEY", "--name", "swept"]
+    cluster.cli("submit", *flags, "--", "sh", "-c", "exit 0", env={"KEY": "hunter2hunter2"})
+
+    sign_in(page, cluster.token("admin"), "jobs?query=swept")
+    page.locator("a.sweep").first.click()
+    expect(page.locator("tr > :nth-child(3)")).to_have_text(["lr", "0.01", "0.1"])
+    page.locator("a.job").first.click()
+    expect(card(page, "Details")).to_contain_text("SecretsKEY")
+    assert "hunter2" not in page.content()
 
 
 def test_a_long_log_starts_at_its_end_and_goes_on_as_a_terminal_would(cluster, page):

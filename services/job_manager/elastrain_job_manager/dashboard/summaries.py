@@ -27,7 +27,6 @@ def curves(points: Sequence[Point], step: int, metrics: Mapping[str, str]) -> Cu
             if name in result.metrics or len(result.metrics) < 2 * MAX_CURVES:
                 _extend(result.metrics[name], at_step, float(value))
     for point in points:
-        _extend(result.workers, point.step, point.workers)
         if point.input_wait is not None:
             _extend(result.input_wait, point.step, point.input_wait)
     for earlier, later in itertools.pairwise(points):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import JobRecord, State, WorkerState
+from elastrain_job_manager.records import JobRecord, State
 from elastrain_job_manager.store.schema import jobs, metadata, workers
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -31,7 +31,6 @@ points = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("gap_seconds", sa.Double, nullable=False),  # the least time to the next point
     sa.Column("chief_id", sa.BigInteger, nullable=False),
-    sa.Column("workers", sa.Integer, nullable=False),
     sa.Column("input_wait", sa.Double),
     sa.Column("metrics", sa.JSON, nullable=False),  # values as text, since JSON has no NaN
 )
@@ -49,7 +48,6 @@ class Point(NamedTuple):
     step: int
     created_at: float
     chief_id: int
-    workers: int
     input_wait: float | None
     metrics: dict[str, str]
 
@@ -83,7 +81,6 @@ def record_point(tx: Transaction, job: JobRecord) -> None:
         step=job.step,
         created_at=tx.now,
         chief_id=job.chief.id if job.chief else 0,
-        workers=sum(worker.state == WorkerState.RUNNING for worker in job.workers),
         input_wait=job.input.get("wait_fraction", 0.0) if job.input else None,
         metrics=charted_metrics(job),
     )

@@ -33,7 +33,7 @@ export function clusterView({ root, signal, me }) {
       tile("Devices in use", `${devices.filter((device) => device.grants.length).length} of ${devices.length}`,
         [...new Set(devices.map((device) => (device.uuid ? device.type : "CPU slots")))].join(", ")),
       tile("Running", whole(running), running > 0 && `for ${countOf(busyUsers, "user")}`),
-      tile("Queued", whole(queued), oldest && queued === overview.queue.length && `the oldest from ${span(oldest)} ago`),
+      tile("Queued", whole(queued), oldest && queued === overview.queue.length && `oldest: ${span(oldest)}`),
       tile("Nodes online", `${online.length} of ${nodes.length}`,
         [lost && `${lost} lost`, draining && `${draining} draining`].filter(Boolean).join(", ")));
     show(rest,
@@ -49,13 +49,16 @@ function more(shown, count, state) {
 }
 
 function runningCard(jobs, count) {
-  const size = (job) => [trainingWorkers(job), h("span.quiet", ` of ${range(job.spec.minWorkers, job.spec.maxWorkers)}`)];
+  function size(job) {
+    const [has, wants] = [String(trainingWorkers(job)), range(job.spec.minWorkers, job.spec.maxWorkers)];
+    return [has, has !== wants && h("span.quiet", ` of ${wants}`)];
+  }
   return card("Running", more(jobs, count, "running"), !jobs.length ? nothing("No job is running.") : table(jobs, [
     ["Job", jobLink, "name"],
     ["User", (job) => userLink(job.user)],
     ["Workers", size],
     ["Progress", progress, "wide"],
-    ["Step", (job) => job.stepSeconds > 0 && duration(job.stepSeconds), "wide"],
+    ["Time a step", (job) => job.stepSeconds > 0 && duration(job.stepSeconds), "wide"],
     ["Ends in", (job) => job.expectedEndTime && span(null, job.expectedEndTime), "wide"],
   ]));
 }
@@ -82,7 +85,7 @@ function sharesCard(users, devices) {
       h("i", { style: { width: width(user.heldDevices / scale), "--colour": colourOf(user.user) } }),
       user.shareDevices > 0 && h("b.mark", { style: { left: width(user.shareDevices / scale) } })),
     h("small", `${whole(user.runningJobs)} running · ${whole(user.queuedJobs)} queued`,
-      ` · ${tenths(user.recentDevices)} lately`, user.quota !== undefined && ` · quota ${user.quota}`));
+      ` · recent average ${tenths(user.recentDevices)}`, user.quota !== undefined && ` · quota ${user.quota}`));
   return card("Shares", h("small", "devices held, against the share by weight"),
     shown.length ? h("ul.shares", shown.map(entry)) : nothing("Nobody has held a device lately."));
 }

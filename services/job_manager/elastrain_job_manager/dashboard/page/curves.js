@@ -5,6 +5,7 @@ import { duration, number, percent, whole } from "./format.js";
 import { card, width } from "./parts.js";
 
 const LABELLED_RESIZES = 12;
+const MARKED_RESIZES = 200;
 
 export function curveCards(job, curves) {
   const metrics = new Map(Object.entries(curves.metrics));
@@ -68,7 +69,7 @@ function outline(points, x, y) {
 /** Where marks crowd, the last one gets the label, since its size is the one that lasted. */
 function resizeMarks(resizes, x) {
   let nextLabel = Infinity;
-  return resizes.toReversed().map(({ step, fromWorkers, toWorkers, pause }) => {
+  return resizes.slice(-MARKED_RESIZES).reverse().map(({ step, fromWorkers, toWorkers, pause }) => {
     const hasRoom = nextLabel - x(step) >= 1 / LABELLED_RESIZES;
     if (hasRoom) nextLabel = x(step);
     return h("div.resize", {

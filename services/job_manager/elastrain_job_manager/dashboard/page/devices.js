@@ -9,7 +9,7 @@ export function devicesCard(nodes, me, refresh) {
   const key = h("small.key",
     h("span", h("i.used"), "used"), h("span", h("i.granted"), "granted"), h("span", h("i.foreign"), "outside the cluster"));
   return card("Device memory", key,
-    nodes.length ? nodes.map((each) => node(each, me, refresh)) : nothing("No node has joined. See `elastrain join`."));
+    nodes.length ? nodes.map((each) => node(each, me, refresh)) : nothing("No node has joined."));
 }
 
 function node(shown, me, refresh) {

@@ -8,7 +8,7 @@ import { countOf, duration, moment, percent, range, size, span, whole, word } fr
 import { logCard } from "./log.js";
 import { outputsCard } from "./outputs.js";
 import {
-  card, hasEnded, jobsAddress, nothing, stateBadge, table, tile, trainingWorkers, userLink,
+  card, hasEnded, nothing, stateBadge, sweepLink, table, tile, trainingWorkers, userLink,
 } from "./parts.js";
 import { poll } from "./polling.js";
 
@@ -54,9 +54,9 @@ export function jobView({ root, signal, me }, id) {
 function heading(job, buttons) {
   return h("header.heading",
     h("div",
-      h("h1", h("span.quiet", `${job.id} `), h("bdi", job.spec.displayName)),
+      h("h1", h("span.quiet", `#${job.id} `), h("bdi", job.spec.displayName)),
       h("div.line", stateBadge(job), userLink(job.user),
-        job.sweepId && h("a", { href: jobsAddress({ sweep: job.sweepId }) }, job.sweepId),
+        sweepLink(job),
         job.idleTime && h("span.badge.paused", `idle for ${span(job.idleTime)}`),
         h("span.quiet", job.reason))),
     buttons);
@@ -106,7 +106,7 @@ function settingsCard(job) {
     "Data workers": spec.maxDataWorkers > 0 && range(spec.minDataWorkers, spec.maxDataWorkers),
     Input: job.input?.cut,
     "Time limit": spec.timeLimit && duration(parseFloat(spec.timeLimit)),
-    After: spec.after.length > 0 && spec.after.map((id) => h("a", { href: `#/jobs/${id}` }, `${id} `)),
+    After: spec.after.length > 0 && spec.after.map((id) => h("a", { href: `#/jobs/${id}` }, `#${id} `)),
     Seed: spec.seed,
     Submitted: moment(job.createTime),
     "Exit code": job.exitCode,

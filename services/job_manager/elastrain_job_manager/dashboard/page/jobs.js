@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { h, show } from "./dom.js";
 import { moment, number, span, word } from "./format.js";
-import { card, jobLink, jobsAddress, nothing, progress, stateBadge, table, userLink } from "./parts.js";
+import { card, jobLink, jobsAddress, nothing, progress, stateBadge, sweepLink, table, userLink } from "./parts.js";
 import { poll } from "./polling.js";
 
 const PAGE_SIZE = 50;
@@ -56,7 +56,7 @@ export function jobsView({ root, signal, users }, filters) {
       state: STATES.includes(state) ? `STATE_${state.toUpperCase()}` : null,
       sweepId,
     });
-    const empty = filters.size ? "No job matches." : "No job has been submitted yet. See `elastrain submit`.";
+    const empty = filters.size ? "No job matches." : "No job has been submitted yet.";
     show(results,
       jobs.length ? table(jobs, sweepId ? sweepColumns(jobs) : COLUMNS) : nothing(empty),
       (tokens.length > 0 || nextPageToken) && h("div.line.pages",
@@ -67,11 +67,11 @@ export function jobsView({ root, signal, users }, filters) {
 }
 
 const COLUMNS = [
-  ["Job", jobLink, "name"],
+  ["Job", (job) => [jobLink(job), sweepLink(job)], "name"],
   ["User", (job) => userLink(job.user)],
   ["State", stateBadge],
   ["Submitted", (job) => moment(job.createTime), "wide"],
-  ["Took", (job) => job.startTime && span(job.startTime, job.endTime), "wide"],
+  ["Duration", (job) => job.startTime && span(job.startTime, job.endTime), "wide"],
   ["Loss", (job) => "loss" in job.metrics && number(job.metrics.loss), "wide"],
   ["Status", (job) => (word(job.state) === "running" && progress(job)) || h("span.quiet", job.reason), "wide.text"],
 ];

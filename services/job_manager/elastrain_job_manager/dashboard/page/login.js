@@ -29,6 +29,6 @@ export function loginView(root, complaint, onSignedIn) {
     problem,
     h("button.primary", "Sign in"),
     h("small", "An admin makes a token with ", h("code", "elastrain users add NAME"), ". After ",
-      h("code", "elastrain up"), ", yours is in ", h("code", "cluster/admin-token"), " under Elastrain's home folder.")));
+      h("code", "elastrain up"), ", yours is in ", h("code", "~/.elastrain/cluster/admin-token"), ".")));
   field.focus();
 }

@@ -21,7 +21,9 @@ export const userLink = (user) =>
 
 export const jobLink = (job) =>
   h("a.job", { href: `#/jobs/${job.id}`, title: job.spec.displayName },
-    h("span.quiet", `${job.id} `), h("bdi", job.spec.displayName));
+    h("span.quiet", `#${job.id} `), h("bdi", job.spec.displayName));
+
+export const sweepLink = ({ sweepId }) => sweepId && h("a.sweep", { href: jobsAddress({ sweep: sweepId }) }, sweepId);
 
 export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, word(job.state));
 

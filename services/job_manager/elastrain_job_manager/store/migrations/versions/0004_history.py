@@ -20,7 +20,6 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("gap_seconds", sa.Double, nullable=False),
         sa.Column("chief_id", sa.BigInteger, nullable=False),
-        sa.Column("workers", sa.Integer, nullable=False),
         sa.Column("input_wait", sa.Double),
         sa.Column("metrics", sa.JSON, nullable=False),
     )
