@@ -26,7 +26,7 @@ from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"elastrain/v1/history_service.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\" \n\x10GetCurvesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xfb\x01\n\x06\x43urves\x12\x32\n\x07metrics\x18\x01 \x03(\x0b\x32!.elastrain.v1.Curves.MetricsEntry\x12$\n\x07workers\x18\x02 \x01(\x0b\x32\x13.elastrain.v1.Curve\x12)\n\x0cstep_seconds\x18\x03 \x01(\x0b\x32\x13.elastrain.v1.Curve\x12\'\n\ninput_wait\x18\x04 \x01(\x0b\x32\x13.elastrain.v1.Curve\x1a\x43\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.elastrain.v1.Curve:\x02\x38\x01\"&\n\x05\x43urve\x12\r\n\x05steps\x18\x01 \x03(\x03\x12\x0e\n\x06values\x18\x02 \x03(\x01\"r\n\x12GetTimelineRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x01\n\x08Timeline\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x05holds\x18\x03 \x03(\x0b\x32\x12.elastrain.v1.Hold\x12\x11\n\ttruncated\x18\x04 \x01(\x08\"\xbe\x01\n\x04Hold\x12\x11\n\tdevice_id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x11\n\tjob_count\x18\x07 \x01(\x05\"O\n\x0fGetUsageRequest\x12.\n\nboundaries\x18\x01 \x03(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x02 \x01(\t\"-\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.UsageRow\"p\n\x08UsageRow\x12\x0e\n\x06period\x18\x01 \x01(\x05\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x16\n\x0e\x64\x65vice_seconds\x18\x03 \x01(\x01\x12\x1b\n\x13\x64\x61ta_worker_seconds\x18\x04 \x01(\x01\x12\x11\n\tjob_count\x18\x05 \x01(\x05\"\x14\n\x12GetOverviewRequest\"w\n\x08Overview\x12%\n\x05users\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.UserLoad\x12 \n\x05queue\x18\x02 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\"\n\x07running\x18\x03 \x03(\x0b\x32\x11.elastrain.v1.Job\"\xa6\x01\n\x08UserLoad\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x14\n\x0cheld_devices\x18\x02 \x01(\x01\x12\x15\n\rshare_devices\x18\x03 \x01(\x01\x12\x16\n\x0erecent_devices\x18\x04 \x01(\x01\x12\x14\n\x0crunning_jobs\x18\x05 \x01(\x05\x12\x13\n\x0bqueued_jobs\x18\x06 \x01(\x05\x12\x12\n\x05quota\x18\x07 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_quota\"\x91\x01\n\x11SearchJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05query\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12&\n\x05state\x18\x05 \x01(\x0e\x32\x17.elastrain.v1.Job.State\x12\x10\n\x08sweep_id\x18\x06 \x01(\t\"N\n\x12SearchJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xf6\x02\n\x0eHistoryService\x12\x41\n\tGetCurves\x12\x1e.elastrain.v1.GetCurvesRequest\x1a\x14.elastrain.v1.Curves\x12G\n\x0bGetTimeline\x12 .elastrain.v1.GetTimelineRequest\x1a\x16.elastrain.v1.Timeline\x12>\n\x08GetUsage\x12\x1d.elastrain.v1.GetUsageRequest\x1a\x13.elastrain.v1.Usage\x12G\n\x0bGetOverview\x12 .elastrain.v1.GetOverviewRequest\x1a\x16.elastrain.v1.Overview\x12O\n\nSearchJobs\x12\x1f.elastrain.v1.SearchJobsRequest\x1a .elastrain.v1.SearchJobsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"elastrain/v1/history_service.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\" \n\x10GetCurvesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xd5\x01\n\x06\x43urves\x12\x32\n\x07metrics\x18\x01 \x03(\x0b\x32!.elastrain.v1.Curves.MetricsEntry\x12)\n\x0cstep_seconds\x18\x02 \x01(\x0b\x32\x13.elastrain.v1.Curve\x12\'\n\ninput_wait\x18\x03 \x01(\x0b\x32\x13.elastrain.v1.Curve\x1a\x43\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.elastrain.v1.Curve:\x02\x38\x01\"&\n\x05\x43urve\x12\r\n\x05steps\x18\x01 \x03(\x03\x12\x0e\n\x06values\x18\x02 \x03(\x01\"r\n\x12GetTimelineRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x01\n\x08Timeline\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x05holds\x18\x03 \x03(\x0b\x32\x12.elastrain.v1.Hold\x12\x11\n\ttruncated\x18\x04 \x01(\x08\"\xbe\x01\n\x04Hold\x12\x11\n\tdevice_id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x11\n\tjob_count\x18\x07 \x01(\x05\"O\n\x0fGetUsageRequest\x12.\n\nboundaries\x18\x01 \x03(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x02 \x01(\t\"-\n\x05Usage\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.UsageRow\"p\n\x08UsageRow\x12\x0e\n\x06period\x18\x01 \x01(\x05\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x16\n\x0e\x64\x65vice_seconds\x18\x03 \x01(\x01\x12\x1b\n\x13\x64\x61ta_worker_seconds\x18\x04 \x01(\x01\x12\x11\n\tjob_count\x18\x05 \x01(\x05\"\x14\n\x12GetOverviewRequest\"w\n\x08Overview\x12%\n\x05users\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.UserLoad\x12 \n\x05queue\x18\x02 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\"\n\x07running\x18\x03 \x03(\x0b\x32\x11.elastrain.v1.Job\"\xa6\x01\n\x08UserLoad\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x14\n\x0cheld_devices\x18\x02 \x01(\x01\x12\x15\n\rshare_devices\x18\x03 \x01(\x01\x12\x16\n\x0erecent_devices\x18\x04 \x01(\x01\x12\x14\n\x0crunning_jobs\x18\x05 \x01(\x05\x12\x13\n\x0bqueued_jobs\x18\x06 \x01(\x05\x12\x12\n\x05quota\x18\x07 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_quota\"\x91\x01\n\x11SearchJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05query\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12&\n\x05state\x18\x05 \x01(\x0e\x32\x17.elastrain.v1.Job.State\x12\x10\n\x08sweep_id\x18\x06 \x01(\t\"N\n\x12SearchJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xf6\x02\n\x0eHistoryService\x12\x41\n\tGetCurves\x12\x1e.elastrain.v1.GetCurvesRequest\x1a\x14.elastrain.v1.Curves\x12G\n\x0bGetTimeline\x12 .elastrain.v1.GetTimelineRequest\x1a\x16.elastrain.v1.Timeline\x12>\n\x08GetUsage\x12\x1d.elastrain.v1.GetUsageRequest\x1a\x13.elastrain.v1.Usage\x12G\n\x0bGetOverview\x12 .elastrain.v1.GetOverviewRequest\x1a\x16.elastrain.v1.Overview\x12O\n\nSearchJobs\x12\x1f.elastrain.v1.SearchJobsRequest\x1a .elastrain.v1.SearchJobsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,33 +38,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETCURVESREQUEST']._serialized_start=109
   _globals['_GETCURVESREQUEST']._serialized_end=141
   _globals['_CURVES']._serialized_start=144
-  _globals['_CURVES']._serialized_end=395
-  _globals['_CURVES_METRICSENTRY']._serialized_start=328
-  _globals['_CURVES_METRICSENTRY']._serialized_end=395
-  _globals['_CURVE']._serialized_start=397
-  _globals['_CURVE']._serialized_end=435
-  _globals['_GETTIMELINEREQUEST']._serialized_start=437
-  _globals['_GETTIMELINEREQUEST']._serialized_end=551
-  _globals['_TIMELINE']._serialized_start=554
-  _globals['_TIMELINE']._serialized_end=712
-  _globals['_HOLD']._serialized_start=715
-  _globals['_HOLD']._serialized_end=905
-  _globals['_GETUSAGEREQUEST']._serialized_start=907
-  _globals['_GETUSAGEREQUEST']._serialized_end=986
-  _globals['_USAGE']._serialized_start=988
-  _globals['_USAGE']._serialized_end=1033
-  _globals['_USAGEROW']._serialized_start=1035
-  _globals['_USAGEROW']._serialized_end=1147
-  _globals['_GETOVERVIEWREQUEST']._serialized_start=1149
-  _globals['_GETOVERVIEWREQUEST']._serialized_end=1169
-  _globals['_OVERVIEW']._serialized_start=1171
-  _globals['_OVERVIEW']._serialized_end=1290
-  _globals['_USERLOAD']._serialized_start=1293
-  _globals['_USERLOAD']._serialized_end=1459
-  _globals['_SEARCHJOBSREQUEST']._serialized_start=1462
-  _globals['_SEARCHJOBSREQUEST']._serialized_end=1607
-  _globals['_SEARCHJOBSRESPONSE']._serialized_start=1609
-  _globals['_SEARCHJOBSRESPONSE']._serialized_end=1687
-  _globals['_HISTORYSERVICE']._serialized_start=1690
-  _globals['_HISTORYSERVICE']._serialized_end=2064
+  _globals['_CURVES']._serialized_end=357
+  _globals['_CURVES_METRICSENTRY']._serialized_start=290
+  _globals['_CURVES_METRICSENTRY']._serialized_end=357
+  _globals['_CURVE']._serialized_start=359
+  _globals['_CURVE']._serialized_end=397
+  _globals['_GETTIMELINEREQUEST']._serialized_start=399
+  _globals['_GETTIMELINEREQUEST']._serialized_end=513
+  _globals['_TIMELINE']._serialized_start=516
+  _globals['_TIMELINE']._serialized_end=674
+  _globals['_HOLD']._serialized_start=677
+  _globals['_HOLD']._serialized_end=867
+  _globals['_GETUSAGEREQUEST']._serialized_start=869
+  _globals['_GETUSAGEREQUEST']._serialized_end=948
+  _globals['_USAGE']._serialized_start=950
+  _globals['_USAGE']._serialized_end=995
+  _globals['_USAGEROW']._serialized_start=997
+  _globals['_USAGEROW']._serialized_end=1109
+  _globals['_GETOVERVIEWREQUEST']._serialized_start=1111
+  _globals['_GETOVERVIEWREQUEST']._serialized_end=1131
+  _globals['_OVERVIEW']._serialized_start=1133
+  _globals['_OVERVIEW']._serialized_end=1252
+  _globals['_USERLOAD']._serialized_start=1255
+  _globals['_USERLOAD']._serialized_end=1421
+  _globals['_SEARCHJOBSREQUEST']._serialized_start=1424
+  _globals['_SEARCHJOBSREQUEST']._serialized_end=1569
+  _globals['_SEARCHJOBSRESPONSE']._serialized_start=1571
+  _globals['_SEARCHJOBSRESPONSE']._serialized_end=1649
+  _globals['_HISTORYSERVICE']._serialized_start=1652
+  _globals['_HISTORYSERVICE']._serialized_end=2026
 # @@protoc_insertion_point(module_scope)

@@ -68,15 +68,12 @@ class Curves(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     METRICS_FIELD_NUMBER: _builtins.int
-    WORKERS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     INPUT_WAIT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def metrics(self) -> _containers.MessageMap[_builtins.str, Global___Curve]:
         """By name. The first 24 of each report, with the losses first."""
 
-    @_builtins.property
-    def workers(self) -> Global___Curve: ...
     @_builtins.property
     def step_seconds(self) -> Global___Curve:
         """The mean since the point before, with validation and the pauses of resizes."""
@@ -89,13 +86,12 @@ class Curves(_message.Message):
         self,
         *,
         metrics: _abc.Mapping[_builtins.str, Global___Curve] | None = ...,
-        workers: Global___Curve | None = ...,
         step_seconds: Global___Curve | None = ...,
         input_wait: Global___Curve | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input_wait", b"input_wait", "step_seconds", b"step_seconds", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input_wait", b"input_wait", "step_seconds", b"step_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_wait", b"input_wait", "metrics", b"metrics", "step_seconds", b"step_seconds", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_wait", b"input_wait", "metrics", b"metrics", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,10 @@
 package elastrainv1
 
 import (
+	context "context"
 	grpc "google.golang.org/grpc"
+	codes "google.golang.org/grpc/codes"
+	status "google.golang.org/grpc/status"
 )
 
 // This is a compile-time assertion to ensure that this generated file
@@ -14,6 +17,20 @@ const _ = grpc.SupportPackageIsVersion7
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type LeaseServiceClient interface {
+	// The jobs that a lease could take off the queue. Open to every user.
+	ListWaitingJobs(ctx context.Context, in *ListWaitingJobsRequest, opts ...grpc.CallOption) (*ListWaitingJobsResponse, error)
+	// Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider.
+	CreateAppliedPlan(ctx context.Context, in *CreateAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error)
+	GetAppliedPlan(ctx context.Context, in *GetAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error)
+	// Newest first.
+	ListAppliedPlans(ctx context.Context, in *ListAppliedPlansRequest, opts ...grpc.CallOption) (*ListAppliedPlansResponse, error)
+	// Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone.
+	CancelAppliedPlan(ctx context.Context, in *CancelAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error)
+	// What the planner's loop works from. For the service token.
+	PollAppliedPlans(ctx context.Context, in *PollAppliedPlansRequest, opts ...grpc.CallOption) (*PollAppliedPlansResponse, error)
+	// Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+	// ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+	UpdateAppliedPlan(ctx context.Context, in *UpdateAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error)
 }
 
 type leaseServiceClient struct {
@@ -24,10 +41,87 @@ func NewLeaseServiceClient(cc grpc.ClientConnInterface) LeaseServiceClient {
 	return &leaseServiceClient{cc}
 }
 
+func (c *leaseServiceClient) ListWaitingJobs(ctx context.Context, in *ListWaitingJobsRequest, opts ...grpc.CallOption) (*ListWaitingJobsResponse, error) {
+	out := new(ListWaitingJobsResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/ListWaitingJobs", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) CreateAppliedPlan(ctx context.Context, in *CreateAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error) {
+	out := new(AppliedPlan)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/CreateAppliedPlan", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) GetAppliedPlan(ctx context.Context, in *GetAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error) {
+	out := new(AppliedPlan)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/GetAppliedPlan", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) ListAppliedPlans(ctx context.Context, in *ListAppliedPlansRequest, opts ...grpc.CallOption) (*ListAppliedPlansResponse, error) {
+	out := new(ListAppliedPlansResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/ListAppliedPlans", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) CancelAppliedPlan(ctx context.Context, in *CancelAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error) {
+	out := new(AppliedPlan)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/CancelAppliedPlan", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) PollAppliedPlans(ctx context.Context, in *PollAppliedPlansRequest, opts ...grpc.CallOption) (*PollAppliedPlansResponse, error) {
+	out := new(PollAppliedPlansResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/PollAppliedPlans", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) UpdateAppliedPlan(ctx context.Context, in *UpdateAppliedPlanRequest, opts ...grpc.CallOption) (*AppliedPlan, error) {
+	out := new(AppliedPlan)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.LeaseService/UpdateAppliedPlan", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // LeaseServiceServer is the server API for LeaseService service.
 // All implementations must embed UnimplementedLeaseServiceServer
 // for forward compatibility
 type LeaseServiceServer interface {
+	// The jobs that a lease could take off the queue. Open to every user.
+	ListWaitingJobs(context.Context, *ListWaitingJobsRequest) (*ListWaitingJobsResponse, error)
+	// Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider.
+	CreateAppliedPlan(context.Context, *CreateAppliedPlanRequest) (*AppliedPlan, error)
+	GetAppliedPlan(context.Context, *GetAppliedPlanRequest) (*AppliedPlan, error)
+	// Newest first.
+	ListAppliedPlans(context.Context, *ListAppliedPlansRequest) (*ListAppliedPlansResponse, error)
+	// Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone.
+	CancelAppliedPlan(context.Context, *CancelAppliedPlanRequest) (*AppliedPlan, error)
+	// What the planner's loop works from. For the service token.
+	PollAppliedPlans(context.Context, *PollAppliedPlansRequest) (*PollAppliedPlansResponse, error)
+	// Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+	// ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+	UpdateAppliedPlan(context.Context, *UpdateAppliedPlanRequest) (*AppliedPlan, error)
 	mustEmbedUnimplementedLeaseServiceServer()
 }
 
@@ -35,6 +129,27 @@ type LeaseServiceServer interface {
 type UnimplementedLeaseServiceServer struct {
 }
 
+func (UnimplementedLeaseServiceServer) ListWaitingJobs(context.Context, *ListWaitingJobsRequest) (*ListWaitingJobsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListWaitingJobs not implemented")
+}
+func (UnimplementedLeaseServiceServer) CreateAppliedPlan(context.Context, *CreateAppliedPlanRequest) (*AppliedPlan, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CreateAppliedPlan not implemented")
+}
+func (UnimplementedLeaseServiceServer) GetAppliedPlan(context.Context, *GetAppliedPlanRequest) (*AppliedPlan, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetAppliedPlan not implemented")
+}
+func (UnimplementedLeaseServiceServer) ListAppliedPlans(context.Context, *ListAppliedPlansRequest) (*ListAppliedPlansResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListAppliedPlans not implemented")
+}
+func (UnimplementedLeaseServiceServer) CancelAppliedPlan(context.Context, *CancelAppliedPlanRequest) (*AppliedPlan, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CancelAppliedPlan not implemented")
+}
+func (UnimplementedLeaseServiceServer) PollAppliedPlans(context.Context, *PollAppliedPlansRequest) (*PollAppliedPlansResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method PollAppliedPlans not implemented")
+}
+func (UnimplementedLeaseServiceServer) UpdateAppliedPlan(context.Context, *UpdateAppliedPlanRequest) (*AppliedPlan, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method UpdateAppliedPlan not implemented")
+}
 func (UnimplementedLeaseServiceServer) mustEmbedUnimplementedLeaseServiceServer() {}
 
 // UnsafeLeaseServiceServer may be embedded to opt out of forward compatibility for this service.
@@ -48,10 +163,165 @@ func RegisterLeaseServiceServer(s *grpc.Server, srv LeaseServiceServer) {
 	s.RegisterService(&_LeaseService_serviceDesc, srv)
 }
 
+func _LeaseService_ListWaitingJobs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListWaitingJobsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).ListWaitingJobs(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/ListWaitingJobs",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).ListWaitingJobs(ctx, req.(*ListWaitingJobsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_CreateAppliedPlan_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateAppliedPlanRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).CreateAppliedPlan(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/CreateAppliedPlan",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).CreateAppliedPlan(ctx, req.(*CreateAppliedPlanRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_GetAppliedPlan_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetAppliedPlanRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).GetAppliedPlan(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/GetAppliedPlan",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).GetAppliedPlan(ctx, req.(*GetAppliedPlanRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_ListAppliedPlans_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListAppliedPlansRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).ListAppliedPlans(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/ListAppliedPlans",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).ListAppliedPlans(ctx, req.(*ListAppliedPlansRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_CancelAppliedPlan_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelAppliedPlanRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).CancelAppliedPlan(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/CancelAppliedPlan",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).CancelAppliedPlan(ctx, req.(*CancelAppliedPlanRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_PollAppliedPlans_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PollAppliedPlansRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).PollAppliedPlans(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/PollAppliedPlans",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).PollAppliedPlans(ctx, req.(*PollAppliedPlansRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_UpdateAppliedPlan_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateAppliedPlanRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).UpdateAppliedPlan(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.LeaseService/UpdateAppliedPlan",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).UpdateAppliedPlan(ctx, req.(*UpdateAppliedPlanRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _LeaseService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "elastrain.v1.LeaseService",
 	HandlerType: (*LeaseServiceServer)(nil),
-	Methods:     []grpc.MethodDesc{},
-	Streams:     []grpc.StreamDesc{},
-	Metadata:    "elastrain/v1/lease_service.proto",
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "ListWaitingJobs",
+			Handler:    _LeaseService_ListWaitingJobs_Handler,
+		},
+		{
+			MethodName: "CreateAppliedPlan",
+			Handler:    _LeaseService_CreateAppliedPlan_Handler,
+		},
+		{
+			MethodName: "GetAppliedPlan",
+			Handler:    _LeaseService_GetAppliedPlan_Handler,
+		},
+		{
+			MethodName: "ListAppliedPlans",
+			Handler:    _LeaseService_ListAppliedPlans_Handler,
+		},
+		{
+			MethodName: "CancelAppliedPlan",
+			Handler:    _LeaseService_CancelAppliedPlan_Handler,
+		},
+		{
+			MethodName: "PollAppliedPlans",
+			Handler:    _LeaseService_PollAppliedPlans_Handler,
+		},
+		{
+			MethodName: "UpdateAppliedPlan",
+			Handler:    _LeaseService_UpdateAppliedPlan_Handler,
+		},
+	},
+	Streams:  []grpc.StreamDesc{},
+	Metadata: "elastrain/v1/lease_service.proto",
 }

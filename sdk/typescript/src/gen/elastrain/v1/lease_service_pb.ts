@@ -2,21 +2,861 @@
 // @generated from file elastrain/v1/lease_service.proto (package elastrain.v1, syntax proto3)
 /* eslint-disable */
 
-import type { GenFile, GenService } from "@bufbuild/protobuf/codegenv2";
-import { fileDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
+import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
+import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
+import type { Job_State, JobSpec } from "./job_pb.js";
+import { file_elastrain_v1_job } from "./job_pb.js";
+import type { LeasePlan, PlanLeasesRequest, PlanTask, VmType } from "./planner_pb.js";
+import { file_elastrain_v1_planner } from "./planner_pb.js";
+import type { Speed } from "./scheduling_service_pb.js";
+import { file_elastrain_v1_scheduling_service } from "./scheduling_service_pb.js";
+import type { Duration, Timestamp } from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
+import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file elastrain/v1/lease_service.proto.
  */
 export const file_elastrain_v1_lease_service: GenFile = /*@__PURE__*/
-  fileDesc("CiBlbGFzdHJhaW4vdjEvbGVhc2Vfc2VydmljZS5wcm90bxIMZWxhc3RyYWluLnYxMg4KDExlYXNlU2VydmljZUKeAQoQY29tLmVsYXN0cmFpbi52MUIRTGVhc2VTZXJ2aWNlUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM");
+  fileDesc("CiBlbGFzdHJhaW4vdjEvbGVhc2Vfc2VydmljZS5wcm90bxIMZWxhc3RyYWluLnYxItkFCgtBcHBsaWVkUGxhbhIMCgRuYW1lGAEgASgJEgoKAmlkGAIgASgJEgwKBHVzZXIYAyABKAkSLgoFc3RhdGUYBCABKA4yHy5lbGFzdHJhaW4udjEuQXBwbGllZFBsYW4uU3RhdGUSDgoGcmVhc29uGAUgASgJEgwKBGV0YWcYBiABKAkSEAoIcHJvdmlkZXIYByABKAkSLgoFdGVybXMYCCABKAsyHy5lbGFzdHJhaW4udjEuUGxhbkxlYXNlc1JlcXVlc3QSEQoJbGltaXRfdXNkGAkgASgBEhgKEHBsYW5uZWRfY29zdF91c2QYCiABKAESEAoIY29zdF91c2QYCyABKAESLwoLY3JlYXRlX3RpbWUYDCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEjQKEHBsYW5uZWRfZW5kX3RpbWUYDSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGA4gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIjCgZsZWFzZXMYDyADKAsyEy5lbGFzdHJhaW4udjEuTGVhc2USKAoFdGFza3MYECADKAsyGS5lbGFzdHJhaW4udjEuQXBwbGllZFRhc2sSFAoMbGVhc2VfcHJlZml4GBEgASgJEhMKC2xlYXNlc19tYWRlGBIgASgFEhEKCXJldmlzaW9ucxgTIAEoBRIvCgtyZXZpc2VfdGltZRgUIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEQoJY2FuY2VsbGVkGBUgASgIIm0KBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEQoNU1RBVEVfUlVOTklORxABEhMKD1NUQVRFX1NVQ0NFRURFRBACEhAKDFNUQVRFX0ZBSUxFRBADEhMKD1NUQVRFX0NBTkNFTExFRBAEIoEFCgVMZWFzZRIKCgJpZBgBIAEoCRIoCgVzdGF0ZRgCIAEoDjIZLmVsYXN0cmFpbi52MS5MZWFzZS5TdGF0ZRIOCgZyZWFzb24YAyABKAkSJQoHdm1fdHlwZRgEIAEoCzIULmVsYXN0cmFpbi52MS5WbVR5cGUSNwoTcGxhbm5lZF9sYXVuY2hfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASMwoQcGxhbm5lZF9kdXJhdGlvbhgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIYChBwbGFubmVkX2Nvc3RfdXNkGAcgASgBEi8KC2xhdW5jaF90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIxCg1zaHV0ZG93bl90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgKIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDwoHZXhpc3RlZBgLIAEoCBISCgpvdmVyc3RheWVkGAwgASgIEhUKDWxhdW5jaF9mYWlsZWQYDSABKAgSEAoIY29zdF91c2QYDiABKAESEwoGb25saW5lGA8gASgISACIAQEiggEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEQoNU1RBVEVfUExBTk5FRBABEhMKD1NUQVRFX0xBVU5DSElORxACEhEKDVNUQVRFX1JVTk5JTkcQAxITCg9TVEFURV9SRUxFQVNJTkcQBBISCg5TVEFURV9SRUxFQVNFRBAFQgkKB19vbmxpbmUitgMKC0FwcGxpZWRUYXNrEiQKBHRhc2sYASABKAsyFi5lbGFzdHJhaW4udjEuUGxhblRhc2sSDgoGam9iX2lkGAIgASgJEhIKCmZyb21fcXVldWUYAyABKAgSDQoFbGVhc2UYBCABKAkSNgoScGxhbm5lZF9zdGFydF90aW1lGAUgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBI0ChBwbGFubmVkX2VuZF90aW1lGAYgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBITCgtncHVfaW5kZXhlcxgHIAMoBRIQCghoYXNfdHVybhgIIAEoCBIuCgpyZWFkeV90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBITCgtsZWZ0X3JlYXNvbhgKIAEoCRIqCglqb2Jfc3RhdGUYCyABKA4yFy5lbGFzdHJhaW4udjEuSm9iLlN0YXRlEi0KCWhvbGRfdGltZRgMIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASGQoRYm91bmRfdG9fZ3B1X3R5cGUYDSABKAgi7gEKCldhaXRpbmdKb2ISCgoCaWQYASABKAkSDwoHd29ya2VycxgCIAEoBRIMCgRncHVzGAMgASgFEhcKD2xvZ2ljYWxfd29ya2VycxgEIAEoBRIRCglncHVfdHlwZXMYBSADKAkSEwoLZGV2aWNlX3R5cGUYBiABKAkSDQoFYWZ0ZXIYByADKAkSIwoGc3BlZWRzGAggAygLMhMuZWxhc3RyYWluLnYxLlNwZWVkEhIKCnN0ZXBzX2xlZnQYCSABKAMSLAoJdGltZV9sZWZ0GAogASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIhgKFkxpc3RXYWl0aW5nSm9ic1JlcXVlc3QiQQoXTGlzdFdhaXRpbmdKb2JzUmVzcG9uc2USJgoEam9icxgBIAMoCzIYLmVsYXN0cmFpbi52MS5XYWl0aW5nSm9iIrQDChhDcmVhdGVBcHBsaWVkUGxhblJlcXVlc3QSLgoFb3JkZXIYASABKAsyHy5lbGFzdHJhaW4udjEuUGxhbkxlYXNlc1JlcXVlc3QSJQoEcGxhbhgCIAEoCzIXLmVsYXN0cmFpbi52MS5MZWFzZVBsYW4SEQoJbGltaXRfdXNkGAMgASgBEkcKCWpvYl9zcGVjcxgEIAMoCzI0LmVsYXN0cmFpbi52MS5DcmVhdGVBcHBsaWVkUGxhblJlcXVlc3QuSm9iU3BlY3NFbnRyeRJDCgdqb2JfaWRzGAUgAygLMjIuZWxhc3RyYWluLnYxLkNyZWF0ZUFwcGxpZWRQbGFuUmVxdWVzdC5Kb2JJZHNFbnRyeRISCgpyZXF1ZXN0X2lkGAYgASgJEhUKDXZhbGlkYXRlX29ubHkYByABKAgaRgoNSm9iU3BlY3NFbnRyeRILCgNrZXkYASABKAkSJAoFdmFsdWUYAiABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYzoCOAEaLQoLSm9iSWRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASI/ChVHZXRBcHBsaWVkUGxhblJlcXVlc3QSDAoEbmFtZRgBIAEoCRIYChBpbmNsdWRlX3ZtX3R5cGVzGAIgASgIIkAKF0xpc3RBcHBsaWVkUGxhbnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJImUKGExpc3RBcHBsaWVkUGxhbnNSZXNwb25zZRIwCg1hcHBsaWVkX3BsYW5zGAEgAygLMhkuZWxhc3RyYWluLnYxLkFwcGxpZWRQbGFuEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSIoChhDYW5jZWxBcHBsaWVkUGxhblJlcXVlc3QSDAoEbmFtZRgBIAEoCSIrChdQb2xsQXBwbGllZFBsYW5zUmVxdWVzdBIQCghwcm92aWRlchgBIAEoCSKlAQoYUG9sbEFwcGxpZWRQbGFuc1Jlc3BvbnNlEjAKDWFwcGxpZWRfcGxhbnMYASADKAsyGS5lbGFzdHJhaW4udjEuQXBwbGllZFBsYW4SLQoJcmVhZF90aW1lGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIUCgxsZWFzZV9wcmVmaXgYAyABKAkSEgoKam9pbl90b2tlbhgEIAEoCSJcChhVcGRhdGVBcHBsaWVkUGxhblJlcXVlc3QSLwoMYXBwbGllZF9wbGFuGAEgASgLMhkuZWxhc3RyYWluLnYxLkFwcGxpZWRQbGFuEg8KB3JlbWFya3MYAiADKAkyjgUKDExlYXNlU2VydmljZRJeCg9MaXN0V2FpdGluZ0pvYnMSJC5lbGFzdHJhaW4udjEuTGlzdFdhaXRpbmdKb2JzUmVxdWVzdBolLmVsYXN0cmFpbi52MS5MaXN0V2FpdGluZ0pvYnNSZXNwb25zZRJWChFDcmVhdGVBcHBsaWVkUGxhbhImLmVsYXN0cmFpbi52MS5DcmVhdGVBcHBsaWVkUGxhblJlcXVlc3QaGS5lbGFzdHJhaW4udjEuQXBwbGllZFBsYW4SUAoOR2V0QXBwbGllZFBsYW4SIy5lbGFzdHJhaW4udjEuR2V0QXBwbGllZFBsYW5SZXF1ZXN0GhkuZWxhc3RyYWluLnYxLkFwcGxpZWRQbGFuEmEKEExpc3RBcHBsaWVkUGxhbnMSJS5lbGFzdHJhaW4udjEuTGlzdEFwcGxpZWRQbGFuc1JlcXVlc3QaJi5lbGFzdHJhaW4udjEuTGlzdEFwcGxpZWRQbGFuc1Jlc3BvbnNlElYKEUNhbmNlbEFwcGxpZWRQbGFuEiYuZWxhc3RyYWluLnYxLkNhbmNlbEFwcGxpZWRQbGFuUmVxdWVzdBoZLmVsYXN0cmFpbi52MS5BcHBsaWVkUGxhbhJhChBQb2xsQXBwbGllZFBsYW5zEiUuZWxhc3RyYWluLnYxLlBvbGxBcHBsaWVkUGxhbnNSZXF1ZXN0GiYuZWxhc3RyYWluLnYxLlBvbGxBcHBsaWVkUGxhbnNSZXNwb25zZRJWChFVcGRhdGVBcHBsaWVkUGxhbhImLmVsYXN0cmFpbi52MS5VcGRhdGVBcHBsaWVkUGxhblJlcXVlc3QaGS5lbGFzdHJhaW4udjEuQXBwbGllZFBsYW5CngEKEGNvbS5lbGFzdHJhaW4udjFCEUxlYXNlU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_job, file_elastrain_v1_planner, file_elastrain_v1_scheduling_service, file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
- * Leased VMs. It takes an admin's token or the service token.
+ * @generated from message elastrain.v1.AppliedPlan
+ */
+export type AppliedPlan = Message<"elastrain.v1.AppliedPlan"> & {
+  /**
+   * "appliedPlans/{id}".
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: string id = 2;
+   */
+  id: string;
+
+  /**
+   * Who applied it.
+   *
+   * @generated from field: string user = 3;
+   */
+  user: string;
+
+  /**
+   * It leaves STATE_RUNNING only when all of its VMs are gone.
+   *
+   * @generated from field: elastrain.v1.AppliedPlan.State state = 4;
+   */
+  state: AppliedPlan_State;
+
+  /**
+   * A sentence on the last turn that it took.
+   *
+   * @generated from field: string reason = 5;
+   */
+  reason: string;
+
+  /**
+   * @generated from field: string etag = 6;
+   */
+  etag: string;
+
+  /**
+   * "local" or "commands". Only a planner with this kind of provider carries it out.
+   *
+   * @generated from field: string provider = 7;
+   */
+  provider: string;
+
+  /**
+   * What it was planned for, without the tasks. The deadline counts from `create_time`.
+   *
+   * @generated from field: elastrain.v1.PlanLeasesRequest terms = 8;
+   */
+  terms?: PlanLeasesRequest | undefined;
+
+  /**
+   * The hard stop: what all of its VMs together may cost.
+   *
+   * @generated from field: double limit_usd = 9;
+   */
+  limitUsd: number;
+
+  /**
+   * As it was applied.
+   *
+   * @generated from field: double planned_cost_usd = 10;
+   */
+  plannedCostUsd: number;
+
+  /**
+   * The sum over its leases so far.
+   *
+   * @generated from field: double cost_usd = 11;
+   */
+  costUsd: number;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp create_time = 12;
+   */
+  createTime?: Timestamp | undefined;
+
+  /**
+   * As it was applied.
+   *
+   * @generated from field: google.protobuf.Timestamp planned_end_time = 13;
+   */
+  plannedEndTime?: Timestamp | undefined;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp end_time = 14;
+   */
+  endTime?: Timestamp | undefined;
+
+  /**
+   * Those that were launched, and those still to come.
+   *
+   * @generated from field: repeated elastrain.v1.Lease leases = 15;
+   */
+  leases: Lease[];
+
+  /**
+   * @generated from field: repeated elastrain.v1.AppliedTask tasks = 16;
+   */
+  tasks: AppliedTask[];
+
+  /**
+   * The next lease's id is this prefix, then `leases_made` + 1. No id is used twice.
+   *
+   * @generated from field: string lease_prefix = 17;
+   */
+  leasePrefix: string;
+
+  /**
+   * @generated from field: int32 leases_made = 18;
+   */
+  leasesMade: number;
+
+  /**
+   * How many new plans have followed the first.
+   *
+   * @generated from field: int32 revisions = 19;
+   */
+  revisions: number;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp revise_time = 20;
+   */
+  reviseTime?: Timestamp | undefined;
+
+  /**
+   * An admin has cancelled it.
+   *
+   * @generated from field: bool cancelled = 21;
+   */
+  cancelled: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.AppliedPlan.
+ * Use `create(AppliedPlanSchema)` to create a new message.
+ */
+export const AppliedPlanSchema: GenMessage<AppliedPlan> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 0);
+
+/**
+ * @generated from enum elastrain.v1.AppliedPlan.State
+ */
+export enum AppliedPlan_State {
+  /**
+   * @generated from enum value: STATE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: STATE_RUNNING = 1;
+   */
+  RUNNING = 1,
+
+  /**
+   * @generated from enum value: STATE_SUCCEEDED = 2;
+   */
+  SUCCEEDED = 2,
+
+  /**
+   * @generated from enum value: STATE_FAILED = 3;
+   */
+  FAILED = 3,
+
+  /**
+   * @generated from enum value: STATE_CANCELLED = 4;
+   */
+  CANCELLED = 4,
+}
+
+/**
+ * Describes the enum elastrain.v1.AppliedPlan.State.
+ */
+export const AppliedPlan_StateSchema: GenEnum<AppliedPlan_State> = /*@__PURE__*/
+  enumDesc(file_elastrain_v1_lease_service, 0, 0);
+
+/**
+ * One VM.
+ *
+ * @generated from message elastrain.v1.Lease
+ */
+export type Lease = Message<"elastrain.v1.Lease"> & {
+  /**
+   * Also the name of its VM and of its node.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * @generated from field: elastrain.v1.Lease.State state = 2;
+   */
+  state: Lease_State;
+
+  /**
+   * Why it was released.
+   *
+   * @generated from field: string reason = 3;
+   */
+  reason: string;
+
+  /**
+   * @generated from field: elastrain.v1.VmType vm_type = 4;
+   */
+  vmType?: VmType | undefined;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp planned_launch_time = 5;
+   */
+  plannedLaunchTime?: Timestamp | undefined;
+
+  /**
+   * @generated from field: google.protobuf.Duration planned_duration = 6;
+   */
+  plannedDuration?: Duration | undefined;
+
+  /**
+   * @generated from field: double planned_cost_usd = 7;
+   */
+  plannedCostUsd: number;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp launch_time = 8;
+   */
+  launchTime?: Timestamp | undefined;
+
+  /**
+   * When the VM's own timer ends it.
+   *
+   * @generated from field: google.protobuf.Timestamp shutdown_time = 9;
+   */
+  shutdownTime?: Timestamp | undefined;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp end_time = 10;
+   */
+  endTime?: Timestamp | undefined;
+
+  /**
+   * The provider listed it, or it joined. One that never did costs nothing.
+   *
+   * @generated from field: bool existed = 11;
+   */
+  existed: boolean;
+
+  /**
+   * The provider listed it after `shutdown_time`, so its cost does not stop there.
+   *
+   * @generated from field: bool overstayed = 12;
+   */
+  overstayed: boolean;
+
+  /**
+   * It never joined.
+   *
+   * @generated from field: bool launch_failed = 13;
+   */
+  launchFailed: boolean;
+
+  /**
+   * Output only. Its list price for the time from its launch until it was gone, as the plan is billed.
+   *
+   * @generated from field: double cost_usd = 14;
+   */
+  costUsd: number;
+
+  /**
+   * Output only. Unset until it has joined.
+   *
+   * @generated from field: optional bool online = 15;
+   */
+  online?: boolean | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.Lease.
+ * Use `create(LeaseSchema)` to create a new message.
+ */
+export const LeaseSchema: GenMessage<Lease> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 1);
+
+/**
+ * It only ever rises.
+ *
+ * @generated from enum elastrain.v1.Lease.State
+ */
+export enum Lease_State {
+  /**
+   * @generated from enum value: STATE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: STATE_PLANNED = 1;
+   */
+  PLANNED = 1,
+
+  /**
+   * The intent is recorded, so the launch command has run once or will never run.
+   *
+   * @generated from enum value: STATE_LAUNCHING = 2;
+   */
+  LAUNCHING = 2,
+
+  /**
+   * It has joined as a node.
+   *
+   * @generated from enum value: STATE_RUNNING = 3;
+   */
+  RUNNING = 3,
+
+  /**
+   * @generated from enum value: STATE_RELEASING = 4;
+   */
+  RELEASING = 4,
+
+  /**
+   * The release command has run, and the provider no longer lists it.
+   *
+   * @generated from enum value: STATE_RELEASED = 5;
+   */
+  RELEASED = 5,
+}
+
+/**
+ * Describes the enum elastrain.v1.Lease.State.
+ */
+export const Lease_StateSchema: GenEnum<Lease_State> = /*@__PURE__*/
+  enumDesc(file_elastrain_v1_lease_service, 1, 0);
+
+/**
+ * @generated from message elastrain.v1.AppliedTask
+ */
+export type AppliedTask = Message<"elastrain.v1.AppliedTask"> & {
+  /**
+   * Without its command.
+   *
+   * @generated from field: elastrain.v1.PlanTask task = 1;
+   */
+  task?: PlanTask | undefined;
+
+  /**
+   * @generated from field: string job_id = 2;
+   */
+  jobId: string;
+
+  /**
+   * The job was there before the plan, and goes back to the queue if the plan gives it up.
+   *
+   * @generated from field: bool from_queue = 3;
+   */
+  fromQueue: boolean;
+
+  /**
+   * Empty while it waits for a new plan.
+   *
+   * @generated from field: string lease = 4;
+   */
+  lease: string;
+
+  /**
+   * In the latest plan.
+   *
+   * @generated from field: google.protobuf.Timestamp planned_start_time = 5;
+   */
+  plannedStartTime?: Timestamp | undefined;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp planned_end_time = 6;
+   */
+  plannedEndTime?: Timestamp | undefined;
+
+  /**
+   * @generated from field: repeated int32 gpu_indexes = 7;
+   */
+  gpuIndexes: number[];
+
+  /**
+   * The tasks before it on its GPUs have ended, so its job may start on its lease.
+   *
+   * @generated from field: bool has_turn = 8;
+   */
+  hasTurn: boolean;
+
+  /**
+   * Since when it could have started, but has not.
+   *
+   * @generated from field: google.protobuf.Timestamp ready_time = 9;
+   */
+  readyTime?: Timestamp | undefined;
+
+  /**
+   * If set, the plan has given it up, for this reason.
+   *
+   * @generated from field: string left_reason = 10;
+   */
+  leftReason: string;
+
+  /**
+   * Output only.
+   *
+   * @generated from field: elastrain.v1.Job.State job_state = 11;
+   */
+  jobState: Job_State;
+
+  /**
+   * Output only. Since when its job has workers on its lease.
+   *
+   * @generated from field: google.protobuf.Timestamp hold_time = 12;
+   */
+  holdTime?: Timestamp | undefined;
+
+  /**
+   * Output only. Its job has a checkpoint, which binds it to the type of GPU that it ran on.
+   *
+   * @generated from field: bool bound_to_gpu_type = 13;
+   */
+  boundToGpuType: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.AppliedTask.
+ * Use `create(AppliedTaskSchema)` to create a new message.
+ */
+export const AppliedTaskSchema: GenMessage<AppliedTask> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 2);
+
+/**
+ * @generated from message elastrain.v1.WaitingJob
+ */
+export type WaitingJob = Message<"elastrain.v1.WaitingJob"> & {
+  /**
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * The fewest that it can run on, and their devices.
+   *
+   * @generated from field: int32 workers = 2;
+   */
+  workers: number;
+
+  /**
+   * @generated from field: int32 gpus = 3;
+   */
+  gpus: number;
+
+  /**
+   * @generated from field: int32 logical_workers = 4;
+   */
+  logicalWorkers: number;
+
+  /**
+   * @generated from field: repeated string gpu_types = 5;
+   */
+  gpuTypes: string[];
+
+  /**
+   * The type that an exact job with a checkpoint must stay on.
+   *
+   * @generated from field: string device_type = 6;
+   */
+  deviceType: string;
+
+  /**
+   * The jobs that it follows, and that have not succeeded yet.
+   *
+   * @generated from field: repeated string after = 7;
+   */
+  after: string[];
+
+  /**
+   * Its own, or else those of the latest job with the same owner, command and logical workers.
+   *
+   * @generated from field: repeated elastrain.v1.Speed speeds = 8;
+   */
+  speeds: Speed[];
+
+  /**
+   * Of its present fit call, or else all the steps of that other job. 0: unknown.
+   *
+   * @generated from field: int64 steps_left = 9;
+   */
+  stepsLeft: bigint;
+
+  /**
+   * What its time limit still allows. Unset if it has none.
+   *
+   * @generated from field: google.protobuf.Duration time_left = 10;
+   */
+  timeLeft?: Duration | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.WaitingJob.
+ * Use `create(WaitingJobSchema)` to create a new message.
+ */
+export const WaitingJobSchema: GenMessage<WaitingJob> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 3);
+
+/**
+ * @generated from message elastrain.v1.ListWaitingJobsRequest
+ */
+export type ListWaitingJobsRequest = Message<"elastrain.v1.ListWaitingJobsRequest"> & {
+};
+
+/**
+ * Describes the message elastrain.v1.ListWaitingJobsRequest.
+ * Use `create(ListWaitingJobsRequestSchema)` to create a new message.
+ */
+export const ListWaitingJobsRequestSchema: GenMessage<ListWaitingJobsRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 4);
+
+/**
+ * @generated from message elastrain.v1.ListWaitingJobsResponse
+ */
+export type ListWaitingJobsResponse = Message<"elastrain.v1.ListWaitingJobsResponse"> & {
+  /**
+   * The oldest 5,000.
+   *
+   * @generated from field: repeated elastrain.v1.WaitingJob jobs = 1;
+   */
+  jobs: WaitingJob[];
+};
+
+/**
+ * Describes the message elastrain.v1.ListWaitingJobsResponse.
+ * Use `create(ListWaitingJobsResponseSchema)` to create a new message.
+ */
+export const ListWaitingJobsResponseSchema: GenMessage<ListWaitingJobsResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 5);
+
+/**
+ * @generated from message elastrain.v1.CreateAppliedPlanRequest
+ */
+export type CreateAppliedPlanRequest = Message<"elastrain.v1.CreateAppliedPlanRequest"> & {
+  /**
+   * As given to the planner. New plans choose among its VM types.
+   *
+   * @generated from field: elastrain.v1.PlanLeasesRequest order = 1;
+   */
+  order?: PlanLeasesRequest | undefined;
+
+  /**
+   * @generated from field: elastrain.v1.LeasePlan plan = 2;
+   */
+  plan?: LeasePlan | undefined;
+
+  /**
+   * The hard stop. At least the plan's cost, and at most the order's budget.
+   *
+   * @generated from field: double limit_usd = 3;
+   */
+  limitUsd: number;
+
+  /**
+   * By a task's name, the job to make for it. Its `after` is filled in.
+   *
+   * @generated from field: map<string, elastrain.v1.JobSpec> job_specs = 4;
+   */
+  jobSpecs: { [key: string]: JobSpec };
+
+  /**
+   * By a task's name, the waiting job that it stands for.
+   *
+   * @generated from field: map<string, string> job_ids = 5;
+   */
+  jobIds: { [key: string]: string };
+
+  /**
+   * A second call with the same id returns the first one's plan.
+   *
+   * @generated from field: string request_id = 6;
+   */
+  requestId: string;
+
+  /**
+   * Checks the caller, the job specs and the provider, and returns a plan with only `provider`.
+   *
+   * @generated from field: bool validate_only = 7;
+   */
+  validateOnly: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.CreateAppliedPlanRequest.
+ * Use `create(CreateAppliedPlanRequestSchema)` to create a new message.
+ */
+export const CreateAppliedPlanRequestSchema: GenMessage<CreateAppliedPlanRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 6);
+
+/**
+ * @generated from message elastrain.v1.GetAppliedPlanRequest
+ */
+export type GetAppliedPlanRequest = Message<"elastrain.v1.GetAppliedPlanRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * Fills in `terms.vm_types`.
+   *
+   * @generated from field: bool include_vm_types = 2;
+   */
+  includeVmTypes: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.GetAppliedPlanRequest.
+ * Use `create(GetAppliedPlanRequestSchema)` to create a new message.
+ */
+export const GetAppliedPlanRequestSchema: GenMessage<GetAppliedPlanRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 7);
+
+/**
+ * @generated from message elastrain.v1.ListAppliedPlansRequest
+ */
+export type ListAppliedPlansRequest = Message<"elastrain.v1.ListAppliedPlansRequest"> & {
+  /**
+   * At most 20.
+   *
+   * @generated from field: int32 page_size = 1;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 2;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message elastrain.v1.ListAppliedPlansRequest.
+ * Use `create(ListAppliedPlansRequestSchema)` to create a new message.
+ */
+export const ListAppliedPlansRequestSchema: GenMessage<ListAppliedPlansRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 8);
+
+/**
+ * @generated from message elastrain.v1.ListAppliedPlansResponse
+ */
+export type ListAppliedPlansResponse = Message<"elastrain.v1.ListAppliedPlansResponse"> & {
+  /**
+   * @generated from field: repeated elastrain.v1.AppliedPlan applied_plans = 1;
+   */
+  appliedPlans: AppliedPlan[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message elastrain.v1.ListAppliedPlansResponse.
+ * Use `create(ListAppliedPlansResponseSchema)` to create a new message.
+ */
+export const ListAppliedPlansResponseSchema: GenMessage<ListAppliedPlansResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 9);
+
+/**
+ * @generated from message elastrain.v1.CancelAppliedPlanRequest
+ */
+export type CancelAppliedPlanRequest = Message<"elastrain.v1.CancelAppliedPlanRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.CancelAppliedPlanRequest.
+ * Use `create(CancelAppliedPlanRequestSchema)` to create a new message.
+ */
+export const CancelAppliedPlanRequestSchema: GenMessage<CancelAppliedPlanRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 10);
+
+/**
+ * @generated from message elastrain.v1.PollAppliedPlansRequest
+ */
+export type PollAppliedPlansRequest = Message<"elastrain.v1.PollAppliedPlansRequest"> & {
+  /**
+   * @generated from field: string provider = 1;
+   */
+  provider: string;
+};
+
+/**
+ * Describes the message elastrain.v1.PollAppliedPlansRequest.
+ * Use `create(PollAppliedPlansRequestSchema)` to create a new message.
+ */
+export const PollAppliedPlansRequestSchema: GenMessage<PollAppliedPlansRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 11);
+
+/**
+ * @generated from message elastrain.v1.PollAppliedPlansResponse
+ */
+export type PollAppliedPlansResponse = Message<"elastrain.v1.PollAppliedPlansResponse"> & {
+  /**
+   * Those that run, whatever their provider.
+   *
+   * @generated from field: repeated elastrain.v1.AppliedPlan applied_plans = 1;
+   */
+  appliedPlans: AppliedPlan[];
+
+  /**
+   * @generated from field: google.protobuf.Timestamp read_time = 2;
+   */
+  readTime?: Timestamp | undefined;
+
+  /**
+   * The name of every VM of this cluster starts so.
+   *
+   * @generated from field: string lease_prefix = 3;
+   */
+  leasePrefix: string;
+
+  /**
+   * @generated from field: string join_token = 4;
+   */
+  joinToken: string;
+};
+
+/**
+ * Describes the message elastrain.v1.PollAppliedPlansResponse.
+ * Use `create(PollAppliedPlansResponseSchema)` to create a new message.
+ */
+export const PollAppliedPlansResponseSchema: GenMessage<PollAppliedPlansResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 12);
+
+/**
+ * @generated from message elastrain.v1.UpdateAppliedPlanRequest
+ */
+export type UpdateAppliedPlanRequest = Message<"elastrain.v1.UpdateAppliedPlanRequest"> & {
+  /**
+   * @generated from field: elastrain.v1.AppliedPlan applied_plan = 1;
+   */
+  appliedPlan?: AppliedPlan | undefined;
+
+  /**
+   * Each becomes an event of TYPE_LEASE_CHANGED.
+   *
+   * @generated from field: repeated string remarks = 2;
+   */
+  remarks: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.UpdateAppliedPlanRequest.
+ * Use `create(UpdateAppliedPlanRequestSchema)` to create a new message.
+ */
+export const UpdateAppliedPlanRequestSchema: GenMessage<UpdateAppliedPlanRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_lease_service, 13);
+
+/**
+ * Plans that are carried out on leased VMs. It takes an admin's token or the service token, unless a call
+ * says otherwise. Times are whole seconds, and money is US dollars.
  *
  * @generated from service elastrain.v1.LeaseService
  */
 export const LeaseService: GenService<{
+  /**
+   * The jobs that a lease could take off the queue. Open to every user.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.ListWaitingJobs
+   */
+  listWaitingJobs: {
+    methodKind: "unary";
+    input: typeof ListWaitingJobsRequestSchema;
+    output: typeof ListWaitingJobsResponseSchema;
+  },
+  /**
+   * Stores the leases, and makes a job of each task. For admins. Refused while no planner has a provider.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.CreateAppliedPlan
+   */
+  createAppliedPlan: {
+    methodKind: "unary";
+    input: typeof CreateAppliedPlanRequestSchema;
+    output: typeof AppliedPlanSchema;
+  },
+  /**
+   * @generated from rpc elastrain.v1.LeaseService.GetAppliedPlan
+   */
+  getAppliedPlan: {
+    methodKind: "unary";
+    input: typeof GetAppliedPlanRequestSchema;
+    output: typeof AppliedPlanSchema;
+  },
+  /**
+   * Newest first.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.ListAppliedPlans
+   */
+  listAppliedPlans: {
+    methodKind: "unary";
+    input: typeof ListAppliedPlansRequestSchema;
+    output: typeof ListAppliedPlansResponseSchema;
+  },
+  /**
+   * Cancels the plan's own jobs, and returns the others to the queue. The plan ends once its VMs are gone.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.CancelAppliedPlan
+   */
+  cancelAppliedPlan: {
+    methodKind: "unary";
+    input: typeof CancelAppliedPlanRequestSchema;
+    output: typeof AppliedPlanSchema;
+  },
+  /**
+   * What the planner's loop works from. For the service token.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.PollAppliedPlans
+   */
+  pollAppliedPlans: {
+    methodKind: "unary";
+    input: typeof PollAppliedPlansRequestSchema;
+    output: typeof PollAppliedPlansResponseSchema;
+  },
+  /**
+   * Stores the loop's decisions, and pins, cancels or frees jobs to match. For the service token.
+   * ABORTED if the etag is not the latest, so of two planners only one can record a launch.
+   *
+   * @generated from rpc elastrain.v1.LeaseService.UpdateAppliedPlan
+   */
+  updateAppliedPlan: {
+    methodKind: "unary";
+    input: typeof UpdateAppliedPlanRequestSchema;
+    output: typeof AppliedPlanSchema;
+  },
 }> = /*@__PURE__*/
   serviceDesc(file_elastrain_v1_lease_service, 0);
 
