@@ -29,7 +29,7 @@ def test_only_the_page_is_open_without_a_persons_token(cluster, address):
             assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
         else:
             for token in ("", "wrong\xff", cluster.token("join")):
-                body = urlencode({"token": token}) if route == routes.DOWNLOAD else "{}"
+                body = {routes.DOWNLOAD: urlencode({"token": token}), routes.METRICS: None}.get(route, "{}")
                 headers = {"Authorization": f"Bearer {token}"}
                 statuses[token].add(fetch(address, route.path, body, headers).status)
 

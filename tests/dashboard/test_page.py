@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.visiting import card, sign_in, tile
+from tests.dashboard.visiting import call, card, sign_in, tile
 from tests.support.cluster import running, succeeded, until
 
 pytestmark = pytest.mark.slow
@@ -143,9 +143,10 @@ def test_curves_grow_with_their_resizes_marked_and_only_for_the_owner(cluster, p
     expect(page.locator("#trouble")).to_be_hidden()
 
 
-def test_a_sweep_is_shown_side_by_side_without_its_secret(cluster, page):
-    flags = ["--sweep", "lr=0.1,0.01", "--secret", "KEY", "--name", "swept"]
-    cluster.cli("submit", *flags, "--", "sh", "-c", "exit 0", env={"KEY": "hunter2hunter2"})
+def test_a_sweep_is_shown_side_by_side_without_its_secret(cluster, page, address):
+    spec = {"displayName": "swept", "shellCommand": "exit 0", "secrets": {"KEY": "hunter2hunter2"}}
+    axes = [{"name": "lr", "values": ["0.1", "0.01"]}]
+    assert call(address, cluster.token("admin"), "JobService/CreateSweep", spec=spec, axes=axes).status == 200
 
     sign_in(page, cluster.token("admin"), "jobs?query=swept")
     page.locator("a.sweep").first.click()
