@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from elastrain.training import internals
-from elastrain.training.batches import Batch, Layout, digest_of_arrays, leaves_of
+from elastrain.training.batches import WHOLE, Batch, Layout, Place, Share, digest_of_arrays, leaves_of
 from elastrain.training.fit_call import Input, NotElastic
 from elastrain.training.seeds import derive
 
@@ -33,7 +33,8 @@ class ArrayBatches:
         self.count: int | None = math.ceil(self._rows / self._size)
         self.layout = Layout.of(keras.tree.map_structure(_spec_of, structure))
 
-    def batch(self, seed: int, round_number: int, index: int) -> Batch | None:
+    def batch(self, seed: int, place: Place, share: Share = WHOLE) -> Batch | None:
+        round_number, index = place.round, place.index
         if self._order is None or self._order[0] != (seed, round_number):
             self._order = (seed, round_number), self._order_of(derive(seed, "order", round_number))
         rows = self._order[1][index * self._size : (index + 1) * self._size]
@@ -42,7 +43,7 @@ class ArrayBatches:
     def begin_epoch(self, seed: int) -> None:
         pass
 
-    def end_epoch(self, seed: int) -> None:
+    def end_epoch(self, seed: int, epoch: int) -> None:
         pass
 
     def sample(self) -> Batch:

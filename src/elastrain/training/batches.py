@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import keras
 import numpy as np
@@ -11,7 +11,43 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
+from elastrain.training.tree_sum import share_of
+
 Leaves = list[NDArray[Any]]
+
+
+class Place(NamedTuple):
+    """Of a batch. A round is one pass over the data, which under `steps_per_epoch` is not an epoch."""
+
+    epoch: int
+    """How many this input has been through in this call."""
+    batch: int
+    """Within the epoch."""
+    round: int
+    index: int  # type: ignore[assignment]
+    """Within the round."""
+
+
+class Share(NamedTuple):
+    """A worker's parts of a batch: from `first` up to `end`."""
+
+    first: int
+    end: int
+    parts: int
+
+    @classmethod
+    def of(cls, parts: int, workers: int, rank: int) -> "Share":
+        return WHOLE if workers == 1 else cls(*share_of(parts, workers, rank), parts)
+
+    @property
+    def fraction(self) -> float:
+        return (self.end - self.first) / self.parts
+
+    def span(self, rows: int) -> tuple[int, int]:
+        return share_of(rows, self.parts, self.first)[0], share_of(rows, self.parts, self.end - 1)[1]
+
+
+WHOLE = Share(0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -35,6 +71,9 @@ class Layout:
         return keras.tree.map_structure(
             lambda leaf: None if leaf is None else next(remaining), self.structure
         )
+
+    def fingerprint(self) -> str:
+        return repr([(spec.shape, spec.dtype) for spec in self.specs])
 
 
 def leaves_of(nested: Any) -> list[Any]:
@@ -69,20 +108,18 @@ class Batch:
 
 
 class Batches(Protocol):
-    """A round is one pass over the data."""
-
     layout: Layout
     count: int | None
     """Batches in a round, if that is known."""
     is_addressable: bool
-    """Whether any worker can make any batch. If not, the chief reads them in order and sends the rows."""
+    """Whether any worker can make its own rows of any batch. If not, the chief sends them."""
 
-    def batch(self, seed: int, round_number: int, index: int) -> Batch | None:
-        """None past the end of the round."""
+    def batch(self, seed: int, place: Place, share: Share = WHOLE) -> Batch | None:
+        """None past the end of the round. Rows outside the share may be missing."""
 
     def begin_epoch(self, seed: int) -> None: ...
 
-    def end_epoch(self, seed: int) -> None: ...
+    def end_epoch(self, seed: int, epoch: int) -> None: ...
 
     def sample(self) -> Batch:
         """A batch to try the step on."""

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from elastrain.training.gloo_engine import LinkError
+from elastrain.training.engine import LinkError
 
 _HEADER = struct.Struct("!IQ")
 

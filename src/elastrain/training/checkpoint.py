@@ -17,7 +17,7 @@ from elastrain.training.fit_loop import FitLoop, Position
 from elastrain.training.preparation import Prepared, mismatch
 from elastrain.training.variables import pack
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Entry:
     files: list[dict[str, Any]]
     arrays: list[str]
     """The digests that `callbacks` and `values` name."""
+    cut_inputs: dict[str, str] | None = None
+    """The digest of each input that is cut. None in a call that began under format 1, which cut nothing."""
 
     def digests(self) -> set[str]:
         return {self.variables, *self.arrays, *(file["digest"] for file in self.files if file["digest"])}
@@ -87,14 +89,16 @@ def capture(
         return plain_values.encode(value, keep, root)
 
     try:
-        logs = encode(loop.logs)
+        logs, validation_logs = encode(loop.logs), encode(loop.validation_logs)
     except plain_values.NotPlain:
-        logs = encode({})
-    values = {
-        "logs": logs,
-        "python_random": encode(random.getstate()),
-        "numpy_random": encode(np.random.get_state()),
-    }
+        logs = validation_logs = encode({})
+    with prepared.inputs.holding_generators():
+        values = {
+            "logs": logs,
+            "validation_logs": validation_logs,
+            "python_random": encode(random.getstate()),
+            "numpy_random": encode(np.random.get_state()),
+        }
     callbacks = loop.callback_state.capture(encode)
     file_entries, copies = files.capture()
     entry = Entry(
@@ -107,20 +111,29 @@ def capture(
         variables="",
         callbacks=callbacks,
         values=values,
-        reads=list(prepared.reads.entries),
-        last_batch=prepared.reads.digest_of_last_batch(),
+        reads=list(prepared.inputs.reads.entries),
+        last_batch=prepared.inputs.reads.digest_of_last_batch(),
         files=file_entries,
         arrays=sorted(arrays),
+        cut_inputs=prepared.inputs.digests,
     )
     return Draft(entry, prepared.saved.snapshot(), {**arrays, **copies})
 
 
-def what_differs(entry: Entry, prepared: Prepared) -> str:
+def what_differs(entry: Entry, prepared: Prepared, may_differ_in: tuple[str, ...] = ()) -> str:
     """Empty if this call is the one that the entry was made in."""
-    present = dict(prepared.fingerprint)
+    present = {name: mark for name, mark in prepared.fingerprint.items() if name not in may_differ_in}
     if entry.release != elastrain.__version__:
-        del present["step"]  # its graph holds our own operations too, which another release may change
+        present.pop("step", None)  # its graph holds our own operations too, which another release may change
     return mismatch(present, entry.fingerprint) or ("model" if entry.layout != prepared.saved.layout else "")
+
+
+def has_other_batches(entry: Entry, prepared: Prepared) -> bool:
+    """Once the entry's reads have been repeated."""
+    saved, present = entry.cut_inputs or {}, prepared.inputs.digests or {}
+    if not prepared.exact:
+        return saved.keys() != present.keys()
+    return saved != present or prepared.inputs.reads.digest_of_last_batch() != entry.last_batch
 
 
 def restore(entry: Entry, prepared: Prepared, loop: FitLoop, blobs: Blobs, root: str) -> None:
@@ -133,5 +146,7 @@ def restore(entry: Entry, prepared: Prepared, loop: FitLoop, blobs: Blobs, root:
     loop.callback_state.restore(entry.callbacks, decode)
     loop.position = Position(**entry.position)
     loop.logs = decode(entry.values["logs"])
+    if "validation_logs" in entry.values:  # format 1 has none
+        loop.validation_logs = decode(entry.values["validation_logs"])
     random.setstate(decode(entry.values["python_random"]))
     np.random.set_state(decode(entry.values["numpy_random"]))

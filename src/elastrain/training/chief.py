@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from elastrain.data.wire import Access
 from elastrain.errors import ElastrainError
 from elastrain.rpc.connection import Connection
 from elastrain.training import fit_seeds
-from elastrain.training.checkpoint import Entry, what_differs
+from elastrain.training.checkpoint import Entry, has_other_batches, what_differs
 from elastrain.training.fit_call import FitCall, NotElastic
 from elastrain.training.fit_loop import FitLoop
+from elastrain.training.inputs import Inputs
 from elastrain.training.journal import Journal
 from elastrain.training.lobby import Lobby
 from elastrain.training.preparation import Prepared, prepare
@@ -31,7 +33,10 @@ class Chief:
         self._settings = settings
         self._journal = Journal(connection, settings.job_id, folder)
         self._resumed = self._journal.resume()
-        self._progress = Progress()
+        group = self._journal.group()
+        self._progress = Progress(
+            settings.max_data_workers, len(group.data_servers) + group.starting_data_workers
+        )
         self._reporter = Reporter(connection, self._progress.describe, self._progress.acknowledge)
         self._calls = 0
         self._unjournalled = ""
@@ -42,7 +47,8 @@ class Chief:
         entry = self._resumed[index] if index < len(self._resumed) else None
         try:
             try:
-                prepared = prepare(call, self._settings.logical_workers, self._settings.exact)
+                inputs = Inputs(call, self._settings.exact, may_cut=not entry or entry.cut_inputs is not None)
+                prepared = prepare(call, self._settings.logical_workers, self._settings.exact, inputs)
             except NotElastic as why:
                 if entry:
                     raise _cannot_resume(index, "model or data") from None
@@ -73,8 +79,10 @@ class Chief:
         if entry:
             if differing := what_differs(entry, prepared):
                 raise _cannot_resume(index, differing)
-            prepared.reads.repeat(entry.reads, seed)
-            if prepared.exact and prepared.reads.digest_of_last_batch() != entry.last_batch:
+            if not prepared.inputs.reads.can_repeat(entry.reads):
+                raise _cannot_resume(index, "batches")
+            prepared.inputs.reads.repeat(entry.reads, seed)
+            if has_other_batches(entry, prepared):
                 raise _cannot_resume(index, "batches")
             self._journal.restore(entry, prepared, loop)
         if entry and entry.finished:
@@ -107,6 +115,8 @@ class Chief:
             self._reporter.nudge()
 
         team = Team(prepared, seed, lobby, on_regrouped)
+        if resumable:  # else no data worker could get past the gap in the journal
+            prepared.inputs.remotes.access = Access(settings.group_secret, index, settings.tls)
 
         def save(finished: bool) -> None:
             if not self._unjournalled:
@@ -123,7 +133,15 @@ class Chief:
                 save(finished=False)
 
         with StopSignal() as stop:
-            progress.begin_fit(index, resumable=resumable, reason=reason, loop=loop, team=team, lobby=lobby)
+            progress.begin_fit(
+                index,
+                resumable=resumable,
+                reason=reason,
+                loop=loop,
+                team=team,
+                lobby=lobby,
+                inputs=prepared.inputs,
+            )
             self._reporter.is_training = True
             self._reporter.nudge()
             try:

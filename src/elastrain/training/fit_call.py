@@ -13,6 +13,10 @@ class NotElastic(Exception):
     """This call has to be plain Keras. The message says why, as a clause."""
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+
+
 @dataclass
 class Input:
     x: Any
@@ -52,6 +56,7 @@ class FitCall:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation)
             size = given["validation_batch_size"] or given["batch_size"]
             self.validation = Input(x, y, sample_weight, size, given["validation_steps"])
+        self.validates_on_its_training_input = bool(self.validation and self.validation.x is self.training.x)
 
     def require_elastic(self) -> None:
         if self.model.run_eagerly:

@@ -61,6 +61,8 @@ class Journal:
             loop.begin_within(Position(**entry.position))
             patiently(lambda: self._files.restore(entry.files, self._blobs))  # callbacks start theirs afresh
         patiently(lambda: checkpoint.restore(entry, prepared, loop, self._blobs, self._root))
+        if entry.finished:
+            loop.catch_up_with_epochs(entry.seed)
 
     # Writing
 

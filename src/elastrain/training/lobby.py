@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from elastrain.rpc.wire import join_address
 from elastrain.training.channel import Channel, proof
-from elastrain.training.gloo_engine import LinkError
+from elastrain.training.engine import LinkError
 from elastrain.training.preparation import Prepared, mismatch
 
 _HELLO_BYTES = 64 * 1024
@@ -26,6 +26,10 @@ def silence_seconds() -> float:
 class Member:
     worker_id: int
     channel: Channel
+    batch_address: str = ""
+    """Where it makes batches for the chief, if there is a tail to run."""
+    has_same_data: bool = True
+    """If not, all its rows come from the chief."""
     arrived_at: float = field(default_factory=time.monotonic)
     leaving_since: float | None = None
 
@@ -84,9 +88,11 @@ class Lobby:
                     )
                 else:
                     self._prepared.shared.warm_up()  # here, so that it is not part of the pause
+                    is_same = hello["cut_inputs"] == self._prepared.inputs.digests
+                    member = Member(hello["worker_id"], channel, hello["batch_address"], is_same)
                     with self._lock:
                         if self._open:
-                            self.waiting = [*self.waiting, Member(hello["worker_id"], channel)]
+                            self.waiting = [*self.waiting, member]
                             self._on_arrival()
                             return
         channel.close()

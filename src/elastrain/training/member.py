@@ -2,13 +2,17 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from elastrain.training.batches import Batch, deserialize
+from elastrain.training.batches import Batch, Place, Share, deserialize
 from elastrain.training.channel import Channel, Message, readable
-from elastrain.training.gloo_engine import GlooEngine, LinkError
+from elastrain.training.engine import Engine, LinkError
+from elastrain.training.gloo_engine import GlooEngine
 from elastrain.training.lobby import silence_seconds
 from elastrain.training.preparation import Prepared
 from elastrain.training.split_step import SplitStep
@@ -25,6 +29,10 @@ class _Interrupted(Exception):
 
     def __init__(self, command: Message) -> None:
         self.command = command
+
+
+class _LacksRows(LinkError):
+    """The chief will make them from now on. If the script is at fault, it then meets the same error."""
 
 
 def warm_up(prepared: Prepared, code: SplitStep) -> None:
@@ -44,7 +52,7 @@ class Membership:
     ) -> None:
         self._prepared, self._code, self._channel, self._host = prepared, code, channel, host
         self._was_warned = was_warned
-        self._engine: GlooEngine | None = None
+        self._engine: Engine | None = None
         self._generation = 0
         self._next_step: int | None = None  # known once we hold the chief's state
         self._computing = False
@@ -68,7 +76,7 @@ class Membership:
                 except LinkError as error:
                     self._engine = self._next_step = None
                     with contextlib.suppress(LinkError):
-                        self._say("failed", error=str(error)[:200])
+                        self._say("failed", error=str(error)[:200], lacks_rows=isinstance(error, _LacksRows))
                 command = self._next_command()
         self._engine = None
         return command
@@ -91,10 +99,11 @@ class Membership:
 
     def _step(self, command: Message) -> None:
         fields, code = command.fields, self._code
+        meter = self._prepared.inputs.meter
+        waited_before = meter.reading.waited_seconds
         with self._computing_with(fields["edits"]) as engine:
-            if self._prepared.batches.is_addressable:
-                batch = self._prepared.batches.batch(fields["seed"], fields["round"], fields["index"])
-                assert batch is not None
+            if "sizes" not in fields:
+                batch = self._own_rows(fields, Share.of(code.parts, engine.size, engine.rank))
             else:
                 own_rows = deserialize(command.payload, fields["sizes"])
                 batch = Batch(own_rows, np.arange(fields["rows"]) - fields["first_row"])
@@ -102,21 +111,35 @@ class Membership:
             subtrees, reports = code.compute(
                 batch, fields["seed"], fields["step"], totals, engine.size, engine.rank
             )
-        self._say("computed", reports.tobytes(), leaving=self._was_warned())
+        waited = meter.reading.waited_seconds - waited_before
+        self._say("computed", reports.tobytes(), waited=waited, leaving=self._was_warned())
         self._next_step = fields["step"]
         self._expect("reduce")
         code.commit(finish_sum(code.parts, subtrees, engine), np.zeros(code.report_length))
         self._next_step = fields["step"] + 1
+
+    def _own_rows(self, fields: dict[str, Any], share: Share) -> Batch:
+        self._prepared.inputs.remotes.use(map(tuple, fields["data_workers"]), are_trainers=False)
+        try:
+            batch = self._prepared.batches.batch(fields["seed"], Place(*fields["place"]), share)
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            raise _LacksRows(type(error).__name__) from None
+        if batch is None or len(batch) != fields["rows"]:
+            raise _LacksRows("its input ends elsewhere")
+        return batch
 
     def _measure(self, command: Message) -> None:
         assert self._prepared.validation is not None
         with self._computing_with(command.fields["edits"]):
             arrays = deserialize(command.payload, command.fields["sizes"])
             measured = self._prepared.validation.step.measure(Batch(arrays)).tobytes() if arrays else b""
-        self._say("computed", measured, leaving=self._was_warned())
+        self._say("computed", measured, waited=0.0, leaving=self._was_warned())
 
     @contextlib.contextmanager
-    def _computing_with(self, edits: list[int]) -> Iterator[GlooEngine]:
+    def _computing_with(self, edits: list[int]) -> Iterator[Engine]:
         if self._engine is None:
             raise LinkError("not connected")
         self._computing = True
@@ -126,7 +149,7 @@ class Membership:
         finally:
             self._computing = False
 
-    def _receive_state(self, engine: GlooEngine, indexes: Iterable[int]) -> None:
+    def _receive_state(self, engine: Engine, indexes: Iterable[int]) -> None:
         data = np.empty(self._prepared.shared.size_bytes(indexes), np.uint8)
         engine.broadcast(data)
         self._prepared.shared.unpack(data, indexes)

@@ -1,6 +1,5 @@
 """From a call to `fit` to a traced step. The chief, newcomers and resumed jobs all prepare alike."""
 
-import contextlib
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from elastrain.training import graphs, internals
-from elastrain.training.array_batches import ArrayBatches
 from elastrain.training.batches import Batch, Batches, Layout
-from elastrain.training.fit_call import FitCall, Input, NotElastic
+from elastrain.training.fit_call import FitCall, NotElastic, first_line
+from elastrain.training.inputs import Inputs
 from elastrain.training.interception import Unsplittable
 from elastrain.training.probe import probe
 from elastrain.training.split_step import SplitStep
-from elastrain.training.streamed_batches import ReadLog, StreamedBatches
 from elastrain.training.validation_step import ValidationStep
 from elastrain.training.variables import Variables, distinct, optimizer_variables
 from elastrain.training.whole_step import WholeStep
@@ -37,7 +35,7 @@ class Prepared:
     batches: Batches
     step: SplitStep | WholeStep
     validation: Validation | None
-    reads: ReadLog
+    inputs: Inputs
     exact: bool
     shared: Variables
     """What all workers must agree on."""
@@ -47,18 +45,19 @@ class Prepared:
     fingerprint: dict[str, str]
 
 
-def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
+def prepare(call: FitCall, parts: int, exact: bool, inputs: Inputs | None = None) -> Prepared:
     """Raises NotElastic."""
-    call.require_elastic()
-    model, reads = call.model, ReadLog()
-    batches = _batches_of(call.training, "training", reads, exact)
-    held_out = _batches_of(call.validation, "validation", reads, exact) if call.validation else None
+    model, inputs = call.model, inputs or Inputs(call, exact)
+    batches, held_out = inputs.training, inputs.validation
     sample = batches.sample()
     # XLA has no deterministic gradient for max pooling, and Keras turns it on wherever there is a GPU.
     jit_compile = bool(model.jit_compile) and not exact
     if not internals.has_own_step(model, "train_step"):
-        with contextlib.suppress(Exception):  # it only spares a second trace, which reports any real error
+        try:
             internals.build_symbolically(model, batches.layout.pack(sample.tensors()))
+        except Exception as error:  # it only spares a second trace, which reports any other real error
+            if isinstance(error, tf.errors.ResourceExhaustedError):
+                raise
 
     split, why = _try_to_split(model, batches.layout, sample, parts, jit_compile) if parts > 1 else (None, "")
     try:
@@ -68,10 +67,10 @@ def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
             validation = Validation(
                 held_out, ValidationStep(model, held_out.layout, jit_compile, bool(split))
             )
-    except NotElastic:
+    except (NotElastic, tf.errors.ResourceExhaustedError):
         raise
     except Exception as error:  # if it is the script's own mistake, plain Keras will now report it
-        raise NotElastic(f"its step cannot be traced for any batch size ({_first_line(error)})") from None
+        raise NotElastic(f"its step cannot be traced for any batch size ({first_line(error)})") from None
 
     functions = step.functions + (validation.step.functions if validation else [])
     shared, saved = _variables_of(model, functions)
@@ -83,13 +82,7 @@ def prepare(call: FitCall, parts: int, exact: bool) -> Prepared:
         "step": graphs.fingerprint_of(functions) if exact else "",
     }
     reason = f"This fit call has one logical worker, because {why}." if why else ""
-    return Prepared(call, batches, step, validation, reads, exact, shared, saved, reason, fingerprint)
-
-
-def _batches_of(given: Input, name: str, reads: ReadLog, exact: bool) -> Batches:
-    if internals.can_convert_arrays((given.x, given.y, given.sample_weight)):
-        return ArrayBatches(given)
-    return StreamedBatches(given, name, reads, exact)
+    return Prepared(call, batches, step, validation, inputs, exact, shared, saved, reason, fingerprint)
 
 
 def _try_to_split(
@@ -109,8 +102,10 @@ def _try_to_split(
         probe(model, step, layout, sample, _variables_of(model, step.functions)[1])
     except Unsplittable as error:
         return None, str(error)
+    except tf.errors.ResourceExhaustedError:  # the job may be started again with more memory
+        raise
     except Exception as error:
-        return None, f"its step fails on a part of a batch ({_first_line(error)})"
+        return None, f"its step fails on a part of a batch ({first_line(error)})"
     return step, ""
 
 
@@ -136,7 +131,3 @@ def _instruction_set() -> str:
     return " ".join(
         [platform.machine(), *sorted(flag for flag in flags if flag.startswith(_KERNEL_CHOOSING_FLAGS))]
     )
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"

@@ -1,4 +1,4 @@
-"""Batches that can only be read in order: tf.data, PyDataset, Grain and generators.
+"""Batches that can only be read in order: generators, and whatever else cannot be cut.
 
 Only the chief reads them, so a resize cannot disturb them and nothing is prepared twice. Their state cannot
 be saved. So a checkpoint holds a log of the reads, which a resumed job repeats.
@@ -8,14 +8,17 @@ import contextlib
 import itertools
 import random
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from elastrain.data.generators import Generators
+from elastrain.data.scaling import Meter
 from elastrain.training import graphs, internals, randomness
-from elastrain.training.batches import Batch, Layout, digest_of_arrays, leaves_of
+from elastrain.training.batches import WHOLE, Batch, Layout, Place, Share, digest_of_arrays, leaves_of
 from elastrain.training.fit_call import Input, NotElastic
 from elastrain.training.seeds import derive
 
@@ -39,21 +42,28 @@ class ReadLog:
     def digest_of_last_batch(self) -> str:
         return digest_of_arrays(self.last_batch.arrays) if self.last_batch else ""
 
+    def can_repeat(self, entries: list[list[Any]]) -> bool:
+        return all(name in self.streams for name, *_ in entries)
+
     def repeat(self, entries: list[list[Any]], seed: int) -> None:
         for name, action, round_number, first, count in entries:
             stream = self.streams[name]
             if action == "read":
                 for index in range(first, first + count):
-                    stream.batch(seed, round_number, index)
+                    stream.batch(seed, Place(0, 0, round_number, index))
+            elif action == "begin":
+                stream.begin_epoch(seed)
             else:
-                (stream.begin_epoch if action == "begin" else stream.end_epoch)(seed)
+                stream.end_epoch(seed, 0)
 
 
 class StreamedBatches:
     is_addressable = False
 
-    def __init__(self, given: Input, name: str, log: ReadLog, exact: bool) -> None:
-        self._name, self._log = name, log
+    def __init__(
+        self, given: Input, name: str, log: ReadLog, exact: bool, shared: Generators, meter: Meter
+    ) -> None:
+        self._name, self._log, self._shared, self._meter = name, log, shared, meter
         self._has_steps = bool(given.steps)
         self._is_dataset = isinstance(given.x, tf.data.Dataset)
         # The adapter takes the first batches out of a generator, so plain Keras would need it from here on.
@@ -81,9 +91,10 @@ class StreamedBatches:
         self._sample: Batch | None = None
         log.streams[name] = self
 
-    def batch(self, seed: int, round_number: int, index: int) -> Batch | None:
+    def batch(self, seed: int, place: Place, share: Share = WHOLE) -> Batch | None:
+        round_number, index, began = place.round, place.index, time.monotonic()
         self._log.note(self._name, "read", round_number, index)
-        with self._own_generators(seed):
+        with self._shared.reserved(), self._own_generators(seed):
             if round_number != self._round:
                 self._round, self._iterator, self._begun = round_number, self._begun or self._open(), None
             batch = self._as_batch(next(self._iterator, None))
@@ -91,22 +102,22 @@ class StreamedBatches:
                 next(self._iterator, None)  # a cache is kept only once its end has been seen
                 if not self._has_steps:
                     self._open()  # as Keras does, so that a seeded shuffle gives the same orders as there
+        self._meter.note(time.monotonic() - began, 0.0)
         self._log.last_batch = batch or self._log.last_batch
         return batch
 
     def begin_epoch(self, seed: int) -> None:
         is_first = self._generators is None
         self._log.note(self._name, "begin")
-        with self._own_generators(seed):
-            if (
-                is_first
-            ):  # Keras ends an epoch before it begins the first, and some datasets shuffle only there
+        with self._shared.reserved(), self._own_generators(seed):
+            # Keras ends an epoch before it begins the first, and some datasets shuffle only there.
+            if is_first:
                 self._adapter.on_epoch_end()
             self._adapter.on_epoch_begin()
 
-    def end_epoch(self, seed: int) -> None:
+    def end_epoch(self, seed: int, epoch: int) -> None:
         self._log.note(self._name, "end")
-        with self._own_generators(seed):
+        with self._shared.reserved(), self._own_generators(seed):
             self._adapter.on_epoch_end()
 
     def sample(self) -> Batch:
@@ -121,7 +132,7 @@ class StreamedBatches:
         return self._sample
 
     def fingerprint(self) -> str:
-        return repr([(spec.shape, spec.dtype) for spec in self.layout.specs])
+        return self.layout.fingerprint()
 
     def _open(self) -> Iterator[Any]:
         adapter = self._adapter

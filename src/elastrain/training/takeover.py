@@ -16,6 +16,7 @@ import keras
 from elastrain import tracing
 from elastrain.training import internals
 from elastrain.training.chief import Chief
+from elastrain.training.data_worker import DataWorker
 from elastrain.training.fit_call import FitCall
 from elastrain.training.follower import Follower
 from elastrain.worker_settings import WorkerSettings
@@ -64,7 +65,8 @@ def _worker(pid: int) -> tuple[WorkerSettings, Chief | Follower] | None:
         return None
     settings = WorkerSettings.load(folder)
     with tracing.continued_span("worker", "start", settings.traceparent, job=settings.job_id):
-        return settings, (Chief if settings.is_chief else Follower)(settings, folder)
+        role = DataWorker if settings.is_data_worker else Chief if settings.is_chief else Follower
+        return settings, role(settings, folder)
 
 
 def _users_frames(frames: TracebackType | None) -> TracebackType | None:

@@ -8,13 +8,14 @@ copies its state to them, and does the step again. So a step is committed once, 
                              <-    address(step)
     addresses(copy)          ->                     then Gloo connects, and broadcasts the state
     step(position, edits)    ->                     then Gloo broadcasts what callbacks changed
-                             <-    beat ... computed(reports, leaving)
+                             <-    beat ... computed(reports, waited, leaving)
     reduce                   ->                     then Gloo sums, and all commit
     measure(batch, edits)    ->                     in validation
                              <-    beat ... computed(metrics, leaving)
 """
 
 import contextlib
+import functools
 import itertools
 import statistics
 import time
@@ -24,13 +25,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastrain.training.batches import Batch, serialize
+from elastrain.training.batches import WHOLE, Batch, Place, Share, serialize
 from elastrain.training.channel import Message, readable
-from elastrain.training.gloo_engine import GlooEngine, LinkError
+from elastrain.training.cut_batches import CutBatches
+from elastrain.training.engine import Engine, LinkError, Vector
+from elastrain.training.gloo_engine import GlooEngine
 from elastrain.training.lobby import Lobby, Member, silence_seconds
 from elastrain.training.preparation import Prepared
 from elastrain.training.split_step import SplitStep
-from elastrain.training.tree_sum import Vector, finish_sum, share_of
+from elastrain.training.tree_sum import finish_sum, share_of
 from elastrain.training.validation_step import ValidationStep
 from elastrain.training.variables import pack
 
@@ -58,7 +61,7 @@ class Team:
         """`on_regrouped` is called after a new generation's first commit."""
         self._prepared, self._lobby, self._on_regrouped = prepared, lobby, on_regrouped
         self.seed = seed
-        self._engine: GlooEngine | None = None
+        self._engine: Engine | None = None
         self._generation = 0
         self._committed_by = (0, 1)  # the generation and the size of the last commit
         self._broken = False
@@ -66,6 +69,7 @@ class Team:
         """Some edits may not have reached the members."""
         self._before_callbacks: list[Any] | None = None
         self._durations: deque[float] = deque(maxlen=51)
+        self._held: tuple[Place, Share, Batch | None] | None = None
         self.members: list[Member] = []
         self.silent_ids: list[int] = []
         self.wanted_size = 1
@@ -75,8 +79,17 @@ class Team:
         if self.members and self._before_callbacks is None:
             self._before_callbacks = self._prepared.shared.snapshot()
 
-    def step(self, batch: Batch, step: int, round_number: int, index: int) -> Any:
-        code = self._prepared.step
+    def has_batch(self, place: Place) -> bool:
+        return self._fetch(place) is not None
+
+    def batch(self, place: Place) -> Batch:
+        """With at least the rows that the chief needs for the present members."""
+        batch = self._fetch(place)
+        assert batch is not None
+        return batch
+
+    def step(self, step: int, place: Place) -> Any:
+        code, batch = self._prepared.step, self.batch(place)
         if not isinstance(code, SplitStep):
             return code.run(batch)
         if not batch.has_rows:
@@ -84,13 +97,14 @@ class Team:
         began, failures = time.monotonic(), 0
         edits, spans = self._take_edits(), code.spans(len(batch))
         totals = code.totals(batch, spans)
-        command = {"seed": self.seed, "step": step, "round": round_number, "index": index, "edits": edits}
+        command = {"seed": self.seed, "step": step, "place": place, "edits": edits}
         while True:
             count = len(self.members)
             try:
                 if self._broken or self._copy_is_due or self._change_is_due(began):
                     self._regroup(step, code.parts)
-                self._hand_out(batch, spans, command | {"totals": totals.tolist()})
+                batch = self.batch(place)
+                self._hand_out(batch, spans, command | {"totals": totals.tolist(), "rows": len(batch)})
                 self._send_state(edits)
                 subtrees, reports = code.compute(batch, self.seed, step, totals, len(self.members) + 1, 0)
                 if self._engine is not None:
@@ -140,6 +154,31 @@ class Team:
         for member in self.members:
             self._dismiss(member, "finished")
 
+    def _fetch(self, place: Place) -> Batch | None:
+        batches, share = self._prepared.batches, WHOLE
+        if self.members and isinstance(batches, CutBatches) and self._members_make_their_rows():
+            share = Share.of(self._prepared.step.parts, len(self.members) + 1, 0)
+        if self._held is None or self._held[0] != place or self._held[1] not in (share, WHOLE):
+            self._held = place, share, batches.batch(self.seed, place, share)
+        return self._held[2]
+
+    def _members_make_their_rows(self) -> bool:
+        batches = self._prepared.batches
+        if not isinstance(batches, CutBatches):
+            return batches.is_addressable
+        is_alike = all(member.has_same_data for member in self.members)
+        return batches.is_addressable and is_alike and not self._needs_all_rows
+
+    @functools.cached_property
+    def _needs_all_rows(self) -> bool:
+        """The chief does, to find a loss's divisors in the masks and weights."""
+        code, sample = self._prepared.step, self._prepared.batches.sample()
+        return isinstance(code, SplitStep) and bool(code.totals(sample, code.spans(len(sample))).size)
+
+    def _enlist_members_as_makers(self) -> None:
+        able = [member for member in self.members if member.batch_address and member.has_same_data]
+        self._prepared.inputs.remotes.use([(m.worker_id, m.batch_address) for m in able], are_trainers=True)
+
     def _take_edits(self) -> list[int]:
         snapshot, self._before_callbacks = self._before_callbacks, None
         return [] if snapshot is None else self._prepared.shared.changed_since(snapshot)
@@ -182,16 +221,17 @@ class Team:
             if copy:
                 self._send_state(self._prepared.shared.everything)
         self._broken = self._copy_is_due = False
+        self._enlist_members_as_makers()
 
     def _hand_out(self, batch: Batch, spans: list[tuple[int, int]], command: dict[str, Any]) -> None:
         for rank, member in enumerate(self.members, 1):
-            if self._prepared.batches.is_addressable:
-                self._tell(member, "step", **command)
+            if self._members_make_their_rows():
+                self._tell(member, "step", data_workers=self._prepared.inputs.remotes.data_workers, **command)
             else:
                 first, end = share_of(len(spans), len(self.members) + 1, rank)
                 start, stop = spans[first][0], spans[end - 1][1]
                 payload, sizes = serialize(batch.rows(start, stop))
-                self._tell(member, "step", payload, sizes=sizes, rows=len(batch), first_row=start, **command)
+                self._tell(member, "step", payload, sizes=sizes, first_row=start, **command)
 
     def _send_state(self, indexes: Iterable[int]) -> None:
         if self._engine is not None and indexes:
@@ -200,6 +240,9 @@ class Team:
 
     def _await_results(self) -> list[Vector]:
         replies = self._await_all("computed")
+        self._prepared.inputs.meter.note(
+            max((each.fields["waited"] for each in replies), default=0.0), 0.0, 0
+        )
         for member, reply in zip(self.members, replies, strict=True):
             if reply.fields["leaving"] and not member.leaving_since:
                 member.leaving_since = time.monotonic()
@@ -219,6 +262,7 @@ class Team:
                     deadlines[id(member)] = time.monotonic() + silence_seconds()
                     if message.fields["generation"] == self._generation and message.kind != "beat":
                         if message.kind != kind:
+                            member.has_same_data &= not message.fields.get("lacks_rows")
                             raise LinkError(message.fields.get("error", message.kind))
                         replies[id(member)] = message
                 elif time.monotonic() > deadlines[id(member)]:
@@ -261,6 +305,7 @@ class Team:
         self.members = [
             other for other in self.members if other is not member
         ]  # the reporter reads the old list
+        self._enlist_members_as_makers()
 
     def _note_commit(self, step: int, seconds: float) -> None:
         (generation, size_before), size = self._committed_by, len(self.members) + 1

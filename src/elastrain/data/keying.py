@@ -1,0 +1,220 @@
+"""Gives a map's function one more argument, a key, on which all of its draws then depend.
+
+The graph is rewritten, since tracing the Python again would miss what `tf.function` has cached, and would
+see closures that have changed since the pipeline was built.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from elastrain.data import internals, state
+from elastrain.data.generators import Generators
+from elastrain.data.internals import AttrValue, FunctionDef
+from elastrain.data.source import Uncuttable
+from elastrain.training.seeds import derive
+
+_KEY = "elastrain_key"
+_INT64 = tf.int64.as_datatype_enum
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf", "Case", "StatelessCase"}
+_LOOPS = {"While", "StatelessWhile"}
+# The stateless twin of each op, and where the seed goes among its inputs.
+_TWINS = {
+    "RandomUniform": ("StatelessRandomUniform", 1),
+    "RandomUniformInt": ("StatelessRandomUniformInt", 1),
+    "RandomStandardNormal": ("StatelessRandomNormal", 1),
+    "TruncatedNormal": ("StatelessTruncatedNormal", 1),
+    "Multinomial": ("StatelessMultinomial", 2),
+    "SampleDistortedBoundingBoxV2": ("StatelessSampleDistortedBoundingBox", 3),
+}
+_numbers = itertools.count()
+
+
+class Keying:
+    """One for a pipeline. Draws that the script seeded alike stay alike, as for an image and its mask."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        self._salts = (derive("draw", number) for number in itertools.count())
+        self._uses: Counter[int] = Counter()
+        self._kept_alive: list[object] = []
+
+    def keyed(self, function: Any) -> Any:
+        """A concrete function that takes an int64 scalar, and then what `function` takes."""
+        library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
+        name = self._copy(function.function_def, library, internals.automatic_seeds(function))
+        seeds = {id(variable.handle): self._seeder(variable) for variable in function.variables}
+        arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+
+        def call(key: Any, *flat: Any) -> Any:
+            captured = [
+                seeds[id(each)](key) if id(each) in seeds else each for each in function.captured_inputs
+            ]
+            return tf.raw_ops.StatefulPartitionedCall(
+                args=[*flat, *captured, tf.stack([key, 0])],
+                Tout=[each.dtype for each in function.outputs],
+                f=name,
+            )
+
+        specs = [tf.TensorSpec((), tf.int64), *(tf.TensorSpec(each.shape, each.dtype) for each in arguments)]
+        return tf.function(call, autograph=False).get_concrete_function(*specs)
+
+    def _seeder(self, variable: Any) -> Callable[[Any], Any]:
+        """Each call gets a generator's state of its own, in place of the shared one."""
+        use = self._uses[id(variable.handle)] = self._uses[id(variable.handle)] + 1
+        has_own_seed = internals.is_keras_seed(variable) and not internals.is_global_keras_seed(variable)
+        salt = derive(int(variable.numpy()[0]), use) if has_own_seed else next(self._salts)
+
+        def fresh(key: Any) -> Any:
+            if internals.is_keras_seed(variable):
+                # Keras keeps 31 bits of each word, and counts its draws in the second.
+                words = [key % 2**31 + salt % 2**31, key // 2**31 + salt // 2**31]
+            else:
+                words = [salt, 0, key][-variable.shape[0] :]
+            handle = tf.raw_ops.VarHandleOp(
+                dtype=variable.dtype, shape=variable.shape, shared_name=internals.ANONYMOUS
+            )
+            words = [tf.cast(word, variable.dtype) if tf.is_tensor(word) else word for word in words]
+            tf.raw_ops.AssignVariableOp(resource=handle, value=tf.convert_to_tensor(words, variable.dtype))
+            return handle
+
+        return fresh
+
+    def _copy(
+        self, original: Any, library: dict[str, Any], automatic: int | None = None, loops: bool = False
+    ) -> str:
+        """Each call site gets a copy of its own, with other salts. A loop's body also moves the key on."""
+        copy = FunctionDef()
+        copy.CopyFrom(original)
+        copy.signature.name = f"elastrain_keyed_{next(_numbers)}"
+        copy.signature.input_arg.add(name=_KEY, type=_INT64)
+        copy.attr.pop("_input_shapes", None)
+        given = Counter(_op_seed(node) for node in copy.node_def if node.op in state.RANDOM_OPS)
+        for node in list(copy.node_def):
+            if node.op in state.RANDOM_OPS:
+                seed = _op_seed(node)
+                is_automatic = seed is None or (
+                    given[seed] == 1 and seed < (given.total() if automatic is None else automatic)
+                )
+                salt = next(self._salts) if is_automatic else derive("seeded", seed)
+                self._make_stateless(node, _salted(copy, salt))
+            elif node.op in state.PYTHON_OPS:
+                self._key_python(node, _salted(copy, next(self._salts)))
+            elif any(_needs_key(library[callee.name], library) for callee in _callees(node)):
+                self._pass_key(node, library)
+        if loops:
+            copy.signature.output_arg.add(name=f"{_KEY}_next", type=_INT64)
+            copy.ret[f"{_KEY}_next"] = _salted(copy, next(self._salts))
+        internals.register(copy)
+        return str(copy.signature.name)
+
+    def _pass_key(self, node: Any, library: dict[str, Any]) -> None:
+        if node.op not in _CALLS | _LOOPS:
+            raise Uncuttable(f"a map draws random numbers or calls Python inside {node.op}")
+        body = node.attr["body"].func.name if node.op in _LOOPS else None
+        for callee in _callees(node):
+            callee.name = self._copy(library[callee.name], library, loops=callee.name == body)
+        _append_input(node, _KEY, "T" if body else "Tin")
+        if body:
+            node.attr.pop("_output_shapes", None)
+            if "output_shapes" in node.attr and node.attr["output_shapes"].list.shape:
+                node.attr["output_shapes"].list.shape.add().dim.add(size=2)
+
+    def _key_python(self, node: Any, key: str) -> None:
+        generators = self._generators
+        token, wrapper = internals.with_leading_argument(
+            node.attr["token"].s.decode(),
+            lambda words, function, *rest: generators.call(derive(*map(int, words)), function, *rest),
+        )
+        self._kept_alive.append(wrapper)
+        node.attr["token"].s = token.encode()
+        node.input.insert(0, key)
+        node.attr["Tin"].list.type.insert(0, _INT64)
+
+    def _make_stateless(self, node: Any, seed: str) -> None:
+        for name in ("seed", "seed2"):
+            node.attr.pop(name, None)
+        if node.op in _TWINS:
+            node.op, position = _TWINS[node.op]
+            node.input.insert(position, seed)
+            node.attr["Tseed"].type = _INT64
+            if "Tout" in node.attr:
+                node.attr["dtype"].type = node.attr["Tout"].type
+                del node.attr["Tout"]
+            return
+        stand_in = _stand_in_for(node)
+        self._kept_alive.append(stand_in)
+        node.op = "PartitionedCall"
+        node.ClearField("attr")
+        node.attr["f"].func.name = stand_in.name
+        node.attr["Tin"].list.type.extend(each.dtype.as_datatype_enum for each in stand_in.inputs[:-1])
+        node.attr["Tout"].list.type.append(stand_in.outputs[0].dtype.as_datatype_enum)
+        _append_input(node, seed, "Tin")
+
+
+def _stand_in_for(node: Any) -> Any:
+    """For an op whose stateless twin takes other inputs."""
+    types = {name: tf.as_dtype(value.type) for name, value in node.attr.items() if value.HasField("type")}
+
+    def shuffle(value: Any, seed: Any) -> Any:
+        return tf.random.experimental.stateless_shuffle(value, seed)
+
+    def sample(shape: Any, parameter: Any, seed: Any) -> Any:
+        whole = tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+        if node.op == "RandomGamma":
+            return tf.raw_ops.StatelessRandomGammaV2(shape=whole, seed=seed, alpha=parameter)
+        dtype = types.get("dtype", tf.int64)
+        return tf.raw_ops.StatelessRandomPoisson(shape=whole, seed=seed, lam=parameter, dtype=dtype)
+
+    seed = tf.TensorSpec([2], tf.int64)
+    if node.op == "RandomShuffle":
+        return tf.function(shuffle, autograph=False).get_concrete_function(
+            tf.TensorSpec(None, types["T"]), seed
+        )
+    parameter = tf.TensorSpec(None, types.get("T") or types.get("R", tf.float64))
+    return tf.function(sample, autograph=False).get_concrete_function(
+        tf.TensorSpec([None], types["S"]), parameter, seed
+    )
+
+
+def _op_seed(node: Any) -> int | None:
+    first, second = (node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
+    if (first, second) == (0, 0):
+        return None
+    return 0 if (first, second) == (0, 2**31 - 1) else int(second)  # how TensorFlow writes a seeded (0, 0)
+
+
+def _salted(function: Any, salt: int) -> str:
+    """The name of a new tensor: the key, with the salt added to its second word."""
+    name = f"{_KEY}_{len(function.node_def)}"
+    value = AttrValue(tensor=tf.make_tensor_proto([0, salt], tf.int64))
+    function.node_def.add(
+        name=f"{name}_salt", op="Const", attr={"dtype": AttrValue(type=_INT64), "value": value}
+    )
+    function.node_def.add(
+        name=name, op="AddV2", input=[_KEY, f"{name}_salt:output:0"], attr={"T": AttrValue(type=_INT64)}
+    )
+    return f"{name}:z:0"
+
+
+def _append_input(node: Any, tensor: str, types: str) -> None:
+    node.input.insert(len(node.attr[types].list.type) + (node.op.endswith(("If", "Case"))), tensor)
+    node.attr[types].list.type.append(_INT64)
+
+
+def _callees(node: Any) -> list[Any]:
+    values = [node.attr[name] for name in sorted(node.attr) if not name.startswith("_")]
+    return [
+        callee for each in values for callee in ([each.func] if each.HasField("func") else each.list.func)
+    ]
+
+
+def _needs_key(function: Any, library: dict[str, Any]) -> bool:
+    return any(
+        node.op in state.RANDOM_OPS | state.PYTHON_OPS
+        or any(_needs_key(library[callee.name], library) for callee in _callees(node))
+        for node in function.node_def
+    )
