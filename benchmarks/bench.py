@@ -15,7 +15,7 @@ from elastrain import Client, Job
 
 ELASTRAIN = str(Path(sys.executable).with_name("elastrain"))
 WORKLOAD = Path(__file__).parent / "workload"
-MODELS = ("cnn", "10MB", "100MB")
+MODELS = ("cnn", "deep_cnn", "10MB", "100MB", "embedding")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 A pause is the longest gap between two commits, from the request until the job trains at its new size, less
 the median step over that time. So it includes any stall while a newcomer warms up.
 
-    python benchmarks/resize.py [--model cnn|10MB|100MB] [--rounds 3]
+    python benchmarks/resize.py [--model cnn] [--rounds 3]
 """
 
 import argparse

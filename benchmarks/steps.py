@@ -1,35 +1,94 @@
 """A job's step time and start, beside plain `fit` and a MultiWorkerMirroredStrategy loop.
 
-Every process has one compute thread, and the batch is 256. Run it on two idle cores.
+The batch is 256, and each operation has one thread. TensorFlow still runs independent operations side by
+side, so one process can use both cores. `--one-core` stops that, in the baselines too. Use two idle cores.
 
-    python benchmarks/steps.py [--model cnn|10MB|100MB] [--steps 100]
+    python benchmarks/steps.py [--model cnn] [--steps 100] [--one-core] [--skip mirrored checkpoints]
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.bench import MODELS, WORKLOAD, Commits, await_size, cluster, wait_for
 from elastrain import Client, Job
 
-WARM_UP_STEPS = 5
-FREQUENT_SECONDS = 4
+WARM_UP_STEPS = 3
+TURNS = 5
 DEFAULT_INTERVAL_SECONDS = 30
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-def plain_fit(model: str, steps: int) -> tuple[float, float]:
-    """Its step, and the time to its first."""
+class Contender(NamedTuple):
+    """It trains without end, and is held still except in its turns."""
+
+    commits: Commits
+    processes: list[psutil.Process]
+    first_step_seconds: float
+
+    def take_turn(self, steps: int) -> list[float]:
+        before = len(self.commits.times())
+        for process in self.processes:
+            process.resume()
+        while len(self.commits.times()) <= before + steps:
+            if any(process.status() == psutil.STATUS_ZOMBIE for process in self.processes):
+                sys.exit("A training process has ended.")
+            time.sleep(0.1)
+        for process in self.processes:
+            process.suspend()
+        return self.commits.gaps()[before:]  # less the step that it was held in
+
+
+def plain_fit(model: str, cleanup: contextlib.ExitStack) -> Contender:
     commits, began = Commits(), time.time()
-    command = [sys.executable, "train.py", model, str(commits.path), str(steps + WARM_UP_STEPS)]
-    subprocess.run(command, cwd=WORKLOAD, env=os.environ | ONE_THREAD, check=True, capture_output=True)
-    return statistics.median(commits.gaps()[WARM_UP_STEPS:]), commits.times()[0] - began
+    command = [sys.executable, "train.py", model, str(commits.path)]
+    process = psutil.Popen(command, cwd=WORKLOAD, env=os.environ | ONE_THREAD, stderr=subprocess.DEVNULL)
+    cleanup.callback(process.kill)
+    Contender(commits, [process], 0).take_turn(WARM_UP_STEPS)
+    return Contender(commits, [process], commits.times()[0] - began)
+
+
+def elastic(client: Client, model: str, workers: int, cleanup: contextlib.ExitStack) -> Contender:
+    commits, began = Commits(), time.time()
+    job = submit(client, model, commits, workers, checkpoint_interval="1h")
+    cleanup.callback(job.cancel)
+    await_size(job, workers)
+    commits.await_more(job, WARM_UP_STEPS)
+    processes = [psutil.Process(worker.pid) for worker in job.status().workers]
+    for process in processes:
+        process.suspend()
+        cleanup.callback(process.resume)
+    return Contender(commits, processes, commits.times()[0] - began)
+
+
+def submit(client: Client, model: str, commits: Commits, workers: int, checkpoint_interval: str) -> Job:
+    return client.submit(
+        ["python", "train.py", model, str(commits.path)],
+        workdir=WORKLOAD,
+        workers=workers,
+        logical_workers=4,
+        checkpoint_interval=checkpoint_interval,
+        env={"ELASTRAIN_SILENCE_SECONDS": "3600"},
+    )
+
+
+def median_steps(contenders: list[Contender], steps: int) -> list[float]:
+    """In turns, since a machine's speed drifts by more than the differences that are measured."""
+    gaps: list[list[float]] = [[] for _ in contenders]
+    for _ in range(TURNS):
+        for contender, own in zip(contenders, gaps, strict=True):
+            own += contender.take_turn(-(-steps // TURNS))
+    return [statistics.median(own) for own in gaps]
 
 
 def mirrored(client: Client, model: str, steps: int) -> float:
@@ -40,38 +99,22 @@ def mirrored(client: Client, model: str, steps: int) -> float:
     return statistics.median(commits.gaps()[WARM_UP_STEPS:])
 
 
-def step_at(job: Job, commits: Commits, workers: int, steps: int) -> float:
-    job.resize(workers)
-    await_size(job, workers)
-    commits.await_more(job, WARM_UP_STEPS)
-    began = time.time()
-    commits.await_more(job, steps)
-    return commits.median_step(began)
-
-
-def elastic(client: Client, model: str, steps: int, logical_workers: int) -> tuple[float, float, float]:
-    """Its step on one worker and on two, and the time from submit to its first."""
-    commits, began = Commits(), time.time()
-    command = ["python", "train.py", model, str(commits.path)]
-    job = client.submit(command, workdir=WORKLOAD, logical_workers=logical_workers, checkpoint_interval="1h")
-    one, two = (step_at(job, commits, workers, steps) for workers in (1, 2))
-    job.cancel()
-    return one, two, commits.times()[0] - began
-
-
-def checkpoint_seconds(client: Client, model: str, steps: int) -> float:
-    """What one checkpoint adds: all time beyond the median step, with one due every few seconds."""
+def checkpoint_seconds(client: Client, model: str, interval_seconds: int) -> float:
+    """What one checkpoint adds: all time beyond the median step, over three intervals."""
     commits = Commits()
-    command = ["python", "train.py", model, str(commits.path)]
-    job = client.submit(
-        command, workdir=WORKLOAD, logical_workers=4, checkpoint_interval=f"{FREQUENT_SECONDS}s"
-    )
+    job = submit(client, model, commits, 1, f"{interval_seconds}s")
     commits.await_more(job, WARM_UP_STEPS)
     began = time.time()
-    wait_for(job, lambda: len(commits.times(began)) > steps and time.time() - began > 4 * FREQUENT_SECONDS)
+    wait_for(job, lambda: time.time() - began > 3 * interval_seconds)
     gaps = commits.gaps(began)
     job.cancel()
-    return (sum(gaps) - len(gaps) * statistics.median(gaps)) / (sum(gaps) / FREQUENT_SECONDS)
+    return (sum(gaps) - len(gaps) * statistics.median(gaps)) / (sum(gaps) / interval_seconds)
+
+
+def report(name: str, ours: float, baseline: float) -> None:
+    print(
+        f"  {name:<28} {ours * 1000:7.1f} ms / {baseline * 1000:6.1f} ms = {ours / baseline:.2f}", flush=True
+    )
 
 
 def main() -> None:
@@ -80,24 +123,31 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=MODELS, default="cnn")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--one-core", action="store_true")
+    parser.add_argument("--skip", nargs="+", choices=["mirrored", "checkpoints"], default=[])
     args = parser.parse_args()
+    if args.one_core:
+        os.environ["TF_NUM_INTEROP_THREADS"] = "1"  # workers inherit it from the cluster
 
-    with cluster(slots=2) as client:
-        plain, plain_start = plain_fit(args.model, args.steps)
-        one, two, start = elastic(client, args.model, args.steps, logical_workers=4)
-        checkpoint = checkpoint_seconds(client, args.model, args.steps)
-        strategy = mirrored(client, args.model, args.steps)
-
-    print(f"{args.model}, on CPU slots, with 4 logical workers; median steps of {args.steps}")
-    for name, ours, baseline in [
-        ("one worker / plain fit", one, plain),
-        ("two workers / mirrored loop", two, strategy),
-        ("one worker / two workers", one, two),
-        ("to first step / plain fit", start, plain_start),
-    ]:
-        print(f"  {name:<28} {ours * 1000:7.0f} ms / {baseline * 1000:5.0f} ms = {ours / baseline:.2f}")
-    share = checkpoint / DEFAULT_INTERVAL_SECONDS
-    print(f"  a checkpoint adds {checkpoint * 1000:.0f} ms: {share:.1%} at the default interval")
+    cores = "one core a process" if args.one_core else "TensorFlow's own inter-op threads"
+    print(f"{args.model}, on CPU slots, with 4 logical workers and {cores}; median steps of {args.steps}")
+    with cluster(slots=3) as client:
+        with contextlib.ExitStack() as cleanup:
+            contenders = [plain_fit(args.model, cleanup)]
+            contenders += [elastic(client, args.model, workers, cleanup) for workers in (1, 2)]
+            plain, one, two = median_steps(contenders, args.steps)
+        report("one worker / plain fit", one, plain)
+        report("one worker / two workers", one, two)
+        report(
+            "to first step / plain fit", contenders[1].first_step_seconds, contenders[0].first_step_seconds
+        )
+        if "mirrored" not in args.skip:
+            report("two workers / mirrored loop", two, mirrored(client, args.model, args.steps))
+        if "checkpoints" not in args.skip:
+            # Often, but so that most steps are still without one.
+            seconds = checkpoint_seconds(client, args.model, max(3, round(8 * one)))
+            share = seconds / DEFAULT_INTERVAL_SECONDS
+            print(f"  a checkpoint adds {seconds * 1000:.0f} ms: {share:.1%} at the default interval")
 
 
 if __name__ == "__main__":
