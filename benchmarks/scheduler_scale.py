@@ -13,6 +13,7 @@ from elastrain_gpu_expander.snapshot import Device, Job, Node, Snapshot, User, W
 from elastrain_gpu_expander.speeds import Shape, Speeds
 
 NOW = 1e6
+CARD_BYTES = 32 * 1024**3
 TYPES = ("V100", "A100", "H100")
 
 
@@ -20,7 +21,7 @@ def empty_cluster(jobs: int, gpus: int) -> Snapshot:
     """Nodes of 8 GPUs of three types, a user for every 50 jobs, and no job started."""
     rng = random.Random(0)
     nodes = tuple(
-        Node(f"n{n}", 64, tuple(Device(f"n{n}/{d}", TYPES[n % 3]) for d in range(8)))
+        Node(f"n{n}", 64, tuple(Device(f"n{n}/{d}", TYPES[n % 3], CARD_BYTES) for d in range(8)))
         for n in range(gpus // 8)
     )
     users = {
@@ -44,6 +45,16 @@ def empty_cluster(jobs: int, gpus: int) -> Snapshot:
     return Snapshot(users, nodes, queued)
 
 
+def with_shares(cluster: Snapshot) -> Snapshot:
+    """Every other job needs a part of a card, and no two need the same."""
+    rng = random.Random(2)
+    jobs = (
+        replace(job, needed_bytes=round(rng.uniform(0.05, 0.7) * CARD_BYTES)) if n % 2 else job
+        for n, job in enumerate(cluster.jobs)
+    )
+    return replace(cluster, jobs=tuple(jobs))
+
+
 def busy_cluster(empty: Snapshot) -> Snapshot:
     """Hours after the first decision: the jobs that run have speeds, and a twentieth of them has ended."""
     rng, ids, changes, jobs = random.Random(1), count(1), decide(empty, NOW), []
@@ -51,7 +62,10 @@ def busy_cluster(empty: Snapshot) -> Snapshot:
         if not (start := changes[job.id].start):
             jobs.append(job)
         elif rng.random() > 0.05:
-            workers = tuple(Worker(next(ids), each.node, (each.devices[0].id,)) for each in start)
+            workers = tuple(
+                Worker(next(ids), each.node, (each.devices[0].id,), False, each.grant_bytes, each.shared)
+                for each in start
+            )
             shape = Shape(start[0].devices[0].type, len(workers), len({each.node for each in start}))
             known = {"speeds": Speeds({shape: rng.uniform(0.1, 1)}), "steps_left": 10 ** rng.uniform(2, 6)}
             jobs.append(replace(job, workers=workers, device_type=shape.device_type, **known))
@@ -72,7 +86,11 @@ def seconds_to_decide(cluster: Snapshot) -> float:
 def main() -> None:
     print("| cluster | 1,000 jobs, 800 GPUs | 10,000 jobs, 8,000 GPUs | ratio |\n| --- | --- | --- | --- |")
     empty = [empty_cluster(1000, 800), empty_cluster(10_000, 8000)]
-    for name, clusters in [("empty, all jobs waiting", empty), ("busy", list(map(busy_cluster, empty)))]:
+    for name, clusters in [
+        ("empty, all jobs waiting", empty),
+        ("busy", map(busy_cluster, empty)),
+        ("busy, half of the jobs with shares", map(busy_cluster, map(with_shares, empty))),
+    ]:
         small, large = map(seconds_to_decide, clusters)
         print(f"| {name} | {small:.3f} s | {large:.2f} s | {large / small:.1f} |")
 

@@ -55,3 +55,11 @@ def test_data_workers_get_the_cpus_that_a_trainer_does_not_book():
     hungry.job.workers.add(id=7, node="n", device_ids=["n/0"], state=Worker.STATE_RUNNING)
     hungry.job.data_workers.add(id=8, node="n", state=Worker.STATE_RUNNING)
     assert planned(snapshot_of(1, hungry), ComputeGrantsResponse())["1"].start_data_workers == ["n"]
+
+
+def test_a_worker_that_is_being_replaced_is_read_with_its_successors_grant():
+    auto = demand("1", auto_gpu_memory=True)
+    auto.regrants.add(worker_id=7, grant_bytes=3, cap_bytes=3)
+    auto.job.workers.add(id=7, node="n", device_ids=["n/0"], state=Worker.STATE_STOPPING, grant_bytes=16)
+    (read,) = messages.read_snapshot(snapshot_of(1, auto), ComputeGrantsResponse()).jobs
+    assert [(worker.grant_bytes, worker.next_grant_bytes) for worker in read.workers] == [(16, 3)]

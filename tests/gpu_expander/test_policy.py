@@ -1,7 +1,10 @@
 from dataclasses import replace
 
+from elastrain_gpu_expander.draft import Draft
+from elastrain_gpu_expander.holdings import Holdings
 from elastrain_gpu_expander.policy import decide
 from elastrain_gpu_expander.snapshot import User
+from elastrain_gpu_expander.survey import Survey
 from tests.gpu_expander.builders import ALL_FOUR, NOON, cluster, job, measured, node, nodes_of, settled, sizes
 
 
@@ -203,3 +206,21 @@ def test_places_in_the_queue_alternate_between_users_and_leave_out_what_never_fi
     holder = job("a", "vision", holds=["n/0"], resumable=False)
     changes = decide(cluster(node(gpus=1), holder, *waiting, job("e", "speech", 2)), NOON)
     assert [changes[name].queue_place for name in "abcde"] == [0, 2, 3, 1, 0]
+
+
+def test_a_job_is_not_restarted_for_another_only_to_get_the_same_place_back():
+    holder = job("a", "speech", holds=["n/0"], live=False, cpus=2, priority=3)
+    wide = job("b", "vision", 2, 4, gpus=0, live=False)
+    users = {"vision": User(3, recent_devices=2), "speech": User(quota=1)}
+    snapshot = settled(cluster(node(gpus=3, cpus=6), holder, wide, **users))
+    late = job("c", "speech", 2, 4, gpus=0, speeds=measured({1: 1.0}))
+    assert sum(sizes(replace(snapshot, jobs=(*snapshot.jobs, late))).values()) == 5
+
+
+def test_a_worker_is_not_stopped_to_start_another_in_its_place():
+    spread = job("a", "vision", 1, 2, holds=["n/0", "n/1"])
+    draft = Draft(Survey(cluster(node(), spread), NOON, Holdings([spread], 4)))
+    draft.assign(spread, spread.workers[:1])
+    draft.add(spread, {"n": 1}, ("T4",))
+    draft.keep_instead_of_replacing(spread)
+    assert draft.planned["a"] == list(spread.workers)

@@ -31,9 +31,12 @@ class Draft:
         """Workers that are yet to start have the id 0."""
         self.devices_of: defaultdict[str, float] = defaultdict(float)
         for job in survey.cluster.jobs:
-            self.devices_of[job.user] += self._portion(job.staying)
+            for worker in job.staying:
+                self.devices_of[job.user] += survey.portion(worker)
 
     def assign(self, job: Job, workers: Sequence[Worker]) -> None:
+        if workers == self.planned[job.id]:
+            return
         self.room.free(job, self.planned[job.id])
         self.room.book(job, workers)
         self.devices_of[job.user] += self._portion(workers) - self._portion(self.planned[job.id])
@@ -121,9 +124,9 @@ class Draft:
                 is_apart = all(set(worker.device_ids).isdisjoint(each.device_ids) for each in rest)
                 if is_apart and self.is_in_quota(job, [*kept, worker, *rest]):
                     kept, new = [*kept, worker], rest
-        has_chief = job.live and job.staying[0] in kept
+        runs_on = job.live and job.staying[0] in kept and len(kept) >= job.floor
         is_whole = len(kept) == len(job.staying) and not new
-        self.assign(job, kept + new if has_chief or is_whole else planned)
+        self.assign(job, kept + new if runs_on or is_whole else planned)
 
     def improve(
         self, job: Job, most: int, pools: Sequence[tuple[str, ...]], closed: Collection[str] = ()

@@ -181,6 +181,8 @@ class _Dealer:
     def _room(self, job: Job, pool: tuple[str, ...]) -> int:
         """At most so many more workers."""
         survey, count = self._survey, self._cpus // job.cpus
+        if job.gpus and not (count := min(count, self._stock.devices_left(job, pool) // job.gpus)):
+            return 0
         if job.memory_bytes and self._memory_bytes < count * job.memory_bytes:
             count = int(self._memory_bytes) // job.memory_bytes
         if not job.gpus:
@@ -188,12 +190,12 @@ class _Dealer:
         by_quota = survey.workers_within(job, self._quota_left[job.user], pool)
         if not survey.is_plain(job):  # those that it has may count for less than new ones
             by_quota += max(len(job.staying) - self.dues[job.id].workers, 0)
-        return min(count, by_quota, self._stock.devices_left(job, pool) // job.gpus)
+        return min(count, by_quota)
 
     def _step(self, job: Job, had: int, size: int, pool: tuple[str, ...]) -> float:
         """What going from one size to another adds to the job's account."""
-        if not job.gpus:
-            return size - had
+        if not job.gpus or self._survey.is_plain(job):
+            return (size - had) * max(job.gpus, 1)
         return self._survey.devices_at(job, size, pool) - self._survey.devices_at(job, had, pool)
 
     def _charge_for_holding(self, job: Job, workers: int) -> dict[str, int]:

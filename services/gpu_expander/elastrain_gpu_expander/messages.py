@@ -79,16 +79,6 @@ def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
     )
 
 
-def _next_grants(demand: pb.JobDemand, grants: ComputeGrantsResponse) -> dict[int, int]:
-    """A stopping worker whose grant could be tightened is taken to have a successor coming."""
-    job, need = demand.job, grants.needed_bytes.get(demand.job.id, 0)
-    if not (job.spec.auto_gpu_memory and need and demand.resumable and demand.max_workers):
-        return {}
-    stopping = [w for w in job.workers if w.state == WorkerMessage.STATE_STOPPING and w.device_ids]
-    tight = [(w, need + max(grants.overhead_bytes.get(each, 0) for each in w.device_ids)) for w in stopping]
-    return {w.id: grant for w, grant in tight if grant < w.grant_bytes and job_spec.is_live(job.spec)}
-
-
 def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots: bool) -> Job:
     job, spec = demand.job, demand.job.spec
     live, held, limit = job_spec.is_live(spec), seconds(demand.held), seconds(spec.time_limit)
@@ -99,7 +89,7 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
     }
     pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
     has_controller = bool(grants.needed_bytes)
-    next_grants = _next_grants(demand, grants)
+    next_grants = {each.worker_id: each.grant_bytes for each in demand.regrants if demand.max_workers}
     return Job(
         id=job.id,
         user=job.user,
@@ -111,7 +101,7 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         priority=spec.priority,
         urgent=spec.priority == JobSpec.PRIORITY_URGENT,
         gpus=spec.gpus,
-        cpus=spec.cpus or spec.threads or 1,
+        cpus=job_spec.cpus_of_worker(spec),
         memory_bytes=spec.memory_bytes,
         gpu_types=tuple(spec.gpu_types),
         needed_bytes=grants.needed_bytes.get(job.id, spec.gpu_memory_bytes),

@@ -5,6 +5,7 @@ CPUs or host memory. The second is judged by what the jobs in the snapshot ask f
 once, as arrays, since with shares hardly two of them are alike.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,12 +17,12 @@ from elastrain_gpu_expander.snapshot import Device, Job
 
 Floats = NDArray[np.float64]
 
-# Costs are in devices. Each of these outweighs all that follows it.
+# Costs are in devices. The first four are ranks: each outweighs all that follows it.
+_WORKER_ELSEWHERE = 10_000.0
 _NOT_READY = 1000.0
 _NO_SHARE = 100.0
 _BREAKS_A_CARD = 10.0
-_GAP = 1.0
-_SPARE_DEVICE = 0.02
+_SPARE_DEVICE = 0.02  # breaks ties towards full nodes, which leaves whole ones to large jobs
 
 
 class Spare(NamedTuple):
@@ -49,6 +50,7 @@ class Packer:
         self._node = np.repeat(np.arange(len(counts)), counts)
         self._types = np.array([device.type for device in every], dtype=str)
         self._of_types: dict[frozenset[str], NDArray[np.bool_]] = {}
+        self._room: dict[str, Floats] = {}
         self._size = np.array([device.size_bytes for device in every], dtype=float)
         self._overhead = np.array([device.overhead_bytes for device in every], dtype=float)
         self._is_idle_now = np.array([device.id not in holdings.tenants for device in every], dtype=bool)
@@ -63,38 +65,58 @@ class Packer:
         self._lacks_memory = _shortfall(np.array([job.memory_bytes for job in jobs]), taken)
 
     def ranked(self, job: Job, workers: int, types: Collection[str]) -> Iterator[str]:
-        """The nodes that may have room for so many workers, the best first."""
+        """Nodes that may have room: those for the most of the workers first, and of these the cheapest."""
         self._refresh()
-        cpus, memory = self._cpus - workers * job.cpus, self._memory - workers * job.memory_bytes
-        fits = (cpus >= 0) & (memory >= 0)
+        hosts = self._cpus // job.cpus
+        if job.memory_bytes:
+            hosts = np.minimum(hosts, np.floor(self._memory / job.memory_bytes))
         if job.gpus:
-            nodes, taken, cost = self._on_devices(job, workers * job.gpus, types, fits)
+            nodes, portion, cost = self._on_devices(job, types)
+            hosts = np.minimum(hosts, np.bincount(nodes, minlength=len(hosts)) // job.gpus)
         else:
-            nodes = np.flatnonzero(fits)
-            taken = cost = np.zeros(len(nodes))
-        free = np.maximum(self._free[nodes] - taken, 0)
-        cost = cost + self._strand(free, cpus[nodes], memory[nodes]) - self._stranded[nodes]
-        cost += _SPARE_DEVICE * free * bool(job.gpus)
-        while len(nodes) and cost[best := cost.argmin()] < np.inf:
+            nodes, portion, cost = np.arange(len(hosts)), np.zeros(len(hosts)), np.zeros(len(hosts))
+        hosts = np.clip(hosts, 0, workers)
+        if hosts.sum() < workers:
+            return
+        count = hosts[nodes]
+        free = np.maximum(self._free[nodes] - count * job.gpus * portion, 0)
+        cpus, memory = self._cpus[nodes] - count * job.cpus, self._memory[nodes] - count * job.memory_bytes
+        cost += self._strand(free, cpus, memory) - self._stranded[nodes]
+        cost += _SPARE_DEVICE * free * bool(job.gpus) + _WORKER_ELSEWHERE * (workers - count)
+        cost[count == 0] = np.inf
+        while cost[best := cost.argmin()] < np.inf:
             yield self._names[nodes[best]]
             cost[nodes == nodes[best]] = np.inf
 
-    def _on_devices(
-        self, job: Job, count: int, types: Collection[str], fits: NDArray[np.bool_]
-    ) -> tuple[NDArray[np.intp], Floats, Floats]:
-        """For each device that could be used: its node, the devices that the job would take, and a cost."""
+    def may_hold(self, job: Job, workers: int, types: Collection[str]) -> bool:
+        """A quick test of devices alone. On a full cluster, most searches end here."""
+        self._refresh()
+        room = (self._room_on(name) for name in types)
+        return sum(len(each) - bisect_left(each, job.needed_bytes) for each in room) >= workers * job.gpus
+
+    def _room_on(self, device_type: str) -> Floats:
+        """The largest need that each device of the type can take, rising."""
+        if device_type not in self._room:
+            room = np.where(self._is_empty, np.inf, self._hole - self._overhead)
+            is_open = self._of_type(device_type) & (room > 0) & (self._cpus > 0)[self._node]
+            self._room[device_type] = np.sort(room[is_open])
+        return self._room[device_type]
+
+    def _of_type(self, *types: str) -> NDArray[np.bool_]:
         if (key := frozenset(types)) not in self._of_types:
-            self._of_types[key] = np.isin(self._types, list(key))
+            self._of_types[key] = np.isin(self._types, types)
+        return self._of_types[key]
+
+    def _on_devices(self, job: Job, types: Collection[str]) -> tuple[NDArray[np.intp], Floats, Floats]:
+        """For each device that has room: its node, the part of it that a worker would take, and a cost."""
         share = job.needed_bytes + self._overhead
         can_share = (share <= self._hole) & job.shares
-        usable = np.flatnonzero((can_share | self._is_empty) & self._of_types[key] & fits[self._node])
-        if count > 1:
-            usable = usable[np.bincount(self._node[usable])[self._node[usable]] >= count]
+        usable = np.flatnonzero((can_share | self._is_empty) & self._of_type(*types))
         share, can_share, size = share[usable], can_share[usable], self._size[usable]
         is_ready = self._is_idle_now[usable] | (can_share & (share <= self._hole_now[usable]))
-        gap = _GAP * (self._hole[usable] - share) / size + _BREAKS_A_CARD * self._is_empty[usable]
+        gap = (self._hole[usable] - share) / size + _BREAKS_A_CARD * self._is_empty[usable]
         cost = _NOT_READY * ~is_ready + np.where(can_share, gap, _NO_SHARE)
-        return self._node[usable], count * np.where(can_share, share / size, 1), cost
+        return self._node[usable], np.where(can_share, share / size, 1), cost
 
     def _refresh(self) -> None:
         if not self.stale:
@@ -111,6 +133,7 @@ class Packer:
             self._free[changed], self._cpus[changed], self._memory[changed]
         )
         self.stale.clear()
+        self._room.clear()
 
     def _strand(self, free: Floats, cpus: Floats, memory: Floats) -> Floats:
         """How many of the free devices are likely to stay idle for lack of CPUs or host memory."""

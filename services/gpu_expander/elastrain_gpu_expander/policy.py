@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from elastrain_gpu_expander import data_workers, reasons, tightening
+from elastrain_gpu_expander import data_workers, hindsight, reasons, tightening
 from elastrain_gpu_expander.draft import Draft
 from elastrain_gpu_expander.dues import Due, due_sizes
 from elastrain_gpu_expander.holdings import Holdings
@@ -15,6 +15,7 @@ from elastrain_gpu_expander.starts import changes_now
 from elastrain_gpu_expander.survey import Survey
 
 _MOST_CLEARINGS = 8  # each looks at every job; the rest follow in the next decision
+_MOST_SECOND_THOUGHTS = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class _Plan:
 
 def decide(cluster: Snapshot, now: float) -> dict[str, Change]:
     """A change, with a reason, for each job that can take one. `now` is on the clock of the jobs' times."""
-    changes = {}
+    changes: dict[str, Change] = {}
     for part in _apart(cluster):
         changes |= _decide_part(part, now)
     return changes
@@ -55,7 +56,7 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
     # A plan with every grant tight shows which ones are in the way. The others stay as they are.
     grants = tightening.possible(cluster)
     while True:
-        plan = _plan(Survey(tightening.once_tightened(cluster, under_way | grants), now, holdings))
+        plan = _lasting_plan(tightening.once_tightened(cluster, under_way | grants), now, holdings)
         takers = tightening.needed(plan.draft, grants)
         if len(takers) == len(grants):
             break
@@ -69,9 +70,17 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
                 Regrant(w.id, w.grant_bytes, job.needed_bytes) for w in job.staying if w.id in grants
             ]
     reasons.explain(changes, plan.draft, plan.shares, plan.reservation, plan.queue, takers)
-    for change in changes.values() if under_way else ():
-        change.stop = [worker_id for worker_id in change.stop if worker_id not in under_way]
     return changes
+
+
+def _lasting_plan(cluster: Snapshot, now: float, holdings: Holdings) -> _Plan:
+    plan = _plan(Survey(cluster, now, holdings))
+    for _ in range(_MOST_SECOND_THOUGHTS):
+        if not (job_ids := hindsight.stopped_in_vain(plan.draft, lambda survey: _plan(survey).draft)):
+            break
+        cluster = hindsight.leaving_alone(cluster, job_ids)
+        plan = _plan(Survey(cluster, now, holdings))
+    return plan
 
 
 def _plan(survey: Survey) -> _Plan:
@@ -173,7 +182,7 @@ class _Placer:
         # Whether a share is within a quota depends on the device.
         has_quota = job.shares and self._survey.cluster.users[job.user].quota is not None
         key = job.needs, bool(closed), has_quota and job.user, *pools
-        if min(most, draft.most_by_quota(job)) < job.min_workers or (not before and key in self._no_room_for):
+        if (not before and key in self._no_room_for) or min(most, draft.most_by_quota(job)) < job.min_workers:
             return
         had = list(before)
         draft.improve(job, most, pools, closed)

@@ -59,6 +59,10 @@ class _Teller:
         self._told: dict[tuple[object, ...], str] = {}
 
     def never_fits(self, job: Job) -> str:
+        if job.pinned_node and job.pinned_node not in self._survey.open_names:
+            if any(node.name == job.pinned_node for node in self._survey.cluster.nodes):
+                return f"It runs only on {job.pinned_node}, which is being drained."
+            return f"Waits for its leased VM: {job.pinned_node}."
         quota = self._survey.quota(job.user)
         if not self._survey.fits_quota(job):
             return f"Needs {_need(job)}, but {job.user}'s quota is {quota}."
@@ -238,10 +242,6 @@ class _Teller:
 
 
 def _too_large(job: Job, survey: Survey) -> str:
-    if job.pinned_node and job.pinned_node not in survey.open_names:
-        if any(node.name == job.pinned_node for node in survey.cluster.nodes):
-            return f"It runs only on {job.pinned_node}, which is being drained."
-        return f"Waits for its leased VM: {job.pinned_node}."
     if not survey.open_nodes:
         return "Every online node is drained." if survey.cluster.nodes else "No node is online."
     suitable = survey.whole.suitable_devices(job)

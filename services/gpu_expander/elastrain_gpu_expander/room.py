@@ -41,7 +41,8 @@ class Room:
         self._unshelved = dict.fromkeys(self.nodes)
         self._packer: Packer | None = None
         for job in jobs:
-            self.book(job, job.staying)
+            if job.staying:
+                self.book(job, job.staying)
 
     def free(self, job: Job, workers: Iterable[Worker]) -> None:
         for worker in workers:
@@ -122,7 +123,7 @@ class Room:
             )
             if layout or not job.shares:
                 return layout
-        return self._find_packed(job, workers, types, self._near(job, workers, types, near, False), closed)
+        return self._find_packed(job, workers, types, near, closed)
 
     def take(self, job: Job, layout: Layout, types: Collection[str]) -> list[Worker]:
         """Book a layout for workers that have no id yet."""
@@ -181,30 +182,29 @@ class Room:
                 return None
 
     def _find_packed(
-        self, job: Job, workers: int, types: Collection[str], layout: Layout, closed: Collection[str]
+        self, job: Job, workers: int, types: Collection[str], near: Sequence[str], closed: Collection[str]
     ) -> Layout | None:
-        """Each node takes as many of the workers as any could."""
-        missing = at_once = workers - sum(layout.values())
-        while at_once := min(at_once, missing):
-            ranked = (n for n in self._ranked(job, at_once, types) if n not in layout and n not in closed)
-            if node := next((n for n in ranked if self.capacity(job, n, types) >= at_once), None):
-                layout[node] = at_once
-                missing -= at_once
-            else:
-                at_once -= 1
-        return None if missing else layout
+        packer = self._packer = self._packer or self._new_packer()
+        if not packer.may_hold(job, workers, types):
+            return None
+        layout = self._near(job, workers, types, near, idle=False)
+        while missing := workers - sum(layout.values()):
+            ranked = (n for n in packer.ranked(job, missing, types) if n not in layout and n not in closed)
+            node = next((n for n in ranked if self.capacity(job, n, types)), None)
+            if node is None:
+                return None
+            layout[node] = min(self.capacity(job, node, types), missing)
+        return layout
 
-    def _ranked(self, job: Job, workers: int, types: Collection[str]) -> Iterator[str]:
+    def _new_packer(self) -> "Packer":
         # NumPy is loaded only once a cluster has something to pack.
         from elastrain_gpu_expander.packing import Packer, Spare
 
-        if self._packer is None:
-            self._packer = Packer(
-                {name: node.sound_devices for name, node in self.nodes.items()},
-                self._holdings,
-                lambda n: Spare(self.cpus[n], self.memory_bytes[n], self._spare[n], self.holes(n)),
-            )
-        return self._packer.ranked(job, workers, types)
+        return Packer(
+            {name: node.sound_devices for name, node in self.nodes.items()},
+            self._holdings,
+            lambda n: Spare(self.cpus[n], self.memory_bytes[n], self._spare[n], self.holes(n)),
+        )
 
     def _usable(self, job: Job, node: str, types: Collection[str]) -> dict[str, int]:
         """The devices that can take a worker, each with its share, which is 0 for the whole of it."""
@@ -225,11 +225,13 @@ class Room:
 
     def _rank(self, job: Job, node: str, device_id: str, share: int) -> tuple[object, ...]:
         """Of a node's devices, the lowest is taken first."""
-        waits = not self._holdings.admits(job, self._devices[device_id], share)
-        tenants = self._holdings.tenants.get(device_id, {}).values()
         if not share:
-            evicted = sum(worker.shared and not worker.stopping for worker in tenants)
-            return waits, True, evicted, len(device_id), device_id
+            tenants = self._holdings.tenants.get(device_id)
+            evicted = (
+                sum(worker.shared and not worker.stopping for worker in tenants.values()) if tenants else 0
+            )
+            return bool(tenants), True, evicted, len(device_id), device_id
+        waits = not self._holdings.admits(job, self._devices[device_id], share)
         is_second_best = (device_id in self._spare[node]) == self._pack
         return waits, False, is_second_best, self._hole(node, device_id), len(device_id), device_id
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _WAKING_EVENTS = set(Event.Type.values()) - {
     Event.TYPE_JOB_RESIZED,
     Event.TYPE_LEASE_QUOTED,
-    Event.TYPE_DEVICES_SAMPLED,  # too many; the timer notices an offer that has grown
+    Event.TYPE_LEASE_CHANGED,
     Event.TYPE_JOB_IDLE,
 }
 _TRIES = 5

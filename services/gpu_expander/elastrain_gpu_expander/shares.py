@@ -24,9 +24,10 @@ class Shares:
 
 
 def fair_shares(survey: Survey) -> Shares:
+    footprints = {job.id: _footprint(survey, job) if job.shares else job.gpus for job in survey.jobs}
     wanted: defaultdict[str, float] = defaultdict(float)
     for job in survey.jobs:
-        wanted[job.user] += job.max_workers * _footprint(survey, job)
+        wanted[job.user] += job.max_workers * footprints[job.id]
     users, capacity = survey.cluster.users, survey.devices.total() - len(survey.crowded_out)
     capacity = capacity or len(survey.crowded_out)
     per_weight = max(capacity, 1) / (sum(users[name].weight for name in wanted) or 1)
@@ -52,7 +53,7 @@ def fair_shares(survey: Survey) -> Shares:
                     overdue.append(job)
             elif job.waiting_since + PATIENCE_SECONDS <= job.held_since > survey.now - TURN_SECONDS:
                 on_turn.append(job)
-        ahead[job.user] += job.min_workers * _footprint(survey, job)
+        ahead[job.user] += job.min_workers * footprints[job.id]
     reserved = min(overdue, key=lambda job: job.waiting_since, default=None)
     if (
         reserved
@@ -62,13 +63,11 @@ def fair_shares(survey: Survey) -> Shares:
 
 
 def _footprint(survey: Survey, job: Job) -> float:
-    """The devices that a worker keeps from others like it.
+    """The devices that a worker with a share keeps from others like it.
 
     By its fraction alone, a user would be entitled to more jobs than the cards can hold, and those would
     suspend each other in turns.
     """
-    if not job.shares:
-        return job.gpus
     side_by_side = [
         (survey.roomiest[name].offered_bytes or 0) // share
         for name in survey.devices

@@ -1,9 +1,9 @@
 """What a decision is made from, and what it yields."""
 
-import re
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 
+from elastrain import job_spec
 from elastrain_gpu_expander.speeds import Speeds
 
 
@@ -125,14 +125,15 @@ class Job:
     wanted_data_workers: int = 0
     wait_fraction: float = 0.0
     """The share of recent time that its trainers waited for input."""
+    shares: bool = field(init=False)
+    """Whether its new workers get shares of devices. It is asked too often to be a property."""
 
-    @property
-    def shares(self) -> bool:
-        return self.needed_bytes > 0 and self.gpus > 0 and self.may_share
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shares", self.needed_bytes > 0 and self.gpus > 0 and self.may_share)
 
     @property
     def is_being_tightened(self) -> bool:
-        return any(worker.next_grant_bytes for worker in self.workers)
+        return bool(self.workers) and any(worker.next_grant_bytes for worker in self.workers)
 
     @property
     def most_data_workers(self) -> int:
@@ -163,22 +164,13 @@ class Job:
     def takes(self, device_type: str) -> bool:
         if self.device_type and device_type != self.device_type:
             return False
-        return not self.gpu_types or _is_named(device_type, self.gpu_types)
+        return not self.gpu_types or job_spec.names_type(self.gpu_types, device_type)
 
     def fits(self, device: Device) -> bool:
         """Whether the device would have the memory, were it empty."""
         if device.offered_bytes is None:
             return self.auto or not self.needed_bytes
         return self.needed_bytes <= device.offered_bytes if self.needed_bytes else not device.is_crowded_out
-
-
-@lru_cache(maxsize=4096)
-def _is_named(device_type: str, names: tuple[str, ...]) -> bool:
-    # "A10" names an "NVIDIA A10", but not an "NVIDIA A100-SXM4-80GB".
-    return any(
-        re.search(rf"(?<![a-z0-9]){re.escape(name.lower())}(?![a-z0-9])", device_type.lower())
-        for name in names
-    )
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,17 @@ def changes_now(draft: Draft) -> dict[str, Change]:
     survey, holdings = draft.survey, draft.survey.holdings
     occupied: defaultdict[str, float] = defaultdict(float)
     for job in holdings.jobs.values():
-        occupied[job.user] += sum(map(survey.portion, job.workers))
+        for worker in job.workers:
+            occupied[job.user] += survey.portion(worker)
     changes = {}
     for job in survey.jobs:
         planned = draft.planned[job.id]
+        if not (planned or job.workers) or job.is_being_tightened:
+            changes[job.id] = Change()
+            continue
         kept = {worker.id for worker in planned}
         change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
-        if 0 not in kept or change.stop or (job.workers and not job.staying) or job.is_being_tightened:
+        if 0 not in kept or change.stop or (job.workers and not job.staying):
             continue
         ready = []
         for worker in planned[len(job.staying) :]:

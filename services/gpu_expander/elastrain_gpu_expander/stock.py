@@ -43,7 +43,9 @@ class Stock:
 
     def devices_left(self, job: Job, pool: Sequence[str]) -> int:
         """Exact for a job that only deals in whole devices, and otherwise an upper bound."""
-        left = sum(self._whole.get(name, 0) for name in pool)
+        left = (
+            self._whole.get(pool[0], 0) if len(pool) == 1 else sum(self._whole.get(name, 0) for name in pool)
+        )
         if self._survey.is_plain(job):
             return left
         left += len(job.staying) * job.gpus

@@ -27,10 +27,14 @@ class Survey:
         self._open_devices = [device for node in self.open_nodes for device in node.sound_devices]
         self.devices = Counter(device.type for device in self._open_devices)
         self.crowded_out = [device for device in self._open_devices if device.is_crowded_out]
-        self._crowded_ids = {device.id for device in self.crowded_out}
         self.lost_ids = {each for each, device in self.device.items() if device.lost}
         self._widest = max((len(node.sound_devices) for node in self.open_nodes), default=1)
-        self._is_plain: dict[str, bool] = {}
+        crowded = {device.id for device in self.crowded_out}
+        self._not_plain = {
+            job.id
+            for job in cluster.jobs
+            if job.shares or any(w.shared or not crowded.isdisjoint(w.device_ids) for w in job.staying)
+        }
         self._outlooks: dict[str, Outlook] = {}
         self._pools: dict[tuple[object, ...], list[tuple[str, ...]]] = {}
         self.jobs = [
@@ -82,11 +86,7 @@ class Survey:
 
     def is_plain(self, job: Job) -> bool:
         """Whether all that it has and asks for are whole devices, each as good as any of its type."""
-        if job.id not in self._is_plain:
-            self._is_plain[job.id] = not job.shares and not any(
-                worker.shared or not self._crowded_ids.isdisjoint(worker.device_ids) for worker in job.staying
-            )
-        return self._is_plain[job.id]
+        return job.id not in self._not_plain
 
     def share_bytes(self, job: Job, device_type: str) -> int:
         """What a new worker would be granted on the type. 0: the whole device."""
@@ -99,8 +99,8 @@ class Survey:
         """The devices that it counts as, in fair shares and quotas."""
         if not worker.shared:
             return len(worker.device_ids)
-        devices = map(self.device.get, worker.device_ids)
-        return sum(worker.grant_bytes / device.size_bytes if device else 1 for device in devices)
+        sizes = (self.device[each].size_bytes for each in worker.device_ids if each in self.device)
+        return len(worker.device_ids) * worker.grant_bytes / min(sizes, default=worker.grant_bytes)
 
     def new_portion(self, job: Job, pool: Collection[str] = ()) -> float:
         """That of a worker that has no place yet: the least on the pool's types, or on any."""
