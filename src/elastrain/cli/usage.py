@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from elastrain.cli.jobs import connect
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.cli.targets import connect
 from elastrain.errors import InvalidInputError
 from elastrain.usage import Period, UsageRow, boundaries, fetch_usage, parse_moment
 

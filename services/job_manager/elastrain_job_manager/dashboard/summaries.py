@@ -12,7 +12,7 @@ from elastrain_job_manager.store.history import MAX_CURVES, Point, Stay
 
 _COLUMNS = 240
 """The timeline tells this many short holds apart on one device,"""
-_CELLS = 2400
+_CELLS = 1200
 """and this many on all of them."""
 
 

@@ -1,5 +1,7 @@
 """Metrics over time, and the queries that read many jobs or workers at once."""
 
+import functools
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -102,10 +104,10 @@ def stays(
     tx: Transaction, start: float, end: float, *, user: str = "", newest: int | None = None
 ) -> Iterator[Stay]:
     """Of the workers that lived between `start` and `end`, cut to that span."""
-    ended_at = workers.c.ended_at
+    ended_at, devices = workers.c.ended_at, sa.cast(workers.c.device_ids, sa.Text)
+    parsed = functools.cache(json.loads)  # the same few lists come again and again
     query = (
-        sa.select(workers.c.job_id, jobs.c.user, *workers.c["device_ids", "share", "rank", "created_at"])
-        .add_columns(ended_at)
+        sa.select(workers.c.job_id, jobs.c.user, devices, *workers.c["share", "rank", "created_at"], ended_at)
         .join_from(workers, jobs)
         .where(sa.or_(ended_at.is_(None), ended_at > start), workers.c.created_at < end)
         .execution_options(yield_per=_ROWS_AT_ONCE)
@@ -114,8 +116,8 @@ def stays(
         query = query.where(jobs.c.user == user)
     if newest:
         query = query.order_by(sa.func.coalesce(ended_at, tx.now).desc()).limit(newest)
-    for job_id, owner, device_ids, share, rank, began, ended in tx.run(query):
-        yield Stay(job_id, owner, device_ids, share, rank, max(began, start), min(ended or tx.now, end))
+    for job_id, owner, ids, share, rank, began, ended in tx.run(query):
+        yield Stay(job_id, owner, parsed(ids), share, rank, max(began, start), min(ended or tx.now, end))
 
 
 def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
