@@ -1,4 +1,4 @@
-"""Trainers and data workers in one process. Each opens its own copy of the input, as a script run anew would."""
+"""Trainers and data workers in one process. Each builds its own input, as a script run anew would."""
 
 import contextlib
 import itertools
@@ -14,13 +14,13 @@ from elastrain.training.batches import WHOLE, Place, Share, digest_of_arrays, le
 from elastrain.training.fit_call import FitCall
 from elastrain.training.inputs import Inputs
 
-__all__ = ["WHOLE", "Access", "Place", "Share", "keras", "tf"]
+__all__ = ["WHOLE", "Access", "FitCall", "Inputs", "Place", "Share", "keras", "tf"]
 
 SEED = 5
 ACCESS = Access("secret", 0)
 _ids = itertools.count(1)
-_MODEL = keras.Sequential()
-_MODEL.compile("sgd")
+MODEL = keras.Sequential()
+MODEL.compile("sgd")
 
 
 def built(build):
@@ -30,7 +30,7 @@ def built(build):
 
 
 def opened(build, access=ACCESS, **arguments):
-    inputs = Inputs(FitCall(_MODEL, (built(build),), {"epochs": 2} | arguments), exact=True)
+    inputs = Inputs(FitCall(MODEL, (built(build),), {"epochs": 2} | arguments), exact=True)
     inputs.remotes.access = access
     return inputs
 

@@ -116,6 +116,23 @@ def images_from_a_directory(folder):
     )
 
 
+def two_streams_of_batches_mixed(folder):
+    first, second = (_rows().shuffle(ROWS, seed=seed).map(tf.sqrt).batch(8) for seed in (1, 2))
+    return Dataset.zip(first, second).map(lambda one, other: one * 0.3 + other * 0.7)
+
+
+def ragged_on_the_way(folder):
+    rows = Dataset.from_tensor_slices(
+        tf.ragged.constant([[[1] * (row % 3)] for row in range(ROWS)], ragged_rank=2)
+    )
+    return rows.shuffle(4, seed=1).map(lambda row: row * 2).ragged_batch(8).map(lambda rows: rows.to_tensor())
+
+
+def time_series(folder):
+    series = np.arange(30.0)
+    return keras.utils.timeseries_dataset_from_array(series, series, 4, batch_size=8, shuffle=True, seed=1)
+
+
 def no_map(folder):
     return _rows().shuffle(ROWS, seed=1).batch(8)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import traceback
 
 import numpy as np
@@ -40,6 +41,9 @@ def case(pipelines, files):
         "mixed_sources",
         "closures_of_a_loop",
         "images_from_a_directory",
+        "two_streams_of_batches_mixed",
+        "ragged_on_the_way",
+        "time_series",
         "no_map",
     ],
 )
@@ -164,6 +168,45 @@ def test_a_py_dataset_that_a_callback_may_change_stays_with_the_chief(kit, pipel
     curriculum = kit.keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: dataset.rows.sort())
     inputs = kit.opened(lambda: dataset, callbacks=[curriculum])
     assert "the callback LambdaCallback refers to it" in inputs.sentences[0]
+
+
+def test_so_does_python_code_whose_settings_a_callback_changes(kit):
+    tf, settings, strength, losses = kit.tf, {"noise": 1.0}, 1.0, []
+
+    def scaled(row):
+        return row * settings["noise"] * strength
+
+    def build():
+        return tf.data.Dataset.range(4).map(lambda row: tf.numpy_function(scaled, [row], tf.float64)).batch(2)
+
+    def harden(epoch, logs):
+        nonlocal strength
+        strength *= 2
+
+    for hook, is_cut in [
+        (lambda epoch, logs: settings.update(noise=epoch), False),
+        (harden, False),
+        (lambda epoch, logs: print(settings, strength), True),
+        (lambda epoch, logs: losses.append(logs), True),
+    ]:
+        inputs = kit.opened(build, callbacks=[kit.keras.callbacks.LambdaCallback(on_epoch_end=hook)])
+        assert ("may change something" not in inputs.sentences[0]) == bool(inputs.opened) == is_cut
+
+
+def test_a_fit_call_from_a_checkpoint_of_format_1_is_read_in_order_as_it_was_then(kit, case):
+    from elastrain.training import checkpoint
+
+    keys = ["release", "finished", "seed", "position", "fingerprint", "layout", "variables", "callbacks"]
+    saved = dict.fromkeys([*keys, "values", "last_batch", "files", "arrays"])
+    manifest = {"format": 1, "fits": [saved | {"reads": [["training", "read", 0, 0, 2]]}]}
+    (entry,) = checkpoint.read_manifest(json.dumps(manifest).encode())
+
+    call = kit.FitCall(kit.MODEL, (kit.built(case("listed_files")),), {})
+    inputs = kit.Inputs(call, exact=True, may_cut=entry.cut_inputs is not None)
+    inputs.reads.repeat(entry.reads, kit.SEED)
+
+    assert inputs.reads.digest_of_last_batch() == kit.digests(kit.plain(case("listed_files")))[1]
+    assert inputs.digests is None, "so its later checkpoints are read in the same way"
 
 
 @pytest.mark.parametrize("bad_row", [1, 13], ids=["in the first batch", "later"])

@@ -174,4 +174,7 @@ def test_under_tls_a_data_worker_answers_only_over_tls(kit, start, augmented, al
     kit.use(trainer, [worker])
 
     assert kit.digests(kit.epoch_of(trainer)) == alone[0]
-    assert bool(wait_for(lambda: worker.made or trainer.remotes.silent_ids(0)) and worker.made) == trainer_uses_tls
+    assert (
+        bool(wait_for(lambda: worker.made or trainer.remotes.silent_ids(0)) and worker.made)
+        == trainer_uses_tls
+    )

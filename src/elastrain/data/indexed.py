@@ -27,7 +27,7 @@ class EpochHasPassed(Exception):
 
 
 class Indexed:
-    has_tail = calls_python = True
+    has_tail = True
     makes_rows = False
 
     def __init__(self, given: Input, name: str, generators: Generators) -> None:
@@ -54,7 +54,7 @@ class Indexed:
             self._shuffles = self.has_epoch_hooks = False
             self.lanes = _GRAIN_LANES
             self.cut = "is a Grain dataset, which any process reads by index"
-        self.count = self._length()
+        self.count, self.python_code = self._length(), [self._dataset]
         self._hooks_run = self._reading = 0
         self._changed = threading.Condition()
 

@@ -67,6 +67,8 @@ class Step:
 def step_of(dataset: Any) -> Step:
     if hasattr(dataset, "_impl"):  # a reader of files, which is a flat_map or an interleave over their names
         return step_of(dataset._impl)
+    if hasattr(dataset, "_mapped_dataset"):  # the first half of ragged_batch
+        return step_of(dataset._mapped_dataset)
     name = type(dataset).__name__.lstrip("_")
     if name == "VariantDataset" and _is_a_range(dataset):  # as `enumerate` wraps its counter
         name = "RangeDataset"
@@ -118,11 +120,17 @@ def automatic_seeds(function: Any) -> int:
     return int(random_seed._graph_to_seed_dict.get(function.graph, 0))
 
 
+def python_function(token: str) -> Any:
+    """What a Python op calls."""
+    registered = script_ops._py_funcs.get(token)
+    return registered._func if isinstance(registered, script_ops.EagerFunc) else registered
+
+
 def with_leading_argument(token: str, call: Callable[..., Any]) -> tuple[str, object]:
     """The token of a Python op that runs `call(first, original, *rest)`, and what must be kept alive."""
     original = script_ops._py_funcs.get(token)
     is_eager = isinstance(original, script_ops.EagerFunc)
-    inner = original._func if is_eager else original
+    inner = python_function(token)
 
     def wrapper(first: Any, *rest: Any) -> Any:
         return call(first, inner, *rest)

@@ -3,13 +3,11 @@
 import hashlib
 import time
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from elastrain.data import internals
+from elastrain.data import internals, sharing
 from elastrain.data.generators import Generators
 from elastrain.data.indexed import Indexed
 from elastrain.data.pipeline import Pipeline
@@ -33,7 +31,9 @@ class Opened:
 def open_input(call: FitCall, given: Input, name: str, generators: Generators, exact: bool) -> Opened:
     """Raises Uncuttable, or whatever the script's code raises for the first batch."""
     source = _source_of(call, given, name, generators, exact)
-    if source.calls_python:
+    if source.python_code:
+        callbacks = getattr(call.callbacks, "callbacks", call.callbacks) or []
+        sharing.require_apart(source.python_code, call.model, keras.tree.flatten(callbacks))
         with generators.discovering():
             source.make(_TRIAL)
     began = time.monotonic()
@@ -42,7 +42,7 @@ def open_input(call: FitCall, given: Input, name: str, generators: Generators, e
     if not sample.batch_rows:
         raise Uncuttable("it is empty")
     content = digest_of_arrays(sample.arrays)
-    if source.calls_python and digest_of_arrays(source.make(_TRIAL).arrays) != content:
+    if source.python_code and digest_of_arrays(source.make(_TRIAL).arrays) != content:
         raise Uncuttable("its Python code keeps state: asked twice for one batch, it gave two different ones")
     marks = [source.count, source.digest(), content if exact else [array.shape for array in sample.arrays]]
     return Opened(name, source, sample, seconds, hashlib.sha256(repr(marks).encode()).hexdigest())
@@ -63,35 +63,6 @@ def _source_of(call: FitCall, given: Input, name: str, generators: Generators, e
             raise Uncuttable("one PyDataset serves both training and validation")
         if not exact and (given.x.workers > 1 or given.x.use_multiprocessing):
             raise Uncuttable("the job is not exact, and the PyDataset has workers of its own")
-        callbacks = getattr(call.callbacks, "callbacks", call.callbacks) or []
-        for callback in keras.tree.flatten(callbacks):
-            if any(each is given.x for each in _known_to(callback)):
-                raise Uncuttable(f"the callback {type(callback).__name__} refers to it, and may change it")
     elif not is_grain:
         raise Uncuttable("it comes from a generator")
     return Indexed(given, name, generators)
-
-
-def _known_to(callback: Any) -> list[Any]:
-    """Its attributes, and what its hooks name. Callbacks run on the chief alone."""
-    known = [
-        *vars(callback).values(),
-        *(each for kind in type(callback).__mro__ for each in vars(kind).values()),
-    ]
-    for each in list(known):
-        if isinstance(each, FunctionType):
-            codes = [each.__code__, *(code for code in each.__code__.co_consts if isinstance(code, CodeType))]
-            known += [each.__globals__.get(name) for code in codes for name in code.co_names]
-            known += [*(each.__defaults__ or ()), *map(_content_of, each.__closure__ or ())]
-        elif isinstance(each, MethodType):
-            known.append(each.__self__)
-        elif isinstance(each, list | tuple | dict):
-            known += each.values() if isinstance(each, dict) else each
-    return known
-
-
-def _content_of(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None

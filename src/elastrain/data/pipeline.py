@@ -51,7 +51,7 @@ class Pipeline:
         self._order = _leaf_order(dataset.element_spec)
         self.lanes = self._cutter.lanes
         self.has_tail, self.makes_rows = cut.tail is not None, cut.only_stacks
-        self.calls_python = any(state.calls_python(step.functions[0]) for step in cut.maps)
+        self.python_code = [each for step in cut.maps for each in state.python_functions(step.functions[0])]
         self.cut = _describe(cut, self._steps)
 
     def make(self, order: Order) -> Piece:

@@ -1,7 +1,7 @@
 """What every input that has been cut offers: any rows of any batch, from a seed and a place."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from elastrain.training.batches import Layout, Leaves, Place, Share
 
@@ -41,7 +41,8 @@ class Source(Protocol):
     """Whether some rows of a batch can be made without the others. If not, only whole batches are ordered."""
     has_epoch_hooks: bool
     """If so, it cannot make a batch of another epoch than the present one."""
-    calls_python: bool
+    python_code: list[Any]
+    """The script's objects and functions that it calls."""
 
     def make(self, order: Order) -> Piece:
         """Raises what the user's code raises, with a note of the position."""

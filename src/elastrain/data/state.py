@@ -29,6 +29,11 @@ def calls_python(function: Any) -> bool:
     return not PYTHON_OPS.isdisjoint(_ops_of(function))
 
 
+def python_functions(function: Any) -> list[Any]:
+    tokens = (node.attr["token"].s.decode() for node in graphs.nodes_of(function) if node.op in PYTHON_OPS)
+    return list(map(internals.python_function, tokens))
+
+
 def draws(function: Any) -> bool:
     return any(map(is_seed, function.variables)) or not RANDOM_OPS.isdisjoint(_ops_of(function))
 

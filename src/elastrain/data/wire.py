@@ -41,7 +41,9 @@ class Access:
         if not self.tls:
             return grpc.insecure_channel(address, options)
         trusted = grpc.ssl_channel_credentials(_credentials(self.group_secret).authority)
-        return grpc.secure_channel(address, trusted, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)])
+        return grpc.secure_channel(
+            address, trusted, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)]
+        )
 
 
 @functools.cache

@@ -86,7 +86,7 @@ class FitLoop:
             internals.overrides_any(each, *_TEST_BATCH_HOOKS) for each in others
         )
         # The input's Python code runs ahead on other threads, with the global generators seeded for it.
-        has_python = any(each.source.calls_python for each in self._inputs.opened.values())
+        has_python = any(each.source.python_code for each in self._inputs.opened.values())
         functions = prepared.step.functions + (self._validation.step.functions if self._validation else [])
         holding, free = self._inputs.holding_generators, contextlib.nullcontext
         self._in_hook = holding if has_python else free

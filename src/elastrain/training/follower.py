@@ -16,9 +16,9 @@ from elastrain.rpc.wire import split_address
 from elastrain.training import fit_seeds
 from elastrain.training.channel import Channel, proof
 from elastrain.training.checkpoint import what_differs
+from elastrain.training.engine import LinkError
 from elastrain.training.fit_call import FitCall, NotElastic
 from elastrain.training.fit_loop import FitLoop
-from elastrain.training.engine import LinkError
 from elastrain.training.inputs import Inputs
 from elastrain.training.journal import Journal
 from elastrain.training.lobby import silence_seconds
@@ -90,9 +90,7 @@ class Follower:
         return Access(self._settings.group_secret, index, self._settings.tls)
 
     def _serve(self, index: int, inputs: Inputs) -> BatchServer:
-        self._server = BatchServer(
-            self._settings.host, self._access(index), inputs.opened
-        )
+        self._server = BatchServer(self._settings.host, self._access(index), inputs.opened)
         return self._server
 
     def _lend(self, index: int, prepared: Prepared, step: SplitStep, address: str) -> bool:
