@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 Curve = Sequence[tuple[float, float]]  # (time or iteration, percent above the reference), at each improvement
 
@@ -30,6 +31,9 @@ def plot_convergence(
             ]
             axes.plot(steps, np.mean(values, axis=0), label=name)
         axes.tick_params(which="minor", labelbottom=False)
+        if last < 20 * axes.get_xlim()[0]:  # too narrow for two powers of ten
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
         if axes.get_ylim()[1] > 20:
             axes.set_yscale("symlog", linthresh=1)

@@ -115,7 +115,7 @@ def test_a_local_vm_shuts_itself_down_at_its_time(tmp_path):
     lease = Lease(id="lease-timer", vm_type={"gpus": 0}, shutdown_time={"seconds": int(time.time()) + 2})
     # An address that this test holds and never answers on, so the daemon would wait there.
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        access = {"ELASTRAIN_ADDRESS": f"127.0.0.1:{silent.getsockname()[1]}", "ELASTRAIN_JOIN_TOKEN": "t"}
+        access = {"ELASTRAIN_ADDRESS": f"127.0.0.1:{silent.getsockname()[1]}", "ELASTRAIN_JOIN_TOKEN": "0123"}
         error = run(provider.launch, tmp_path, lease_variables(lease) | access).error
     assert error.endswith("Its timer has run out.")
     assert run(provider.list, tmp_path).output.strip() == ""

@@ -36,7 +36,7 @@ def speed(device_type, step_seconds, workers=1):
         (job(workers=2, gpus=2, time_left={"seconds": 60}), {"V100": 60}, "time limit"),
         (job(speeds=[speed("RTX 3090", 2)], device_type="RTX 3090"), None, "no VM on offer"),
         (job(gpu_types=["A10"], time_left={"seconds": 60}), None, "no VM on offer"),
-        (job(after=["7"], time_left={"seconds": 60}), None, "follows a job"),
+        (job(after=["7"], time_left={"seconds": 60}), None, "following a job"),
         (job(), None, "no measured speed"),
     ],
 )

@@ -39,7 +39,7 @@ def read_queue(jobs: Iterable[WaitingJob], vm_types: Sequence[VmType], assumed_s
         after = tuple(f"job {job_id}" for job_id in job.after)
         runtimes, remark = _runtimes(job, largest, assumed_seconds)
         if not all(name in queue.job_ids for name in after):
-            runtimes, remark = {}, "left out, since it follows a job that is not in this plan."
+            runtimes, remark = {}, "left out, for following a job that is not in this plan."
         if runtimes:
             queue.tasks.append(Task(f"job {job.id}", runtimes, job.gpus, after))
             queue.job_ids[f"job {job.id}"] = job.id
@@ -59,7 +59,7 @@ def _runtimes(
         and (job.device_type in ("", _SLOT_TYPE) or name == _priced_type(job.device_type, largest))
     ]
     if not usable:
-        return {}, "left out, since no VM on offer has enough GPUs of a type that it can use."
+        return {}, "left out, since no VM on offer has enough GPUs of a usable type."
     measured = _measured_seconds(job)
     runtimes = {name: seconds for kind, seconds in measured.items() if (name := _priced_type(kind, largest))}
     runtimes, remark = {name: runtimes[name] for name in usable if name in runtimes}, ""
@@ -68,17 +68,17 @@ def _runtimes(
             kind = min(measured, key=measured.__getitem__)
             seconds, remark = (
                 measured[kind],
-                f"taken to be as fast on any GPU as it was on {kind or 'its own'}.",
+                f"taken to be as fast on any GPU as on {kind or 'the one measured'}.",
             )
         elif assumed_seconds:
             seconds = assumed_seconds
         elif job.HasField("time_left"):
-            seconds, remark = job.time_left.seconds, "never measured, so taken to run to its time limit."
+            seconds, remark = job.time_left.seconds, "never measured, so taken to run to the time limit."
         else:
-            return {}, "left out, since it has no measured speed and no time limit. --runtime assumes one."
+            return {}, "left out, with no measured speed and no time limit. Give --runtime."
         runtimes = dict.fromkeys(usable, seconds)
     if job.device_type == _SLOT_TYPE:
-        remark = "it is exact and began on CPU slots, so only the local provider can continue it."
+        remark = "exact, and begun on CPU slots, where only the local provider can go on."
     longest = min(job.time_left.seconds or MAX_SECONDS, MAX_SECONDS)
     return {name: min(max(math.ceil(seconds), 1), longest) for name, seconds in runtimes.items()}, remark
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastrain.cli.jobs import connect
 from elastrain.cli.output import JsonFlag, plain, print_json, print_table, say
+from elastrain.cli.targets import connect
 from elastrain.errors import ElastrainError
 from elastrain.units import format_duration
 
@@ -149,6 +149,8 @@ def cancel(
     with connect() as client:
         calls = LeaseCalls(client)
         cancelled = calls.cancel(plan)
+        if cancelled.state == cancelled.STATE_RUNNING:
+            say("The planner service now releases its VMs. If it is down, their timers end them.")
         print_plan(cancelled if no_wait else calls.wait(plan), as_json)
 
 

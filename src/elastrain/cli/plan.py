@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from elastrain.cli import leases
-from elastrain.cli.jobs import connect
 from elastrain.cli.output import JsonFlag, console, plain, print_json, print_table, say
+from elastrain.cli.targets import connect
 from elastrain.errors import ElastrainError, InvalidInputError
 from elastrain.units import count_of, parse_duration
 

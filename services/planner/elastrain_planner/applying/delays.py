@@ -113,7 +113,7 @@ class _Forecast:
         new_vm_is_sooner = not task.has_turn and start > draft.now + terms.boot_time
         usd_per_hour = lease.vm_type.usd_per_hour * len(task.gpu_indexes) / lease.vm_type.gpus
         cost = spending.cost_of(terms.boot_time + planned_seconds(task), usd_per_hour, terms.billing)
-        if not (misses_deadline and new_vm_is_sooner and cost <= self._free_usd):
+        if not (misses_deadline and new_vm_is_sooner and cost <= self._free_usd + spending.ROUNDING):
             return False
         self._free_usd -= cost
         return True
