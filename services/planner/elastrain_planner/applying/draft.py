@@ -84,4 +84,4 @@ def planned_seconds(task: AppliedTask) -> int:
 def stop_time(lease: Lease) -> int:
     """When the loop releases it: ahead of its timer, as releasing takes a while, but not before its end."""
     spare = lease.shutdown_time.seconds - lease.launch_time.seconds - lease.planned_duration.seconds
-    return lease.shutdown_time.seconds - min(max(spare, 0) // 2, 120)
+    return lease.shutdown_time.seconds - min(max(spare, 0) // 10, 120)
