@@ -1,12 +1,14 @@
 """Opens SQLite or PostgreSQL, and brings its tables up to date."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from elastrain.errors import ConflictError, ElastrainError, InvalidInputError
+from elastrain.errors import ConflictError, ElastrainError, InvalidInputError, UnavailableError
 
 NEWEST_REVISION = "0004"
 
@@ -15,15 +17,35 @@ _LOCK_PATIENCE_SECONDS = 3.0  # the server takes a moment to notice that the las
 
 
 def open_engine(place: Path | str) -> sa.Engine:
-    """For the one writer. `place` is SQLite's file, or a postgresql:// URL."""
-    engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place, pool_size=1, max_overflow=0)
-    if engine.name == "postgresql":
-        sa.event.listen(engine, "connect", _become_the_only_writer)
+    """For the job manager, with its tables up to date. `place` is SQLite's file, or a postgresql:// URL."""
+    engine = writing_engine(place)
     try:
-        migrate(engine)
-    except sa.exc.DatabaseError as error:
-        shown = place if isinstance(place, Path) else engine.url.set(query={}).render_as_string()
-        raise ElastrainError(f"{shown} cannot be opened: {cause_of(error)}.") from None
+        with _failures_named(engine), engine.begin() as connection:
+            migrate(connection)
+    except ElastrainError:
+        engine.dispose()
+        raise
+    return engine
+
+
+def writing_engine(place: Path | str) -> sa.Engine:
+    """For the one writer. The lock on SQLite is that of its folder."""
+    if isinstance(place, Path):
+        return _sqlite(place)
+    engine, has_had_the_lock = _postgresql(place, pool_size=1, max_overflow=0), False
+
+    @sa.event.listens_for(engine, "connect")
+    def become_the_only_writer(connection: Any, _: object) -> None:
+        nonlocal has_had_the_lock
+        if _take_lock(connection):
+            has_had_the_lock = True
+        elif has_had_the_lock:  # most likely its own last connection, which the server has yet to give up
+            raise UnavailableError(
+                "The job manager cannot use its database: another connection has the lock."
+            )
+        else:
+            raise ConflictError("Another job manager is already using this database.")
+
     return engine
 
 
@@ -32,6 +54,26 @@ def reading_engine(place: Path | str) -> sa.Engine:
     return (
         _sqlite(place) if isinstance(place, Path) else _postgresql(place, isolation_level="REPEATABLE READ")
     )
+
+
+@contextlib.contextmanager
+def using(engine: sa.Engine) -> Iterator[sa.Engine]:
+    """For a command, which ends on the first failure."""
+    try:
+        with _failures_named(engine):
+            yield engine
+    finally:
+        engine.dispose()
+
+
+@contextlib.contextmanager
+def _failures_named(engine: sa.Engine) -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.DatabaseError as error:
+        shown = engine.url.set(drivername=engine.name, query={}).render_as_string()
+        shown = str(engine.url.database) if engine.name == "sqlite" else shown
+        raise ElastrainError(f"{shown} cannot be opened: {cause_of(error)}.") from None
 
 
 def cause_of(error: sa.exc.DBAPIError) -> str:
@@ -71,23 +113,29 @@ def _postgresql(url: str, **options: Any) -> sa.Engine:
 
     @sa.event.listens_for(engine, "before_cursor_execute", retval=True)
     def without_nul(_: object, cursor: object, statement: str, values: Any, *rest: object) -> tuple[str, Any]:
-        if isinstance(values, dict):  # PostgreSQL's text cannot hold NUL
-            values = {k: v.replace("\0", "\ufffd") if isinstance(v, str) else v for k, v in values.items()}
-        return statement, values
+        return statement, _without_nul(values)
 
     return engine
 
 
-def _become_the_only_writer(connection: Any, _: object) -> None:
+def _without_nul(values: Any) -> Any:
+    """PostgreSQL's text cannot hold NUL. `values` are one row's, or a list of those."""
+    if isinstance(values, dict):
+        return {k: v.replace("\0", "\ufffd") if isinstance(v, str) else v for k, v in values.items()}
+    return [_without_nul(row) for row in values] if isinstance(values, list) else values
+
+
+def _take_lock(connection: Any) -> bool:
     """The lock belongs to the connection that writes, so after a restart of the server it is taken anew."""
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     while not connection.execute("SELECT pg_try_advisory_lock(%s)", [_LOCK_KEY]).fetchone()[0]:
         if time.monotonic() > deadline:
             connection.close()
-            raise ConflictError("Another job manager is already using this database.")
+            return False
         time.sleep(0.1)
     connection.execute("SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5")
     connection.commit()
+    return True
 
 
 def revision_of(connection: sa.Connection) -> str:
@@ -97,18 +145,20 @@ def revision_of(connection: sa.Connection) -> str:
     return str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")) or "")
 
 
-def migrate(engine: sa.Engine) -> None:
-    with engine.begin() as connection:
-        revision = revision_of(connection)
-        if revision > NEWEST_REVISION:
-            raise ElastrainError(
-                f"The database has format {revision}, but this Elastrain reads up to {NEWEST_REVISION}. "
-                "Upgrade Elastrain."
-            )
-        if revision < NEWEST_REVISION:
-            from alembic import command, config
+def refuse_if_newer(revision: str) -> None:
+    if revision > NEWEST_REVISION:
+        raise ElastrainError(
+            f"The database has format {revision}, but this Elastrain reads up to {NEWEST_REVISION}. "
+            "Upgrade Elastrain."
+        )
 
-            settings = config.Config(attributes={"connection": connection})
-            folder = Path(__file__).parent / "migrations"
-            settings.set_main_option("script_location", str(folder).replace("%", "%%"))
-            command.upgrade(settings, "head")
+
+def migrate(connection: sa.Connection, to_revision: str = NEWEST_REVISION) -> None:
+    refuse_if_newer(revision := revision_of(connection))
+    if revision < to_revision:
+        from alembic import command, config
+
+        settings = config.Config(attributes={"connection": connection})
+        folder = Path(__file__).parent / "migrations"
+        settings.set_main_option("script_location", str(folder).replace("%", "%%"))
+        command.upgrade(settings, to_revision)
