@@ -65,7 +65,7 @@ class Ordeal:
         self._check_that_no_job_is_lost(jobs)
         self._await_training()
         self._check_that_stale_workers_wrote_nothing(jobs)
-        self._check_devices()
+        self._check_that_no_device_is_leaked()
 
     def finish(self):
         """The job's digest, and that of an undisturbed run to the same step."""
@@ -74,7 +74,8 @@ class Ordeal:
         self._stop.write_text(str(disturbed.step))
         reference = self._succeeded(self._rig.submit(self._command, **self._keys))
         assert reference.step == disturbed.step
-        self._check_devices()
+        self._check_that_no_device_is_leaked()
+        self._check_that_no_device_was_given_twice()  # at any time, since it reads the whole history
         return disturbed.weights_sha256, reference.weights_sha256
 
     # Faults
@@ -191,7 +192,7 @@ class Ordeal:
                     patiently(write, 120)
         self.refused_workers += 1
 
-    def _check_devices(self):
+    def _check_that_no_device_was_given_twice(self):
         holders = {}
         for event in self._rig.admin.events():
             device = event.message.split()[-1].rstrip(".")
@@ -201,6 +202,7 @@ class Ordeal:
             elif event.type == "worker_ended":
                 assert holders.pop(device) == event.job
 
+    def _check_that_no_device_is_leaked(self):
         def only_training_holds_any():
             nodes, status = self._rig.admin.nodes(), self.training.status()
             workers = status.workers + status.standby_workers
@@ -225,5 +227,5 @@ class Ordeal:
 
     def _describe(self):
         jobs = [(job.id, job.state, job.reason) for job in self._rig.admin.jobs(active=True)]
-        log = " ".join(log_of(self.training).split())[-2000:]
-        return f"{jobs}\n{self.training.status()}\n{[each[:3] for each in self._rig.workers()]}\n{log}"
+        log = " ".join(log_of(self.training).split())[-1000:]
+        return f"{jobs}\n{self.training.status().reason}\n{[each[:3] for each in self._rig.workers()]}\n{log}"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import time
 from typing import NamedTuple
 
 import psutil
@@ -59,7 +60,8 @@ class Rig(Cluster):
         return self._tokens[kind]
 
     def wait_for(self, condition, describe=lambda: ""):
-        return wait_for(condition, self._patience, describe)
+        """It asks seldom, since most conditions cost the job manager a call."""
+        return wait_for(lambda: condition() or time.sleep(0.1), self._patience, describe)
 
     def restart(self, name):
         starts = self.log(name).count(ready := " joined " if name in NODES else " listens on ")
