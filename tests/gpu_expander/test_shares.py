@@ -203,3 +203,12 @@ def test_packing_puts_a_hungry_job_where_it_leaves_the_cards_enough_cpus():
     machines = node("lean", 2, cpus=8), node("rich", 4, cpus=64), node("other", 1)
     snapshot = cluster(*machines, typical, job("hungry", "vision", cpus=8))
     assert nodes_of(replace(snapshot, pack=True))["hungry"] == ["rich"]
+
+
+def test_a_later_share_does_not_push_its_owners_running_job_out_of_the_quota():
+    """A third user's job is due one of its devices, but no node has the CPUs for that job."""
+    machines = node(gpus=3, cpus=4), node("plain", 0, cpus=8)
+    running = job("a", "vision", 2, holds=["n/0", "n/1"], live=False)
+    others = job("b", "speech", holds=["n/2"], share=4, resumable=False), job("c", "audio", cpus=4)
+    snapshot = cluster(*machines, running, *others, job("d", "vision", share=4), vision=User(quota=2))
+    assert not decide(snapshot, NOON)["a"].stop

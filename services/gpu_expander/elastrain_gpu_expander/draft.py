@@ -35,7 +35,7 @@ class Draft:
                 self.devices_of[job.user] += survey.portion(worker)
 
     def assign(self, job: Job, workers: Sequence[Worker]) -> None:
-        if workers == self.planned[job.id]:
+        if job.shares and workers == self.planned[job.id]:  # spares the packer a refresh
             return
         self.room.free(job, self.planned[job.id])
         self.room.book(job, workers)

@@ -30,6 +30,7 @@ class _Account:
 
     weight: float
     given: float = 0
+    has_refused_a_holder: bool = False
     steps: list[tuple[int, int, float, int, int]] = field(default_factory=list)
     """A heap of (stage, -priority, rank within these, index of the job, size)."""
 
@@ -107,9 +108,16 @@ class _Dealer:
         while turns:
             _, n = heapq.heappop(turns)
             stage, _, _, index, size = heapq.heappop(accounts[n].steps)
+            job = self._survey.jobs[index]
+            # A share would slip in behind a job that was refused, and take the quota that it needs to stay.
+            is_held_back = (
+                job.shares and not job.workers and stage == _MINIMUM and accounts[n].has_refused_a_holder
+            )
             # A growth that no longer fits may have a smaller one behind it.
-            if self.give(self._survey.jobs[index], size) or stage == _GROWTH:
+            if (not is_held_back and self.give(job, size)) or stage == _GROWTH:
                 self._queue_next_step(index)
+            elif job.staying:
+                accounts[n].has_refused_a_holder = True
             if level := self._level(accounts[n]):
                 heapq.heappush(turns, (level, n))
 
