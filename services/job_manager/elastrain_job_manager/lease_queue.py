@@ -32,7 +32,9 @@ def waiting_jobs(tx: Transaction) -> list[WaitingJob]:
 
 
 def _likeness(job: JobRecord) -> Hashable:
-    return job.user, job.spec.shell_command, tuple(job.spec.argv), job.spec.logical_workers, job.spec.gpus
+    spec = job.spec
+    command = spec.shell_command, tuple(spec.argv), frozenset(spec.env.items())
+    return job.user, command, spec.logical_workers, spec.gpus, tuple(spec.gpu_types)
 
 
 def _describe(job: JobRecord, like: JobRecord | None, after: list[str]) -> WaitingJob:
