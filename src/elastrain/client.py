@@ -310,7 +310,7 @@ def _event(event: Event) -> JobEvent:
 def _after(seconds: float | None) -> Timestamp | None:
     if seconds is not None and not 0 <= seconds <= job_spec.MAX_DURATION_SECONDS:
         raise InvalidInputError("A token can be valid for up to 3650d.")
-    return None if seconds is None else Timestamp(seconds=round(time.time() + seconds))
+    return None if seconds is None else Timestamp(seconds=int(time.time() + seconds))
 
 
 def _warn(sentence: str) -> None:

@@ -1,17 +1,23 @@
 """No call works without the right token, and no user reaches another's things."""
 
 import importlib
+import urllib.request
 from contextlib import closing
+from urllib.parse import urlencode
 
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
 import elastrain
+from elastrain.cli.local import running_cluster
 from elastrain.files.transfer import Blobs
 from elastrain.rpc.connection import Connection
 from elastrain.v1 import job_pb2, job_service_pb2, worker_service_pb2
+from elastrain.v1.node_service_pb2 import RegisterNodeRequest
+from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
 from elastrain.worker_settings import WorkerSettings
+from elastrain_job_manager.dashboard import routes
 from tests.support.cluster import log_of, running
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_for
@@ -28,14 +34,45 @@ METHODS = [
         f"elastrain.v1.{proto.stem}_pb2"
     ).DESCRIPTOR.services_by_name.values()
     for method in service.methods
+    if service.name != "BatchService"  # each job's own, which tests/data tries without the job's secret
 ]
-FOR_USERS = {"GetCluster", "ListNodes", "ListUsers"}
+PEOPLE = "user admin"
+# Who may make each call. A call or a route that is missing here fails the test below.
+OPEN_TO = {
+    "JobService": {
+        PEOPLE: "CreateJob CreateSweep CancelSweep GetJob ListJobs WaitJob CancelJob PauseJob ResumeJob "
+        "ResizeJob PrioritizeJob ReadLog GetOutputs CleanJob ListEvents"
+    },
+    "HistoryService": {PEOPLE: "GetCurves GetTimeline GetUsage GetOverview SearchJobs"},
+    "ClusterService": {
+        PEOPLE: "GetCluster ListNodes ListUsers",
+        "admin": "DrainNode UndrainNode GetJoinToken CreateUser UpdateUser RevokeUser",
+    },
+    "BlobService": {"user admin node worker": "FindMissingBlobs WriteBlobs ReadBlobs"},
+    "NodeService": {"join": "RegisterNode", "node": "WaitAssignments ReportWorker AppendLog ReportSamples"},
+    "WorkerService": {"worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin OfferBatches"},
+    "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
+    "LeaseService": {
+        "user admin service": "ListWaitingJobs",
+        "admin": "CreateAppliedPlan",
+        "admin service": "GetAppliedPlan ListAppliedPlans CancelAppliedPlan",
+        "service": "PollAppliedPlans UpdateAppliedPlan",
+    },
+    "GpuExpanderService": {"service": "PreviewPlan"},
+    "MemoryControllerService": {"service": "ComputeGrants"},
+    "PlannerService": {"service": "PlanLeases"},
+}
+CALLERS = {
+    f"elastrain.v1.{service}.{name}": set(kinds.split())
+    for service, rules in OPEN_TO.items()
+    for kinds, names in rules.items()
+    for name in names.split()
+}
+REFUSALS = (elastrain.AuthenticationError, elastrain.PermissionDeniedError)
 
 
 @pytest.fixture(scope="module")
 def addresses(_shared_cluster):
-    from elastrain.cli.local import running_cluster
-
     return running_cluster(_shared_cluster.home / "cluster").services
 
 
@@ -66,24 +103,46 @@ def test_no_call_works_without_a_token(addresses, token):
     assert {error_of(method, addresses, token) for method in METHODS} == {elastrain.AuthenticationError}
 
 
-def test_each_token_opens_only_its_own_calls(cluster, addresses):
-    job = cluster.submit("echo up; sleep 600")
-    tokens = {
-        "user": cluster.new_user()[1],
-        "join": cluster.token("join"),
-        "worker": settings_of(cluster, job).token,
-    }
-    open_to = {
-        "user": lambda m: m.containing_service.name == "JobService" or m.name in FOR_USERS,
-        "join": lambda m: m.name == "RegisterNode",
-        "worker": lambda m: m.containing_service.name == "WorkerService",
-    }
-    refusals = (elastrain.AuthenticationError, elastrain.PermissionDeniedError)
+def status_of(route, url, token):
+    body, headers = b"{}", {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
+    if route.path == "/download":
+        body, headers = urlencode({"token": token, "job": "999999", "path": "x"}).encode(), {}
+    request = urllib.request.Request(url + route.path[1:], body if route.method == "POST" else None, headers)
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status
+    except urllib.error.HTTPError as error:
+        return error.code
 
-    for kind, token in tokens.items():
-        methods = [method for method in METHODS if method.containing_service.name != "BlobService"]
-        allowed = [method for method in methods if error_of(method, addresses, token) not in refusals]
-        assert allowed == list(filter(open_to[kind], methods)), kind
+
+def test_each_kind_of_token_opens_only_its_own_calls_and_routes(machine):
+    machine.up("--slots", "1", "--no-nats")
+    cluster, addresses = machine, running_cluster(machine.home / "cluster").services
+    job = cluster.submit("echo up; sleep 600")
+    with closing(Connection(cluster.address, cluster.token("join"))) as joining:
+        node = NodeServiceStub(joining.channel).RegisterNode(RegisterNodeRequest(node={"id": "bare"}))
+    tokens = {kind: cluster.token(kind) for kind in ("admin", "join", "service")}
+    tokens |= {"none": "", "user": cluster.new_user()[1], "node": node.token}
+    tokens["worker"] = settings_of(cluster, job).token
+    url = cluster.admin.dashboard_url()
+
+    callers = {
+        method.full_name: {
+            kind for kind, token in tokens.items() if error_of(method, addresses, token) not in REFUSALS
+        }
+        for method in METHODS
+    }
+    visitors = {
+        route.path: {kind for kind, token in tokens.items() if status_of(route, url, token) not in (401, 403)}
+        for route in routes.ROUTES
+    }
+
+    assert callers == CALLERS
+    assert visitors == {
+        **dict.fromkeys([*routes.PAGE_FILES, "/healthz"], set(tokens)),
+        **{path: CALLERS[method.full_name] for path, method in routes.CALLS.items()},
+        "/metrics": {"user", "admin", "service"},
+        "/download": {"user", "admin"},
+    }
 
 
 def test_a_user_sees_that_anothers_job_exists_and_nothing_of_what_it_does(cluster, tmp_path):

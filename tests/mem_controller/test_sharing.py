@@ -19,14 +19,15 @@ pytestmark = pytest.mark.slow
 
 MIB = 2**20
 HOLD = Path(trial.__file__).with_name("hold_memory.py")
-# No card is at hand, so TensorFlow is told that there are two, and the test reads what it would be set up with.
+# TensorFlow is told that there are two cards, and the test reads the options that it would set them up with.
 OPTIONS = """
 import json
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 found = context.pywrap_tfe.TF_ListPhysicalDevices()
-context.pywrap_tfe.TF_ListPhysicalDevices = lambda: [*found, b"/physical_device:GPU:0", b"/physical_device:GPU:1"]
+found += [b"/physical_device:GPU:0", b"/physical_device:GPU:1"]
+context.pywrap_tfe.TF_ListPhysicalDevices = lambda: found
 
 def limits_after(script):
     fresh = context.Context()
@@ -35,7 +36,7 @@ def limits_after(script):
     return [list(card.memory_limit_mb) for card in options.experimental.virtual_devices]
 
 def split(fresh, cards, *limits):
-    fresh.set_logical_device_configuration(cards[0], [context.LogicalDeviceConfiguration(each) for each in limits])
+    fresh.set_logical_device_configuration(cards[0], list(map(context.LogicalDeviceConfiguration, limits)))
 
 print(json.dumps({
     "nothing": limits_after(lambda fresh, cards: None),

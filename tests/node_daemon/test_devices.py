@@ -28,7 +28,7 @@ card = devices.find_gpus("n", None).devices[0]
 samples = {}
 with meters.nvml_for([card]):
     for os.environ["FAKE_NVML_ERROR"] in "34":
-        for call in ["nothing", "ByUUID", "MemoryInfo_v2", "MemoryInfo", "RunningProcesses", "Rates", "ProcessUtil"]:
+        for call in "nothing ByUUID MemoryInfo_v2 MemoryInfo RunningProcesses Rates ProcessUtil".split():
             os.environ["FAKE_NVML_FAILS"] = call
             sample = watchdog.attribute(card, meters.meter_of(card).read([]), {7: [100, 101]})
             samples.setdefault(call, []).append(MessageToDict(sample))

@@ -1,0 +1,165 @@
+"""TLS, Unix accounts, tokens that expire, and each user's limits."""
+
+import os
+import shutil
+import ssl
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import elastrain
+from elastrain import tls
+from elastrain.certificates import ensure_certificates
+from elastrain_job_manager.limits import CallRate
+from tests.support.cluster import Cluster, log_of, running, succeeded
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.slow
+def test_beyond_loopback_every_port_has_tls_and_tokens_pin_its_authority(machine, tmp_path):
+    # A name that is not "localhost" counts as beyond loopback, though this one leads there.
+    machine.up("--slots", "0", "--host", "127.1", "--no-nats")
+    machine.address = machine.address.replace("127.1", "127.0.0.1")
+    machine.join("second", "--slots", "1", "--no-isolate-users")
+    alice, token = machine.new_user()
+    job = machine.submit("echo hello | tee out", alice)
+
+    succeeded(job)
+    assert (log_of(job), len(job.download_outputs(tmp_path / "out"))) == ("hello\n", 1)
+    assert machine.json("doctor")["ok"]
+    trusting = ssl.create_default_context(cadata=tls.authority_in(token).decode())
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
+    )
+    assert opener.open(alice.dashboard_url() + "healthz").status == 200
+
+    impostor = ensure_certificates(tmp_path / "other", []).read(tls.AUTHORITY_FILE)
+    for wrong, message in [
+        (tls.pinned(token, impostor), "is not of the cluster that the token is from"),
+        (tls.secret_of(token), "If it uses TLS"),
+        (token[:-9], "cut short"),
+    ]:
+        assert message in machine.cli("jobs", code=1, env={"ELASTRAIN_TOKEN": wrong}).stderr
+    by_file = {
+        "ELASTRAIN_TOKEN": tls.secret_of(token),
+        "ELASTRAIN_CA_FILE": str(machine.home / "cluster/tls/ca.pem"),
+    }
+    machine.cli("jobs", env=by_file)
+
+
+def test_a_token_with_an_authority_never_falls_back_to_plain_text(cluster, tmp_path):
+    token = tls.pinned(cluster.token("admin"), ensure_certificates(tmp_path, []).read(tls.AUTHORITY_FILE))
+    assert "has none" in cluster.cli("jobs", code=1, env={"ELASTRAIN_TOKEN": token}).stderr
+
+
+def test_plain_text_beyond_loopback_takes_a_flag(machine):
+    service = {"ELASTRAIN_SERVICE_TOKEN": "x" * 20}
+    assert "--insecure" in machine.cli("serve", "planner", "--listen", "127.1:0", code=2, env=service).stderr
+    machine.up("--slots", "0", "--host", "127.1", "--no-nats", "--insecure")
+    assert tls.authority_in(machine.token("join")) is None
+
+
+@pytest.fixture
+def open_machine():
+    """Like `machine`, in a folder that other accounts can pass through."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o711)
+    with Cluster(folder) as cluster:
+        yield cluster
+    shutil.rmtree(folder)
+
+
+@pytest.mark.slow
+def test_a_root_daemon_keeps_users_apart_and_out_of_its_own_files(open_machine, tmp_path):
+    machine = open_machine
+    machine.serve("gpu-expander", nats=False)
+    machine.env["ELASTRAIN_JOIN_TOKEN"] = machine.token("join")
+    machine.start("node", machine.program, "serve", "node", "--name", "n", "--slots", "2", "--isolate-users")
+    (alice, _), (bob, _) = machine.new_user(), machine.new_user()
+    (machine.workdir / "uploaded").write_text("hush")
+    hers = machine.submit(
+        "id -u; pwd; echo hush > made; cat uploaded > /dev/null && sleep 600", alice, env={"A": "hush"}
+    )
+    her_pid = running(hers).workers[0].pid
+    her_id, her_folder = wait_for(lambda: len(lines := log_of(hers).split()) == 2 and lines)
+    (machine.workdir / "uploaded").unlink()
+
+    private = [
+        f"{her_folder}/made",
+        f"{her_folder}/../settings.json",
+        f"{her_folder}/../../log",
+        f"/proc/{her_pid}/environ",
+        f"/proc/{machine.processes['node'].pid}/environ",
+        machine.home / "nodes/n/instance",
+        machine.home / "cluster/join-token",
+        "$ELASTRAIN_WORKER_DIR/../exit.json",
+    ]
+    tries = "; ".join(f"cat {path} >/dev/null 2>&1 && echo read {path}" for path in private)
+    forge = "touch $ELASTRAIN_WORKER_DIR/../x 2>/dev/null && echo wrote"
+    his = machine.submit(
+        f"id -u; id -G; {tries}; {forge}; ln -s {private[6]} link; env > $HOME/env; mv $HOME/env .", bob
+    )
+
+    succeeded(his)
+    his_id, his_groups = log_of(his).split()
+    assert len({"0", her_id, his_id}) == 3 and his_groups == his_id
+    assert [path.name for path in his.download_outputs(tmp_path)] == ["env"]
+    assert machine.token("join") not in (tmp_path / "env").read_text()
+    machine.kill("node")
+    machine.start("node")
+    assert hers.cancel().state == "cancelled"
+    assert [path.name for path in hers.download_outputs(tmp_path)] == ["made"]
+
+
+def test_a_token_expires_and_can_be_renewed_and_only_its_hash_is_stored(cluster):
+    token = cluster.cli("users", "add", "visitor", "--expires", "1d").stdout.strip()
+    visitor = cluster.client(token)
+    assert visitor.whoami().expires_at
+
+    cluster.admin.set_expiry("visitor", 0)
+    wait_for(lambda: "has expired" in cluster.cli("jobs", code=1, env={"ELASTRAIN_TOKEN": token}).stderr)
+    cluster.cli("users", "set", "visitor", "--expires", "never")
+
+    assert visitor.whoami().expires_at is None
+    assert not any(token.encode() in path.read_bytes() for path in cluster.home.glob("cluster/elastrain.db*"))
+
+
+def test_a_users_jobs_and_storage_are_limited_and_an_admins_are_not(machine):
+    machine.up("--slots", "1", "--no-nats", "--jobs-per-user", "2", "--storage-per-user", "1MiB")
+    alice, _ = machine.new_user()
+    waiting = [machine.submit("true", alice, gpus=2) for _ in range(2)]
+    with pytest.raises(elastrain.LimitError, match="has 2 jobs that have not ended"):
+        machine.submit("true", alice)
+    waiting[0].cancel()
+
+    (machine.workdir / "data").write_bytes(os.urandom(2 * 2**20))
+    with pytest.raises(elastrain.LimitError, match="the limit is 1MiB"):
+        machine.submit("true", alice)
+    machine.submit("true")
+    (machine.workdir / "data").unlink()
+
+    def is_refused():
+        try:
+            machine.submit("true", alice).wait()
+        except elastrain.LimitError:
+            return True
+
+    large = machine.submit("head -c 2000000 /dev/urandom > out", alice)
+    succeeded(large)
+    waiting[0].clean()
+    wait_for(is_refused)
+    large.clean()
+    assert not is_refused()
+
+
+def test_a_fast_caller_is_slowed_and_then_refused_and_others_are_not():
+    rate = CallRate(10)
+    delays = [rate.delay_for("alice", 1000.0) for _ in range(119)]
+    assert (delays[98], round(delays[-1], 3)) == (0, 1.9)
+    with pytest.raises(elastrain.LimitError):
+        [rate.delay_for("alice", 1000.0) for _ in range(2)]
+    assert rate.delay_for("bob", 1000.0) == rate.delay_for("alice", 1003.0) == 0
