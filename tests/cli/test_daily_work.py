@@ -172,7 +172,7 @@ def test_logs_and_events_are_followed_through_a_restart_of_the_job_manager(machi
 
 def test_outputs_can_be_fetched_while_they_are_being_written(cluster, tmp_path):
     job = cluster.submit(
-        "mkdir -p logs/train; echo up; while :; do echo step >> logs/train/events.out.tfevents; sleep 0.01; done"
+        "mkdir -p logs/train; while :; do echo step >> logs/train/events.out.tfevents; sleep 0.01; done"
     )
     events = tmp_path / "out/logs/train/events.out.tfevents"
     wait_for(lambda: running(job) and job.download_outputs(tmp_path / "out"))

@@ -54,8 +54,8 @@ OPEN_TO = {
     "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
     "LeaseService": {
         "user admin service": "ListWaitingJobs",
-        "admin": "CreateAppliedPlan",
-        "admin service": "GetAppliedPlan ListAppliedPlans CancelAppliedPlan",
+        "admin": "CreateAppliedPlan CancelAppliedPlan",
+        "admin service": "GetAppliedPlan ListAppliedPlans",
         "service": "PollAppliedPlans UpdateAppliedPlan",
     },
     "GpuExpanderService": {"service": "PreviewPlan"},
@@ -138,7 +138,7 @@ def test_each_kind_of_token_opens_only_its_own_calls_and_routes(machine):
 
     assert callers == CALLERS
     assert visitors == {
-        **dict.fromkeys([*routes.PAGE_FILES, "/healthz"], set(tokens)),
+        **{path: set(tokens) for path in [*routes.PAGE_FILES, "/healthz"]},
         **{path: CALLERS[method.full_name] for path, method in routes.CALLS.items()},
         "/metrics": {"user", "admin", "service"},
         "/download": {"user", "admin"},

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import sqlite3
 import ssl
 import tempfile
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,16 +14,15 @@ import pytest
 import elastrain
 from elastrain import tls
 from elastrain.certificates import ensure_certificates
+from elastrain.cli.security import identity_of_job_manager
 from elastrain_job_manager.limits import CallRate
 from tests.support.cluster import Cluster, log_of, running, succeeded
 from tests.support.waiting import wait_for
 
 
 @pytest.mark.slow
-def test_beyond_loopback_every_port_has_tls_and_tokens_pin_its_authority(machine, tmp_path):
-    # A name that is not "localhost" counts as beyond loopback, though this one leads there.
-    machine.up("--slots", "0", "--host", "127.1", "--no-nats")
-    machine.address = machine.address.replace("127.1", "127.0.0.1")
+def test_with_tls_every_port_has_it_and_tokens_pin_its_authority(machine, tmp_path):
+    machine.up("--slots", "0", "--no-nats", "--tls-dir", machine.home / "cluster/tls")
     machine.join("second", "--slots", "1", "--no-isolate-users")
     alice, token = machine.new_user()
     job = machine.submit("echo hello | tee out", alice)
@@ -54,11 +55,26 @@ def test_a_token_with_an_authority_never_falls_back_to_plain_text(cluster, tmp_p
     assert "has none" in cluster.cli("jobs", code=1, env={"ELASTRAIN_TOKEN": token}).stderr
 
 
-def test_plain_text_beyond_loopback_takes_a_flag(machine):
+def test_plain_text_beyond_loopback_takes_a_flag(machine, tmp_path):
+    def job_manager(host, insecure=False):
+        return identity_of_job_manager(tmp_path / "cluster", host, None, insecure)
+
+    assert (job_manager("127.0.0.1"), job_manager("0.0.0.0", insecure=True)) == (None, None)
+    assert job_manager("192.0.2.1") == job_manager("127.0.0.1") == tls.Identity(tmp_path / "cluster/tls")
     service = {"ELASTRAIN_SERVICE_TOKEN": "x" * 20}
-    assert "--insecure" in machine.cli("serve", "planner", "--listen", "127.1:0", code=2, env=service).stderr
-    machine.up("--slots", "0", "--host", "127.1", "--no-nats", "--insecure")
-    assert tls.authority_in(machine.token("join")) is None
+    assert (
+        "--insecure" in machine.cli("serve", "planner", "--listen", "192.0.2.1:0", code=2, env=service).stderr
+    )
+
+
+def test_an_upgrade_does_not_lock_out_the_users_of_a_cluster_without_tls(tmp_path, capsys):
+    with closing(sqlite3.connect(tmp_path / "elastrain.db")) as database:
+        database.executescript("CREATE TABLE alembic_version AS SELECT '0001' AS version_num")
+        assert identity_of_job_manager(tmp_path, "192.0.2.1", None, False) is None
+        database.executescript("UPDATE alembic_version SET version_num = '0004'")
+
+    assert identity_of_job_manager(tmp_path, "192.0.2.1", None, False) is None
+    assert "made without TLS" in capsys.readouterr().err
 
 
 @pytest.fixture
