@@ -1,4 +1,4 @@
-"""A fit of 6 steps on a PyDataset, and one of 200 on tf.data. Each process notes the rows that it prepares."""
+"""6 steps on a PyDataset, then 200 on tf.data. Each process notes the rows that it prepares."""
 
 import quick_start  # noqa: F401, I001
 
