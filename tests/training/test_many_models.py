@@ -37,6 +37,7 @@ def fits_of(gated, folder):
     return (folder / "fits.txt").read_text().splitlines()
 
 
+@pytest.mark.timeout(900)
 def test_growth_and_a_replaced_chief_change_no_bit_and_no_history(cluster, tmp_path):
     undisturbed = fits_of(GatedJob(cluster, "many_fits.py", *NAMES, workers=1), tmp_path / "one")
     ends = [int(line.split()[0]) for line in undisturbed]

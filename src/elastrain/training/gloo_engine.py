@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from elastrain.training.engine import LinkError as LinkError
-from elastrain.training.engine import Vector, aligned_empty
+from elastrain.training.engine import LinkError, Vector, aligned_empty
 
 _CONNECT_SECONDS = 3.0  # Gloo waits five times this for a peer that died while connecting
 

@@ -15,8 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from elastrain.training import sparse_gradients
-from elastrain.training.engine import ALIGNMENT_BYTES, Engine, aligned_empty
-from elastrain.training.engine import Vector as Vector
+from elastrain.training.engine import ALIGNMENT_BYTES, Engine, Vector, aligned_empty
 from elastrain.training.sparse_gradients import Slices
 
 Span = tuple[int, int]
