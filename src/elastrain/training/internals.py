@@ -16,6 +16,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.utils import is_default
 from keras.src.utils.python_utils import pythonify_logs
 from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.framework import auto_control_deps_utils, config
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
@@ -164,6 +165,19 @@ def deterministic_kernels() -> Iterator[None]:
 def call_flat(function: Any, tensors: Sequence[Any]) -> Any:
     """Call a concrete function without matching arguments, which costs more than a small step does."""
     return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def direct_caller(function: Any) -> Callable[[list[Any]], list[Any]]:
+    """Flat, eager calls for between parts, where the caches are cold and each line of Python is dear."""
+    graph, count = function._inference_function, len(function.outputs)
+    is_fixed = not any(map(callable, function._captured_inputs))
+    name, captured, run = graph.name, function.captured_inputs, context.context().call_function
+
+    def call(tensors: list[Any]) -> list[Any]:
+        with InterpolateRuntimeError(graph):  # it adds the line of the script that made the failing op
+            return run(name, tensors + (captured if is_fixed else function.captured_inputs), count) or []
+
+    return call
 
 
 def captured_variables(function: Any) -> tuple[list[Any], list[Any]]:

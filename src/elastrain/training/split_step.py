@@ -66,10 +66,11 @@ class SplitStep:
             gradients, changes, report = self.part(inner, leaves, knobs)
             return [*self.sum_layout.pack([*gradients, *changes], share=knobs[2]), report]
 
-        self._part = tf.function(packed_part, autograph=False).get_concrete_function(layout.specs, ROW)
+        part = tf.function(packed_part, autograph=False).get_concrete_function(layout.specs, ROW)
         self._commit = tf.function(self._update, autograph=False).get_concrete_function(
             self.sum_layout.specs, tf.TensorSpec((self.report_length,), tf.float64)
         )
+        self._run_part, self._run_commit = map(internals.direct_caller, (part, self._commit))
         self.functions = [inner, self._commit]
 
     # Running
@@ -84,23 +85,27 @@ class SplitStep:
         """This worker's subtrees of the sum, and a report for each of its parts."""
         first, end = share_of(self.parts, size, rank)
         reports = np.zeros((end - first, self.report_length))
-        spans = self.spans(len(batch))
+        inputs = {  # in one go, which is several times faster than between the parts
+            part: [
+                *batch.tensors(start, stop),
+                self.knobs(derive(seed, "part", step, part), (stop - start) / len(batch), totals),
+            ]
+            for part, (start, stop) in enumerate(self.spans(len(batch))[first:end], first)
+            if start < stop
+        }
 
         def sum_of(part: int) -> Sum:
-            start, stop = spans[part]
-            if start == stop:
+            if part not in inputs:
                 return self.sum_layout.of_empty_part()
-            knobs = self.knobs(derive(seed, "part", step, part), (stop - start) / len(batch), totals)
-            *packed, reports[part - first] = internals.call_flat(
-                self._part, [*batch.tensors(start, stop), knobs]
-            )
+            *packed, reports[part - first] = self._run_part(inputs.pop(part))
             return self.sum_layout.sum_of(packed)
 
         return sum_subtrees(self.parts, size, rank, sum_of), reports
 
     def commit(self, total: Sum, report: Vector) -> dict[str, Any]:
         packed = self.sum_layout.tensors_of(total)
-        results, logs = internals.call_flat(self._commit, [*packed, tf.constant(report)])
+        outputs = self._run_commit([*packed, tf.constant(report)])
+        results, logs = self._commit.function_type.pack_output(outputs)
         return {name: logs[name] if name in self.plain_logs else results[name] for name in logs}
 
     def merge(self, reports: Vector, spans: Sequence[tuple[int, int]]) -> Vector:
