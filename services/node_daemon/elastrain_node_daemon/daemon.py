@@ -80,6 +80,8 @@ class Daemon:
                 except AuthenticationError:  # the job manager has a new database
                     self.register()
                     continue
+                with suppress(OSError):
+                    (self._settings.folder / "heard").touch()  # for `elastrain health`
                 etag, last_error = (reply.etag if self._reconcile(reply.assignments) else ""), ""
             except (ElastrainError, ValueError) as error:  # gRPC raises ValueError once the channel is closed
                 if str(error) != last_error and not self._context.detaching.is_set():

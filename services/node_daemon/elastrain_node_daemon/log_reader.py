@@ -11,7 +11,8 @@ MIN_SECRET_BYTES = 4
 
 _HEAD_BYTES = 8 * 1024**2
 _BACKLOG_BYTES = 56 * 1024**2
-_PUNCH_HOLE_AND_KEEP_SIZE = 3
+_RESERVE_BYTES = 4 * 1024**2
+_KEEP_SIZE, _PUNCH_HOLE_AND_KEEP_SIZE = 1, 3
 
 
 class LogReader:
@@ -21,6 +22,7 @@ class LogReader:
         self._path = path
         self._secrets = [secret.encode() for secret in secrets if len(secret.encode()) >= MIN_SECRET_BYTES]
         self._freed_to = _HEAD_BYTES + CHUNK_BYTES  # a secret can straddle the end of the head
+        self._reserved_to = 0
 
     def read(self, offset: int, *, is_complete: bool) -> tuple[int, bytes]:
         """The next chunk, and where it begins: at `offset`, unless that part has been dropped."""
@@ -30,7 +32,10 @@ class LogReader:
         except FileNotFoundError:
             return offset, b""
         with file:
-            oldest = os.fstat(file.fileno()).st_size - _BACKLOG_BYTES
+            written = os.fstat(file.fileno()).st_size
+            oldest = written - _BACKLOG_BYTES
+            if not is_complete:
+                self._reserve_after(file.fileno(), written)
             self._free_up_to(file.fileno(), oldest - margin)
             start = offset if offset < _HEAD_BYTES else max(offset, oldest)
             size = min(CHUNK_BYTES, _HEAD_BYTES - start) if start < _HEAD_BYTES else CHUNK_BYTES
@@ -39,14 +44,24 @@ class LogReader:
         end = len(window) if is_complete else len(window) - _unfinished_secret(window, self._secrets)
         return start, masked(window, self._secrets)[before : min(end, before + size)]
 
+    def _reserve_after(self, descriptor: int, end: int) -> None:
+        """Or the first `print` after the disk has filled up would end the job."""
+        is_due = self._reserved_to - end < _RESERVE_BYTES / 2
+        if is_due and _fallocate(descriptor, _KEEP_SIZE, end, _RESERVE_BYTES):
+            self._reserved_to = end + _RESERVE_BYTES
+
     def _free_up_to(self, descriptor: int, end: int) -> None:
         """Where the file system cannot make holes, the file just grows."""
         if end - self._freed_to > CHUNK_BYTES:
             end -= end % CHUNK_BYTES
-            start, length = ctypes.c_int64(self._freed_to), ctypes.c_int64(end - self._freed_to)
-            with contextlib.suppress(AttributeError):
-                ctypes.CDLL(None).fallocate(descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, start, length)
+            _fallocate(descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, self._freed_to, end - self._freed_to)
             self._freed_to = end
+
+
+def _fallocate(descriptor: int, mode: int, start: int, length: int) -> bool:
+    with contextlib.suppress(AttributeError):
+        return not ctypes.CDLL(None).fallocate(descriptor, mode, *map(ctypes.c_int64, (start, length)))
+    return False
 
 
 def masked(data: bytes, secrets: Collection[bytes]) -> bytes:

@@ -23,7 +23,7 @@ from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain.worker_settings import WorkerSettings
 from elastrain_node_daemon import packages
-from elastrain_node_daemon.accounts import Accounts, hand_over
+from elastrain_node_daemon.accounts import Accounts, hand_over, with_rights_of
 from elastrain_node_daemon.environment import command_of, environment_of
 from elastrain_node_daemon.log_reader import LogReader
 from elastrain_node_daemon.ports import free_ports
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _FULL_DISK_SECONDS = 5.0
+_NEARLY_FULL_BYTES = 8 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class Worker:
     def _live(self) -> pb.WorkerExit:
         try:
             end = self._start() or self._watch()
+            if end.code and not end.stopped and self._found_disk_full():
+                end.lost = True
             if not self.is_stale and self._assignment.rank == 0 and self._tree.was_started:
                 self._store_files(end)
             if end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
@@ -128,6 +131,15 @@ class Worker:
                 self._rest(_POLL_SECONDS)
             return pb.WorkerExit(node_error=f"Its node failed to look after it: {error!r}.")
         return end
+
+    def _found_disk_full(self) -> bool:
+        """Through no fault of its own. A job that fills the disk would only do so again."""
+        disk = shutil.disk_usage(self._folder)
+        if disk.free > _NEARLY_FULL_BYTES:
+            return False
+        with with_rights_of(self._account):
+            written = sum(status.st_size for status in self._folders.changes().files.values())
+        return written < disk.total / 100
 
     def _start(self) -> pb.WorkerExit | None:
         """None once the process exists."""
@@ -152,7 +164,9 @@ class Worker:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the node's trouble: the job is queued again
                 log.warning("Worker %s cannot start: %s.", assignment.worker_id, error.strerror)
-                self._rest(_FULL_DISK_SECONDS)
+                until = time.monotonic() + _FULL_DISK_SECONDS
+                while time.monotonic() < until and not self._stopping:
+                    self._rest(until - time.monotonic())
                 return pb.WorkerExit(lost=True)
             return pb.WorkerExit(node_error=f"The node could not start it: {error.strerror}.")
         except ElastrainError as error:

@@ -36,7 +36,9 @@ _COMMANDS = {
         **dict.fromkeys(["nodes", "drain", "undrain"], "devices"),
         "leases": "leases",
         "certificates": "security",
+        **dict.fromkeys(["backup", "restore"], "backup"),
         "doctor": "doctor",
+        "health": "health",
     },
     "More": {name: name for name in ["verify", "plan", "simulate", "demo"]},
 }
