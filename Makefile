@@ -8,7 +8,7 @@ UV = $(if $(UV_DEFAULT_INDEX),,$(if $(PIP_INDEX),UV_DEFAULT_INDEX='$(PIP_INDEX)'
 INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: install demo test quick lint tools protos pins
+.PHONY: install demo test quick lint tools protos references pins
 
 install: .venv/installed
 
@@ -30,6 +30,7 @@ lint: .venv/installed-dev
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python scripts/generate_protos.py --check
 	scripts/generate_sdks.sh --check
+	$(BIN)/python scripts/generate_references.py --check
 
 tools:
 	@scripts/fetch_tools.sh
@@ -38,6 +39,9 @@ tools:
 protos: .venv/installed-dev
 	$(BIN)/python scripts/generate_protos.py
 	scripts/generate_sdks.sh
+
+references: .venv/installed-dev
+	$(BIN)/python scripts/generate_references.py
 
 pins: $(BIN)/uv
 	$(COMPILE) --group dev --output-file requirements-dev.txt

@@ -1,5 +1,6 @@
 """From a chief's reports to the speeds, the use and the times that the expander decides by."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,9 @@ from elastrain.v1.worker_service_pb2 import ReportProgressRequest
 from elastrain_gpu_expander import messages
 from elastrain_gpu_expander.policy import decide
 from elastrain_job_manager import pace, progress, upkeep, views
-from elastrain_job_manager.api import scheduling
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.snapshots import Snapshots
 
 START = 1e9
 
@@ -67,11 +68,9 @@ def test_a_slower_size_is_undone_unless_slots_outnumber_cores(cores, stopped):
     train(job, 0, 30, 0.125)
     train(job, 30, 30, 0.25, member_ids=[2])
     node = NodeRecord("n", "", "", 4, [Device(id=f"n/{n}", type="CPU") for n in range(2)], True, cores)
-    store = SimpleNamespace(
-        now=START + 60, scheduled_jobs=lambda: [job], states_of=lambda _: {}, users=list, nodes=lambda: [node]
-    )
+    store = SimpleNamespace(now=START + 60, states_of=lambda _: {}, users=list, nodes=lambda: [node])
 
-    snapshot = scheduling._snapshot(store, Samples())
+    snapshot = Snapshots(Samples()).take(store, [job])
 
     cluster = messages.read_snapshot(snapshot, ComputeGrantsResponse())
     assert decide(cluster, messages.seconds(snapshot.read_time))["1"].stop == stopped
@@ -79,9 +78,11 @@ def test_a_slower_size_is_undone_unless_slots_outnumber_cores(cores, stopped):
 
 def test_a_day_on_two_devices_counts_as_one_and_fades():
     users = {"ann": UserRecord("ann", False, None, 1.0, None, recent_at=START)}
-    store = SimpleNamespace(
-        now=START, users=lambda: list(users.values()), save_user=lambda user: users.update(ann=user)
-    )
+
+    def save(name, recent):
+        users[name] = replace(users[name], recent_devices=recent, recent_at=store.now)
+
+    store = SimpleNamespace(now=START, users=lambda: list(users.values()), save_recent_use=save)
 
     def after_a_day(jobs):
         for _ in range(8640):

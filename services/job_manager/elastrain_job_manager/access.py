@@ -11,9 +11,9 @@ from elastrain import tls
 from elastrain.cluster_tokens import ClusterTokens
 from elastrain.errors import AuthenticationError, PermissionDeniedError
 from elastrain_job_manager.limits import CallRate
-from elastrain_job_manager.records import JobRecord, UserRecord
+from elastrain_job_manager.records import JobRecord
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import Transaction
+from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
 
 
 class Kind(Enum):
@@ -32,6 +32,7 @@ class Caller:
     """The user's or the node's."""
     worker_id: int = 0
     job_id: int = 0
+    expires_at: float | None = None
 
     def owns(self, job: JobRecord) -> bool:
         return self.kind is Kind.ADMIN or (self.kind is Kind.USER and self.name == job.user)
@@ -63,11 +64,7 @@ _OPEN_TO: dict[str, tuple[Kind, ...]] = {
 
 
 def hash_token(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
-
-
-def has_expired(user: UserRecord, now: float) -> bool:
-    return user.expires_at is not None and user.expires_at <= now
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 class Access:
@@ -77,6 +74,7 @@ class Access:
         self._database = database
         self._signing_key = signing_key.encode()
         self._rate = rate
+        self._known: dict[str, tuple[int, Caller]] = {}
         self._authority = tls.authority_in(tokens.join)
         self.tokens = tokens
         self.join_token = tokens.join
@@ -99,15 +97,28 @@ class Access:
             raise AuthenticationError(
                 "This call needs a token. Use `elastrain login`, or set ELASTRAIN_TOKEN."
             )
-        caller = await self._database.read(lambda tx: self._identify(tx, tls.secret_of(token)))
-        if caller is None:
-            raise AuthenticationError("The token is unknown to this cluster, or has been revoked.")
+        caller = await self._caller_with(tls.secret_of(token))
+        if caller.expires_at is not None and caller.expires_at <= time.time():
+            raise AuthenticationError(f"The token of {caller.name} has expired. An admin can renew it.")
         service_and_method = method.removeprefix("elastrain.v1.")
         allowed = _OPEN_TO.get(service_and_method) or _OPEN_TO[service_and_method.split(".")[0]]
         if caller.kind not in allowed:
             raise PermissionDeniedError(f"This needs {allowed[0].value}, not {caller.kind.value}.")
         if caller.kind is Kind.USER and (delay := self._rate.delay_for(caller.name, time.monotonic())):
             await asyncio.sleep(delay)
+        return caller
+
+    async def _caller_with(self, secret: str) -> Caller:
+        """Remembered until a user or a node changes. A worker is looked up each time, which fences it."""
+        key, version = hash_token(secret), self._database.version_of(IDENTITIES_TOPIC)
+        if (known := self._known.get(key)) and known[0] == version:
+            return known[1]
+        caller = await self._database.read(lambda tx: self._identify(tx, secret))
+        if caller is None:
+            self._known.pop(key, None)
+            raise AuthenticationError("The token is unknown to this cluster, or has been revoked.")
+        if caller.kind is not Kind.WORKER:
+            self._known[key] = version, caller
         return caller
 
     def _identify(self, tx: Transaction, token: str) -> Caller | None:
@@ -125,9 +136,7 @@ class Access:
                 if job_id and _same(token, self.worker_token(int(number))):
                     return Caller(Kind.WORKER, worker_id=int(number), job_id=job_id)
         user = tx.user_with_token(hash_token(token))
-        if user and has_expired(user, tx.now):
-            raise AuthenticationError(f"The token of {user.name} has expired. An admin can renew it.")
-        return Caller(Kind.ADMIN if user.admin else Kind.USER, user.name) if user else None
+        return user and Caller(Kind.ADMIN if user.admin else Kind.USER, user.name, expires_at=user.expires_at)
 
     def _sign(self, subject: str) -> str:
         return hmac.new(self._signing_key, subject.encode(), "sha256").hexdigest()

@@ -209,23 +209,39 @@ def stop_adding_data_workers(job: JobRecord, reason: str) -> None:
 # What time and other jobs bring about
 
 
-def enforce_time_limit(job: JobRecord, now: float) -> None:
-    limit = job.spec.time_limit.ToMilliseconds() / 1000
+def is_past_time_limit(job: JobRecord, now: float) -> bool:
+    if not job.spec.HasField("time_limit") or all(each.state == WorkerState.STOPPING for each in job.workers):
+        return False
     held = job.held_seconds + (now - job.held_since if job.held_since else 0)
-    if limit and held > limit and any(worker.state != WorkerState.STOPPING for worker in job.workers):
-        job.exit_code = None
-        stop(job, State.FAILED, f"It ran past its time limit of {format_duration(limit)}.", now)
+    return 0 < job.spec.time_limit.ToMilliseconds() / 1000 < held
+
+
+def enforce_time_limit(job: JobRecord, now: float) -> None:
+    if is_past_time_limit(job, now):
+        job.exit_code, limit = None, format_duration(job.spec.time_limit.ToMilliseconds() / 1000)
+        stop(job, State.FAILED, f"It ran past its time limit of {limit}.", now)
 
 
 def awaited_jobs(job: JobRecord, states: Mapping[str, str]) -> list[str]:
     return [job_id for job_id in job.spec.after if states[job_id] != State.SUCCEEDED]
 
 
+def has_news_of_earlier_jobs(job: JobRecord, states: Mapping[str, str]) -> bool:
+    awaited = awaited_jobs(job, states)
+    return bool(awaited) and (
+        job.reason != _waiting_for(awaited) or any(states[each] in ENDED for each in awaited)
+    )
+
+
+def _waiting_for(job_ids: Sequence[str]) -> str:
+    return f"Waits for job {', '.join(job_ids)} to succeed."
+
+
 def follow_earlier_jobs(job: JobRecord, states: Mapping[str, str], now: float) -> None:
     awaited = awaited_jobs(job, states)
     if job.state != State.QUEUED or not awaited:
         return
-    job.reason = f"Waits for job {', '.join(awaited)} to succeed."
+    job.reason = _waiting_for(awaited)
     for job_id in awaited:
         if states[job_id] in ENDED:
             stop(job, State.FAILED, f"It was to follow job {job_id}, which ended as {states[job_id]}.", now)

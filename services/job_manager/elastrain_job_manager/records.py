@@ -147,10 +147,6 @@ class JobRecord:
         return self.spec.display_name
 
     @property
-    def follows_others(self) -> bool:
-        return bool(self.spec.after)
-
-    @property
     def chief(self) -> WorkerRecord | None:
         return next((worker for worker in self.workers if worker.is_chief), None)
 

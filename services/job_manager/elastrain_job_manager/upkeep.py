@@ -13,7 +13,7 @@ from elastrain.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager import exits, lifecycle
-from elastrain_job_manager.records import JobRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.records import JobRecord, State, WorkerRecord, WorkerState
 from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -71,18 +71,40 @@ async def keep_up(database: Database, liveness: Liveness, samples: Samples, idle
         await asyncio.sleep(_ROUND_SECONDS)
         liveness.excuse(time.monotonic() - began - _ROUND_SECONDS)
         silent = liveness.give_up_on_silent_nodes()
-
-        def one_round(tx: Transaction, silent: list[str] = silent) -> None:
-            _give_up_nodes(tx, silent, liveness.timeout_seconds)
-            _tend_jobs(tx, samples, idle_seconds)
-
         try:
-            await database.write(one_round)
+            await _round(database, silent, liveness.timeout_seconds, samples, idle_seconds)
         except Exception as error:
             log.error("Upkeep failed: %s", error, exc_info=not isinstance(error, ElastrainError))
             liveness.excuse_all()  # nodes cannot be heard while the database is away
             for node in silent:
                 liveness.heard_from(node)  # so that it falls silent again, and is not left online for good
+
+
+async def _round(
+    database: Database, silent: list[str], timeout_seconds: float, samples: Samples, idle_seconds: float
+) -> None:
+    jobs = await database.scheduled_jobs()
+    holding = [job for job in jobs if job.held_since]
+    followers = [job for job in jobs if job.state == State.QUEUED and job.spec.after]
+
+    def tend(tx: Transaction) -> None:
+        _give_up_nodes(tx, silent, timeout_seconds)
+        _sample_use(tx, holding)
+        states = tx.states_of(job_id for job in followers for job_id in job.spec.after)
+        due = [
+            job
+            for job in holding
+            if lifecycle.is_past_time_limit(job, tx.now) or _idleness_turns(job, samples, idle_seconds)
+        ]
+        due += [job for job in followers if lifecycle.has_news_of_earlier_jobs(job, states)]
+        for job in tx.jobs_by_id({job.id for job in due}):
+            with tx.changing(job):
+                if _idleness_turns(job, samples, idle_seconds):
+                    _turn_idle_flag(job, _idle_for(job, samples) or 0.0, tx.now)
+                lifecycle.enforce_time_limit(job, tx.now)
+                lifecycle.follow_earlier_jobs(job, tx.states_of(job.spec.after), tx.now)
+
+    await database.write(tend)
 
 
 def _give_up_nodes(tx: Transaction, silent_nodes: list[str], timeout_seconds: float) -> None:
@@ -94,22 +116,9 @@ def _give_up_nodes(tx: Transaction, silent_nodes: list[str], timeout_seconds: fl
         lose_workers(tx, node.name)
 
 
-def _tend_jobs(tx: Transaction, samples: Samples, idle_seconds: float) -> None:
-    holding = tx.holding_jobs()
-    _sample_use(tx, holding)
-    for job in holding:
-        idle_for = _idle_for(job, samples)
-        flag_changes = idle_for is not None and (idle_for >= idle_seconds) == (job.idle_since is None)
-        if flag_changes or job.spec.HasField("time_limit"):
-            with tx.changing(job):
-                if flag_changes:
-                    _turn_idle_flag(job, idle_for or 0.0, tx.now)
-                lifecycle.enforce_time_limit(job, tx.now)
-    followers = tx.queued_followers()
-    states = tx.states_of(job_id for job in followers for job_id in job.spec.after)
-    for job in followers:
-        with tx.changing(job):
-            lifecycle.follow_earlier_jobs(job, states, tx.now)
+def _idleness_turns(job: JobRecord, samples: Samples, idle_seconds: float) -> bool:
+    idle_for = _idle_for(job, samples)
+    return idle_for is not None and (idle_for >= idle_seconds) == (job.idle_since is None)
 
 
 def _idle_for(job: JobRecord, samples: Samples) -> float | None:
@@ -140,4 +149,4 @@ def _sample_use(tx: Transaction, jobs: list[JobRecord]) -> None:
             busy = min(seconds, 2 * _USE_SAMPLE_SECONDS)
             recent = recent_use.after_holding(user.recent_devices, 0, seconds - busy)
             recent = recent_use.after_holding(recent, held[user.name], busy)
-            tx.save_user(replace(user, recent_devices=recent, recent_at=tx.now))
+            tx.save_recent_use(user.name, recent)

@@ -76,13 +76,14 @@ class Daemon:
         while not self._context.detaching.is_set():
             try:
                 try:
-                    reply = stub.WaitAssignments(pb.WaitAssignmentsRequest(etag=etag))
+                    reply = stub.WaitAssignments(pb.WaitAssignmentsRequest(etag=etag, omit_unchanged=True))
                 except AuthenticationError:  # the job manager has a new database
                     self.register()
                     continue
                 with suppress(OSError):
                     (self._settings.folder / "heard").touch()  # for `elastrain health`
-                etag, last_error = (reply.etag if self._reconcile(reply.assignments) else ""), ""
+                is_done = reply.unchanged or self._reconcile(reply.assignments)
+                etag, last_error = reply.etag if is_done else "", ""
             except (ElastrainError, ValueError) as error:  # gRPC raises ValueError once the channel is closed
                 if str(error) != last_error and not self._context.detaching.is_set():
                     log.warning("%s Workers go on meanwhile.", error)

@@ -1,4 +1,4 @@
-"""Runs one worker's command, and outlives the daemon: `python -I keeper.py FOLDER`.
+"""Runs one worker's command, and outlives the daemon: `python -I -S keeper.py FOLDER`.
 
 The command's processes all stay its descendants, even those that leave the session or lose their parent. So
 it can end the whole tree, and record the exit code for a daemon that was restarted in between. It prints
@@ -82,14 +82,22 @@ def _supervise(root: int, grace_seconds: float) -> dict[str, object]:
             stopped, kill_at = stopped or code is None, 0.0
 
 
-def _signal_tree(number: signal.Signals) -> None:
-    import psutil
-
-    for process in psutil.Process().children(recursive=True):
+def _signal_tree(number: int) -> None:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
         try:
-            process.send_signal(number)
-            process.send_signal(signal.SIGCONT)
-        except psutil.Error:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+        except (OSError, IndexError):
+            continue
+    pending = children.pop(os.getpid(), [])
+    while pending:
+        pid = pending.pop()
+        pending += children.pop(pid, [])
+        try:
+            os.kill(pid, number)
+            os.kill(pid, signal.SIGCONT)
+        except OSError:
             continue
 
 

@@ -67,7 +67,7 @@ class ProcessTree:
         with (self._folder / "keeper.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(self._folder)],
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(self._folder)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=lock,
@@ -87,6 +87,10 @@ class ProcessTree:
         except FileNotFoundError:
             pass
         return False
+
+    def wait(self) -> None:
+        with contextlib.suppress(FileNotFoundError), (self._folder / "keeper.lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
 
     def stop(self) -> None:
         """SIGTERM now, and SIGKILL after the grace period. Repeating it changes nothing."""

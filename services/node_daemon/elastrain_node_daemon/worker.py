@@ -250,6 +250,11 @@ class Worker:
         self._tree.start(command_of(assignment), env, folders.work, self._node.grace_seconds, self._account)
 
     def _watch(self) -> pb.WorkerExit:
+        def wake_at_its_end() -> None:
+            self._tree.wait()
+            self._changed.set()
+
+        threading.Thread(target=wake_at_its_end, daemon=True).start()
         reported = False
         while True:
             alive = self._tree.is_alive()

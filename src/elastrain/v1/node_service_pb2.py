@@ -26,7 +26,7 @@ from elastrain.v1 import cluster_pb2 as elastrain_dot_v1_dot_cluster__pb2
 from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/node_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x16\x65lastrain/v1/job.proto\"y\n\x13RegisterNodeRequest\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Node\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12+\n\x07samples\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"9\n\x14RegisterNodeResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"&\n\x16WaitAssignmentsRequest\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\"V\n\x17WaitAssignmentsResponse\x12-\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x18.elastrain.v1.Assignment\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\"\xf0\x02\n\nAssignment\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.elastrain.v1.Device\x12\x0c\n\x04stop\x18\x07 \x01(\x08\x12\r\n\x05token\x18\x08 \x01(\t\x12\x14\n\x0cgroup_secret\x18\t \x01(\t\x12!\n\x05peers\x18\n \x03(\x0b\x32\x12.elastrain.v1.Peer\x12\x16\n\x0e\x63\x61rried_digest\x18\x0b \x01(\t\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12\x13\n\x0bgrant_bytes\x18\r \x01(\x03\x12\x11\n\tcap_bytes\x18\x0e \x01(\x03\x12\x13\n\x0b\x64\x61ta_worker\x18\x0f \x01(\x08\x12\x17\n\x0foutputs_request\x18\x10 \x01(\x05\"#\n\x04Peer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\r\n\x05ports\x18\x02 \x03(\x05\"\xbe\x01\n\x13ReportWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\"\n\x04peer\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.PeerH\x00\x12\r\n\x03pid\x18\x03 \x01(\x05H\x00\x12(\n\x04\x65xit\x18\x04 \x01(\x0b\x32\x18.elastrain.v1.WorkerExitH\x00\x12-\n\x07outputs\x18\x05 \x01(\x0b\x32\x1a.elastrain.v1.OutputsSoFarH\x00\x42\x08\n\x06report\"5\n\x0cOutputsSoFar\x12\x0f\n\x07request\x18\x01 \x01(\x05\x12\x14\n\x0c\x66iles_digest\x18\x02 \x01(\t\"\x91\x01\n\nWorkerExit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\x12\x0c\n\x04lost\x18\x03 \x01(\x08\x12\x12\n\nnode_error\x18\x04 \x01(\t\x12\x14\n\x0c\x66iles_digest\x18\x05 \x01(\t\x12\x15\n\roverrun_bytes\x18\x06 \x01(\x03\x12\x15\n\rout_of_memory\x18\x07 \x01(\x08\"\x16\n\x14ReportWorkerResponse\"\\\n\x10\x41ppendLogRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x11\n\tafter_gap\x18\x04 \x01(\x08\"\'\n\x11\x41ppendLogResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\"C\n\x14ReportSamplesRequest\x12+\n\x07samples\x18\x01 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"\x17\n\x15ReportSamplesResponse2\xc3\x03\n\x0bNodeService\x12U\n\x0cRegisterNode\x12!.elastrain.v1.RegisterNodeRequest\x1a\".elastrain.v1.RegisterNodeResponse\x12^\n\x0fWaitAssignments\x12$.elastrain.v1.WaitAssignmentsRequest\x1a%.elastrain.v1.WaitAssignmentsResponse\x12U\n\x0cReportWorker\x12!.elastrain.v1.ReportWorkerRequest\x1a\".elastrain.v1.ReportWorkerResponse\x12L\n\tAppendLog\x12\x1e.elastrain.v1.AppendLogRequest\x1a\x1f.elastrain.v1.AppendLogResponse\x12X\n\rReportSamples\x12\".elastrain.v1.ReportSamplesRequest\x1a#.elastrain.v1.ReportSamplesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/node_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x16\x65lastrain/v1/job.proto\"y\n\x13RegisterNodeRequest\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Node\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12+\n\x07samples\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"9\n\x14RegisterNodeResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\">\n\x16WaitAssignmentsRequest\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\x16\n\x0eomit_unchanged\x18\x02 \x01(\x08\"i\n\x17WaitAssignmentsResponse\x12-\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x18.elastrain.v1.Assignment\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x11\n\tunchanged\x18\x03 \x01(\x08\"\xf0\x02\n\nAssignment\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.elastrain.v1.Device\x12\x0c\n\x04stop\x18\x07 \x01(\x08\x12\r\n\x05token\x18\x08 \x01(\t\x12\x14\n\x0cgroup_secret\x18\t \x01(\t\x12!\n\x05peers\x18\n \x03(\x0b\x32\x12.elastrain.v1.Peer\x12\x16\n\x0e\x63\x61rried_digest\x18\x0b \x01(\t\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12\x13\n\x0bgrant_bytes\x18\r \x01(\x03\x12\x11\n\tcap_bytes\x18\x0e \x01(\x03\x12\x13\n\x0b\x64\x61ta_worker\x18\x0f \x01(\x08\x12\x17\n\x0foutputs_request\x18\x10 \x01(\x05\"#\n\x04Peer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\r\n\x05ports\x18\x02 \x03(\x05\"\xbe\x01\n\x13ReportWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\"\n\x04peer\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.PeerH\x00\x12\r\n\x03pid\x18\x03 \x01(\x05H\x00\x12(\n\x04\x65xit\x18\x04 \x01(\x0b\x32\x18.elastrain.v1.WorkerExitH\x00\x12-\n\x07outputs\x18\x05 \x01(\x0b\x32\x1a.elastrain.v1.OutputsSoFarH\x00\x42\x08\n\x06report\"5\n\x0cOutputsSoFar\x12\x0f\n\x07request\x18\x01 \x01(\x05\x12\x14\n\x0c\x66iles_digest\x18\x02 \x01(\t\"\x91\x01\n\nWorkerExit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\x12\x0c\n\x04lost\x18\x03 \x01(\x08\x12\x12\n\nnode_error\x18\x04 \x01(\t\x12\x14\n\x0c\x66iles_digest\x18\x05 \x01(\t\x12\x15\n\roverrun_bytes\x18\x06 \x01(\x03\x12\x15\n\rout_of_memory\x18\x07 \x01(\x08\"\x16\n\x14ReportWorkerResponse\"\\\n\x10\x41ppendLogRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x11\n\tafter_gap\x18\x04 \x01(\x08\"\'\n\x11\x41ppendLogResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\"C\n\x14ReportSamplesRequest\x12+\n\x07samples\x18\x01 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"\x17\n\x15ReportSamplesResponse2\xc3\x03\n\x0bNodeService\x12U\n\x0cRegisterNode\x12!.elastrain.v1.RegisterNodeRequest\x1a\".elastrain.v1.RegisterNodeResponse\x12^\n\x0fWaitAssignments\x12$.elastrain.v1.WaitAssignmentsRequest\x1a%.elastrain.v1.WaitAssignmentsResponse\x12U\n\x0cReportWorker\x12!.elastrain.v1.ReportWorkerRequest\x1a\".elastrain.v1.ReportWorkerResponse\x12L\n\tAppendLog\x12\x1e.elastrain.v1.AppendLogRequest\x1a\x1f.elastrain.v1.AppendLogResponse\x12X\n\rReportSamples\x12\".elastrain.v1.ReportSamplesRequest\x1a#.elastrain.v1.ReportSamplesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,29 +38,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REGISTERNODERESPONSE']._serialized_start=224
   _globals['_REGISTERNODERESPONSE']._serialized_end=281
   _globals['_WAITASSIGNMENTSREQUEST']._serialized_start=283
-  _globals['_WAITASSIGNMENTSREQUEST']._serialized_end=321
-  _globals['_WAITASSIGNMENTSRESPONSE']._serialized_start=323
-  _globals['_WAITASSIGNMENTSRESPONSE']._serialized_end=409
-  _globals['_ASSIGNMENT']._serialized_start=412
-  _globals['_ASSIGNMENT']._serialized_end=780
-  _globals['_PEER']._serialized_start=782
-  _globals['_PEER']._serialized_end=817
-  _globals['_REPORTWORKERREQUEST']._serialized_start=820
-  _globals['_REPORTWORKERREQUEST']._serialized_end=1010
-  _globals['_OUTPUTSSOFAR']._serialized_start=1012
-  _globals['_OUTPUTSSOFAR']._serialized_end=1065
-  _globals['_WORKEREXIT']._serialized_start=1068
-  _globals['_WORKEREXIT']._serialized_end=1213
-  _globals['_REPORTWORKERRESPONSE']._serialized_start=1215
-  _globals['_REPORTWORKERRESPONSE']._serialized_end=1237
-  _globals['_APPENDLOGREQUEST']._serialized_start=1239
-  _globals['_APPENDLOGREQUEST']._serialized_end=1331
-  _globals['_APPENDLOGRESPONSE']._serialized_start=1333
-  _globals['_APPENDLOGRESPONSE']._serialized_end=1372
-  _globals['_REPORTSAMPLESREQUEST']._serialized_start=1374
-  _globals['_REPORTSAMPLESREQUEST']._serialized_end=1441
-  _globals['_REPORTSAMPLESRESPONSE']._serialized_start=1443
-  _globals['_REPORTSAMPLESRESPONSE']._serialized_end=1466
-  _globals['_NODESERVICE']._serialized_start=1469
-  _globals['_NODESERVICE']._serialized_end=1920
+  _globals['_WAITASSIGNMENTSREQUEST']._serialized_end=345
+  _globals['_WAITASSIGNMENTSRESPONSE']._serialized_start=347
+  _globals['_WAITASSIGNMENTSRESPONSE']._serialized_end=452
+  _globals['_ASSIGNMENT']._serialized_start=455
+  _globals['_ASSIGNMENT']._serialized_end=823
+  _globals['_PEER']._serialized_start=825
+  _globals['_PEER']._serialized_end=860
+  _globals['_REPORTWORKERREQUEST']._serialized_start=863
+  _globals['_REPORTWORKERREQUEST']._serialized_end=1053
+  _globals['_OUTPUTSSOFAR']._serialized_start=1055
+  _globals['_OUTPUTSSOFAR']._serialized_end=1108
+  _globals['_WORKEREXIT']._serialized_start=1111
+  _globals['_WORKEREXIT']._serialized_end=1256
+  _globals['_REPORTWORKERRESPONSE']._serialized_start=1258
+  _globals['_REPORTWORKERRESPONSE']._serialized_end=1280
+  _globals['_APPENDLOGREQUEST']._serialized_start=1282
+  _globals['_APPENDLOGREQUEST']._serialized_end=1374
+  _globals['_APPENDLOGRESPONSE']._serialized_start=1376
+  _globals['_APPENDLOGRESPONSE']._serialized_end=1415
+  _globals['_REPORTSAMPLESREQUEST']._serialized_start=1417
+  _globals['_REPORTSAMPLESREQUEST']._serialized_end=1484
+  _globals['_REPORTSAMPLESRESPONSE']._serialized_start=1486
+  _globals['_REPORTSAMPLESRESPONSE']._serialized_end=1509
+  _globals['_NODESERVICE']._serialized_start=1512
+  _globals['_NODESERVICE']._serialized_end=1963
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 """ClusterService."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from elastrain.v1 import cluster_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Cluster, Node, User
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager import views
-from elastrain_job_manager.access import Access, Caller, has_expired, hash_token
+from elastrain_job_manager.access import Access, Caller, hash_token
 from elastrain_job_manager.api import names
 from elastrain_job_manager.records import UserRecord
 from elastrain_job_manager.samples import Samples
@@ -48,8 +49,9 @@ class ClusterApi:
         )
 
     async def ListNodes(self, request: pb.ListNodesRequest, caller: Caller) -> pb.ListNodesResponse:
+        holding = [job for job in await self._database.scheduled_jobs() if job.held_since]
         everything = await self._database.read(
-            lambda tx: views.nodes_with_grants(tx.nodes(), tx.holding_jobs(), self._samples)
+            lambda tx: views.nodes_with_grants(tx.nodes(), holding, self._samples)
         )
         rest = [node for node in everything if node.id > request.page_token]
         nodes, token = names.page(rest, names.page_size(request.page_size), lambda node: node.id)
@@ -83,7 +85,11 @@ class ClusterApi:
         )
 
         def create(tx: Transaction) -> None:
-            if (existing := tx.user(name)) and existing.token_hash and not has_expired(existing, tx.now):
+            if (
+                (existing := tx.user(name))
+                and existing.token_hash
+                and (existing.expires_at or math.inf) > tx.now
+            ):
                 raise ConflictError(f"The user {name} exists. For a new token, revoke and add them again.")
             tx.save_user(record)
             tx.add_event(Event.TYPE_USER_CHANGED, f"{caller.name} added the user {name}.")

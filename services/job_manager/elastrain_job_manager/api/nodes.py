@@ -42,6 +42,9 @@ class NodeApi:
         self._liveness = liveness
         self._samples = samples
         self._bus = bus
+        self._told: dict[str, tuple[int, str]] = {}
+        """For each node, the etag of its assignments at a version of its topic."""
+        self._lost_devices: dict[str, set[str]] = {}
 
     async def RegisterNode(self, request: pb.RegisterNodeRequest, caller: Caller) -> pb.RegisterNodeResponse:
         name, devices = names.checked_name(request.node.id, "node"), list(request.node.devices)
@@ -75,6 +78,7 @@ class NodeApi:
             tx.add_event(Event.TYPE_NODE_JOINED, f"{name} joined with {count_of(len(devices), 'device')}.")
 
         await self._database.write(register)
+        self._lost_devices[name] = set()
         self._samples.record(name, [sample for sample in request.samples if sample.device_id in device_ids])
         self._liveness.heard_from(name)
         token = self._access.node_token(name, node.instance_id)
@@ -91,12 +95,23 @@ class NodeApi:
 
         if self._liveness.heard_from(caller.name):
             await self._database.write(welcome_back)
-        return await self._database.read_when(
-            node_topic(caller.name),
+        topic, seconds = node_topic(caller.name), self._liveness.heartbeat_seconds
+        with self._database.watching(topic) as changed:
+            if self._told.get(caller.name) == (self._database.version_of(topic), request.etag):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), seconds)
+                if request.omit_unchanged and not changed.is_set():
+                    return pb.WaitAssignmentsResponse(etag=request.etag, unchanged=True)
+                seconds = 0
+        version = self._database.version_of(topic)
+        reply = await self._database.read_when(
+            topic,
             lambda tx: self._assignments(tx, caller.name),
             lambda reply: reply.etag != request.etag,
-            self._liveness.heartbeat_seconds,
+            seconds,
         )
+        self._told[caller.name] = version, reply.etag
+        return reply
 
     def _assignments(self, tx: Transaction, name: str) -> pb.WaitAssignmentsResponse:
         reply = pb.WaitAssignmentsResponse()
@@ -173,9 +188,9 @@ class NodeApi:
             with contextlib.suppress(UnavailableError):
                 await self._bus.publish(event, f"{caller.name}-{event.create_time.ToNanoseconds()}")
         lost = {sample.device_id for sample in request.samples if sample.lost}
-        node = await self._database.read(lambda tx: tx.node(caller.name))
-        if node and lost != {device.id for device in node.devices if device.lost}:
+        if lost != self._lost_devices.get(caller.name):
             await self._database.write(lambda tx: _mark_lost_devices(tx, caller.name, lost))
+            self._lost_devices[caller.name] = lost
         return pb.ReportSamplesResponse()
 
     async def AppendLog(self, request: pb.AppendLogRequest, caller: Caller) -> pb.AppendLogResponse:
@@ -192,7 +207,8 @@ class NodeApi:
 
 def _mark_lost_devices(tx: Transaction, name: str, lost: set[str]) -> None:
     node = tx.node(name)
-    assert node is not None
+    if node is None or lost == {device.id for device in node.devices if device.lost}:
+        return
     for device in node.devices:
         if device.lost != (device.id in lost):
             device.lost = device.id in lost

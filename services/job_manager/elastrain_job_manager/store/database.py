@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 
 from elastrain import tracing
 from elastrain.errors import UnavailableError
+from elastrain_job_manager.records import JobRecord, State
 from elastrain_job_manager.store.engines import cause_of, open_engine, reading_engine
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -19,6 +21,8 @@ T = TypeVar("T")
 
 
 class Database:
+    most_changes_in_a_commit = 1000
+
     def __init__(self, place: Path | str) -> None:
         """`place` is SQLite's file, or PostgreSQL's URL."""
         self._engine = open_engine(place)
@@ -28,6 +32,10 @@ class Database:
         self._waiting: list[tuple[Callable[[Transaction], Any], str, asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._changes_of_topic: Counter[str] = Counter()
+        self._changed_jobs: set[int] = set()
+        self._scheduled: dict[int, JobRecord] | None = None
+        self._refreshing = asyncio.Lock()
 
     async def close(self) -> None:
         if self._committing:
@@ -64,7 +72,30 @@ class Database:
             if not self._watchers[topic]:
                 del self._watchers[topic]
 
+    def version_of(self, topic: str) -> int:
+        """What was read after this call stays true for as long as this does. Not for a job's topic."""
+        return self._changes_of_topic[topic]
+
+    async def scheduled_jobs(self) -> list[JobRecord]:
+        """Queued and running jobs, oldest first, to be read only. An unchanged job is the same object."""
+        async with self._refreshing:
+            stale, self._changed_jobs = self._changed_jobs, set()
+            try:
+                if self._scheduled is None:
+                    self._scheduled = {job.id: job for job in await self.read(Transaction.scheduled_jobs)}
+                elif stale:
+                    for job in await self.read(lambda tx: tx.jobs_by_id(stale)):
+                        self._scheduled[job.id] = job
+                        if job.state not in (State.QUEUED, State.RUNNING):
+                            del self._scheduled[job.id]
+            except BaseException:
+                self._changed_jobs |= stale
+                raise
+            return [self._scheduled[job_id] for job_id in sorted(self._scheduled)]
+
     def notify(self, topic: str) -> None:
+        if not topic.startswith("jobs/"):
+            self._changes_of_topic[topic] += 1
         for changed in self._watchers.get(topic, ()):
             changed.set()
 
@@ -86,14 +117,21 @@ class Database:
     async def _commit_waiting(self) -> None:
         # Changes that arrive during a commit share the next one, and so its fsync.
         while self._waiting:
-            batch, self._waiting = self._waiting, []
+            batch = self._waiting[: self.most_changes_in_a_commit]
+            del self._waiting[: len(batch)]
             changes = [(change, traceparent) for change, traceparent, _ in batch]
+            done: list[Transaction] = []
             try:
-                outcomes, topics = await asyncio.get_running_loop().run_in_executor(
-                    self._writer, self._commit, changes
+                outcomes = await asyncio.get_running_loop().run_in_executor(
+                    self._writer, self._commit, changes, done
                 )
             except Exception as error:
-                outcomes, topics = [error] * len(batch), set()
+                outcomes = [error] * len(batch)
+            # Even after an error, since a commit whose answer was lost may have happened.
+            for transaction in done:
+                self._changed_jobs |= transaction.changed_jobs
+            for topic in set().union(*(transaction.topics for transaction in done)):
+                self.notify(topic)
             for (_, _, result), outcome in zip(batch, outcomes, strict=True):
                 if result.cancelled():
                     continue
@@ -101,25 +139,26 @@ class Database:
                     result.set_exception(outcome)
                 else:
                     result.set_result(outcome)
-            for topic in topics:
-                self.notify(topic)
 
-    def _commit(self, changes: list[tuple[Callable[[Transaction], Any], str]]) -> tuple[list[Any], set[str]]:
+    def _commit(
+        self, changes: list[tuple[Callable[[Transaction], Any], str]], done: list[Transaction]
+    ) -> list[Any]:
         outcomes: list[Any] = []
-        topics: set[str] = set()
         with _failures_as_outages(), self._engine.begin() as connection:
             for change, traceparent in changes:
                 transaction = Transaction(connection, time.time(), traceparent)
+                # By hand, since SQLAlchemy names each savepoint anew and so compiles each.
+                connection.exec_driver_sql("SAVEPOINT change")
                 try:
-                    with connection.begin_nested():
-                        outcome = change(transaction)
-                    topics |= transaction.topics
+                    outcomes.append(change(transaction))
+                    done.append(transaction)
                 except sa.exc.OperationalError:
                     raise  # a full disk, say: SQLite may have rolled back the whole batch
                 except Exception as error:
-                    outcome = error
-                outcomes.append(outcome)
-        return outcomes, topics
+                    connection.exec_driver_sql("ROLLBACK TO SAVEPOINT change")
+                    outcomes.append(error)
+                connection.exec_driver_sql("RELEASE SAVEPOINT change")
+        return outcomes
 
 
 @contextlib.contextmanager

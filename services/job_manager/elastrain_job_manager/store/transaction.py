@@ -18,12 +18,30 @@ from elastrain_job_manager.store.schema import checkpoints, events, jobs, nodes,
 
 KEPT_CHECKPOINTS = 2
 OUTBOX_TOPIC = "outbox"
+IDENTITIES_TOPIC = "users and nodes"
 
 # Too frequent to change the etag.
 _PROGRESS_COLUMNS = {
     "step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place", "input",
 }  # fmt: skip
 _WORKER_FIELDS = [column.name for column in workers.c if column.name != "job_id"]
+_JOB_FIELDS = [column.name for column in jobs.c if column.name != "id"]
+_JSON_FIELDS = [column.name for column in jobs.c if isinstance(column.type, sa.JSON)]
+
+# Building a statement costs more than running it, so those of every submit and every report are built once.
+_JOB = jobs.select().where(jobs.c.id == sa.bindparam("job"))
+_JOB_OF_REQUEST = jobs.select().filter_by(user=sa.bindparam("owner"), request_id=sa.bindparam("request"))
+_COUNT_UNENDED = sa.select(sa.func.count()).where(
+    jobs.c.user == sa.bindparam("owner"), sa.or_(*(jobs.c.state == s for s in State if s not in ENDED))
+)
+_PRESENT_WORKERS = (
+    workers.select()
+    .where(workers.c.job_id.in_(sa.bindparam("jobs", expanding=True)), workers.c.ended_at.is_(None))
+    .order_by("rank", "id")
+)
+_ADD_JOB = jobs.insert().returning(jobs.c.id)
+_CHANGE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
+_ADD_EVENT = events.insert()
 
 
 def job_topic(job_id: int) -> str:
@@ -39,23 +57,34 @@ class Unpublished(NamedTuple):
     traceparent: str
 
 
+class Note(NamedTuple):
+    """Why a job waits, and its place in the queue."""
+
+    job: int
+    seen: int
+    """The job's version."""
+    why: str
+    """Empty: as before."""
+    place: int
+
+
 class Transaction:
     def __init__(self, connection: sa.Connection, now: float, traceparent: str) -> None:
         self.run = connection.execute
         self.now = now
         self.traceparent = traceparent
         self.topics: set[str] = set()
+        self.changed_jobs: set[int] = set()
 
     # Jobs
 
     def job(self, job_id: int) -> JobRecord:
-        for job in self._jobs(jobs.select().where(jobs.c.id == job_id)):
+        for job in self._jobs(_JOB, job=job_id):
             return job
         raise NotFoundError(f"There is no job {job_id}.")
 
     def job_of_request(self, user: str, request_id: str) -> JobRecord | None:
-        query = jobs.select().where(jobs.c.user == user, jobs.c.request_id == request_id)
-        return next(iter(self._jobs(query)), None)
+        return next(iter(self._jobs(_JOB_OF_REQUEST, owner=user, request=request_id)), None)
 
     def scheduled_jobs(self) -> list[JobRecord]:
         return self._jobs(jobs.select().where(jobs.c.state.in_([State.QUEUED, State.RUNNING])).order_by("id"))
@@ -69,15 +98,36 @@ class Transaction:
         batches = (wanted[start : start + 500] for start in range(0, len(wanted), 500))
         return [job for batch in batches for job in self._jobs(jobs.select().where(jobs.c.id.in_(batch)))]
 
-    def queued_followers(self) -> list[JobRecord]:
-        return self._jobs(jobs.select().filter_by(follows_others=True, state=State.QUEUED))
+    def jobs_holding_for(self, node_names: Collection[str], user_names: Collection[str]) -> list[JobRecord]:
+        """Those with a worker on one of these nodes, and those of these users that have any."""
+        here = sa.select(workers.c.job_id).where(workers.c.ended_at.is_(None), workers.c.node.in_(node_names))
+        found = set(self.run(here).scalars())
+        if user_names:
+            theirs = sa.select(jobs.c.id).where(jobs.c.held_since.is_not(None), jobs.c.user.in_(user_names))
+            found.update(self.run(theirs).scalars())
+        return self.jobs_by_id(found)
+
+    def explain(self, notes: Sequence[Note]) -> None:
+        """Many at once, without reading the jobs. A job that has changed since is left as it is."""
+        if not notes:
+            return
+        reason = sa.func.coalesce(sa.func.nullif(sa.bindparam("why", type_=sa.Text), ""), jobs.c.reason)
+        statement = _CHANGE_JOB.where(
+            jobs.c.version == sa.bindparam("seen"), jobs.c.next_state.is_(None)
+        ).values(
+            reason=reason,
+            queue_place=sa.bindparam("place"),
+            version=jobs.c.version + sa.case((jobs.c.reason == reason, 0), else_=1),
+        )
+        self.run(statement.where(jobs.c.ended_at.is_(None)), [note._asdict() for note in notes])
+        self.changed_jobs.update(note.job for note in notes)
+        self.topics.update(job_topic(note.job) for note in notes)
 
     def jobs_of_sweep(self, sweep_id: str) -> list[JobRecord]:
         return self._jobs(jobs.select().filter_by(sweep_id=sweep_id).order_by("id"))
 
     def count_unended_jobs(self, user: str) -> int:
-        unended = jobs.c.state.in_([State.QUEUED, State.RUNNING, State.PAUSED])
-        return self.run(sa.select(sa.func.count()).where(jobs.c.user == user, unended)).scalar_one()
+        return self.run(_COUNT_UNENDED, {"owner": user}).scalar_one()
 
     def remembered_peak(self, memory_key: str) -> int:
         """What the latest run of the same job needed, or 0."""
@@ -148,13 +198,14 @@ class Transaction:
         return [_worker(row) for row in self.run(query)]
 
     def add_job(self, job: JobRecord) -> None:
-        job.id = self.run(jobs.insert().returning(jobs.c.id), _columns_of(job)).scalar_one()
+        job.id = self.run(_ADD_JOB, _columns_of(job)).scalar_one()
+        self.changed_jobs.add(job.id)
         self._add_events_of(job)
 
     @contextlib.contextmanager
     def changing(self, job: JobRecord) -> Iterator[JobRecord]:
         """Store what the block changes in the job, its workers and its events."""
-        job_before = copy.deepcopy(_columns_of(job))
+        job_before = _columns_of(job) | {name: copy.deepcopy(getattr(job, name)) for name in _JSON_FIELDS}
         workers_before = {worker.id: replace(worker) for worker in job.everyone}
         yield job
         changed = {name: value for name, value in _columns_of(job).items() if value != job_before[name]}
@@ -173,17 +224,17 @@ class Transaction:
             changed["version"] = job.version = job.version + 1
             self.topics.add(job_topic(job.id))
         if changed:
-            self.run(jobs.update().where(jobs.c.id == job.id), changed)
+            self.run(_CHANGE_JOB, changed | {"job": job.id})
+            self.changed_jobs.add(job.id)
         job.ended_workers.clear()
         self._add_events_of(job)
 
-    def _jobs(self, query: sa.Select[Any]) -> list[JobRecord]:
-        result = self.run(query)
+    def _jobs(self, query: sa.Select[Any], **values: object) -> list[JobRecord]:
+        result = self.run(query, values)
         names = list(result.keys())
-        found = {row.id: _job(dict(zip(names, row, strict=True))) for row in result}
+        found = {row.id: _job(dict(zip(names, row, strict=True))) for row in result.all()}
         if holders := [job.id for job in found.values() if job.held_since is not None]:
-            present = workers.select().where(workers.c.job_id.in_(holders), workers.c.ended_at.is_(None))
-            for row in self.run(present.order_by("rank", "id")):
+            for row in self.run(_PRESENT_WORKERS, {"jobs": holders}).all():
                 job, worker = found[row.job_id], _worker(row)
                 (job.data_workers if worker.is_data_worker else job.workers).append(worker)
         return list(found.values())
@@ -220,6 +271,11 @@ class Transaction:
     def user_with_token(self, token_hash: str) -> UserRecord | None:
         return next(iter(self._users(users.c.token_hash == token_hash)), None)
 
+    def save_recent_use(self, user: str, recent_devices: float) -> None:
+        self.run(
+            users.update().filter_by(name=user), {"recent_devices": recent_devices, "recent_at": self.now}
+        )
+
     def users(self) -> list[UserRecord]:
         return self._users(sa.true())
 
@@ -232,8 +288,8 @@ class Transaction:
     def node(self, name: str) -> NodeRecord | None:
         return next(iter(self._nodes(nodes.c.name == name)), None)
 
-    def nodes(self) -> list[NodeRecord]:
-        return self._nodes(sa.true())
+    def nodes(self, names: Collection[str] | None = None) -> list[NodeRecord]:
+        return self._nodes(sa.true() if names is None else nodes.c.name.in_(names))
 
     def save_node(self, node: NodeRecord) -> None:
         self._upsert(nodes, vars(node) | {"devices": Node(devices=node.devices).SerializeToString()})
@@ -245,6 +301,7 @@ class Transaction:
         ]
 
     def _upsert(self, table: sa.Table, values: dict[str, Any]) -> None:
+        self.topics.add(IDENTITIES_TOPIC)
         if not self.run(table.update().where(table.c.name == values["name"]), values).rowcount:
             self.run(table.insert(), values)
 
@@ -254,7 +311,7 @@ class Transaction:
         self, event_type: "Event.Type.ValueType", message: str, job: JobRecord | None = None
     ) -> None:
         self.run(
-            events.insert(),
+            _ADD_EVENT,
             {
                 "type": event_type,
                 "job_id": job.id if job else None,
@@ -294,7 +351,7 @@ class Transaction:
 
 
 def _columns_of(job: JobRecord) -> dict[str, Any]:
-    values = {column.name: getattr(job, column.name) for column in jobs.c if column.name != "id"}
+    values = {name: getattr(job, name) for name in _JOB_FIELDS}
     return values | {"spec": job.spec.SerializeToString(deterministic=True)}
 
 
@@ -304,7 +361,7 @@ def _by_name(rows: Iterable[Any]) -> list[Any]:
 
 
 def _job(columns: dict[str, Any]) -> JobRecord:
-    del columns["display_name"], columns["follows_others"]  # copies of parts of the spec, to search by
+    del columns["display_name"]  # a copy from the spec, to search by
     columns["spec"] = JobSpec.FromString(columns["spec"])
     return JobRecord(**columns)
 

@@ -21,7 +21,6 @@ def upgrade() -> None:
         "jobs": [
             sa.Column("pinned_node", sa.Text, nullable=False, server_default=""),
             sa.Column("display_name", sa.Text, nullable=False, server_default=""),
-            sa.Column("follows_others", sa.Boolean, nullable=False, server_default=sa.false()),
             sa.Column("files_can_expire", sa.Boolean, nullable=False, server_default=sa.false()),
             sa.Column("sweep_id", sa.Text, nullable=False, server_default=""),
             sa.Column("memory_key", sa.Text, nullable=False, server_default=""),
@@ -49,14 +48,13 @@ def upgrade() -> None:
     op.create_index("ix_jobs_of_user", "jobs", ["user", "state"])
     op.create_index("ix_jobs_expiry", "jobs", ["files_expired", "ended_at"])
     op.create_index("ix_jobs_held_since", "jobs", ["held_since"])
-    op.create_index("ix_jobs_follows_others", "jobs", ["follows_others", "state"])
     _copy_out_of_specs()
 
 
 def _copy_out_of_specs() -> None:
-    jobs = sa.table("jobs", *map(sa.column, ["id", "spec", "display_name", "follows_others"]))
+    jobs = sa.table("jobs", *map(sa.column, ["id", "spec", "display_name"]))
     run = op.get_bind().execute
     for job_id, stored in run(sa.select(jobs.c.id, jobs.c.spec)).all():
         spec = JobSpec.FromString(stored)
-        values = {"display_name": spec.display_name, "follows_others": bool(spec.after)}
+        values = {"display_name": spec.display_name}
         run(jobs.update().where(jobs.c.id == job_id).values(values))
