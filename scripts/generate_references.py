@@ -1,4 +1,4 @@
-"""Generate docs/cli.md from the commands and docs/api.md from protos/, or with --check fail if they are stale."""
+"""Generate docs/cli.md from the commands and docs/api.md from protos/. --check fails if they are stale."""
 
 import subprocess
 import sys

@@ -53,7 +53,8 @@ def test_the_tutorial(machine):
         with_tls = (
             f"export ELASTRAIN_TLS_DIR={home}/cluster/tls" if name == "head" else "unset ELASTRAIN_TLS_DIR"
         )
-        return f"cd {machine.workdir}; mkdir -p {home}; export HOME={home} ELASTRAIN_HOME={home}; {with_tls}\n{block}"
+        homes = f"mkdir -p {home}; export HOME={home} ELASTRAIN_HOME={home}"
+        return f"cd {machine.workdir}; {homes}; {with_tls}\n{block}"
 
     said = run_in_one_shell(machine, "".join(map(on_its_machine, blocks_of("docs/tutorial.md"))))
 
