@@ -47,7 +47,7 @@ class Pipeline:
             self._cursor = Cursor(cut.head, _has_cache_and_an_end(self._steps))
             self._whole = self._trace(self._whole_batch) if cut.tail else None
             self._some = self._trace(self._some_rows) if cut.only_stacks else None
-        self._idle_lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        self._idle_lanes: queue.LifoQueue[_Lane] = queue.LifoQueue()
         self._order = _leaf_order(dataset.element_spec)
         self.lanes = self._cutter.lanes
         self.has_tail, self.makes_rows = cut.tail is not None, cut.only_stacks
