@@ -7,11 +7,14 @@ RUN pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 COPY services services
-RUN pip install --no-cache-dir --no-deps . \
-    && useradd --create-home elastrain \
-    && install -d -o elastrain -m 700 /var/lib/elastrain
+# Nodes with GPUs need "postgres,gpu".
+ARG EXTRAS=postgres
+RUN pip install --no-cache-dir -c requirements.txt ".[$EXTRAS]" \
+    && useradd --uid 10001 --no-create-home --home-dir /var/lib/elastrain elastrain \
+    && install -d -o elastrain -g elastrain -m 700 /var/lib/elastrain
 
-USER elastrain
+# A node overrides this with root, to give each user's jobs an account of their own.
+USER 10001
 WORKDIR /var/lib/elastrain
 ENV ELASTRAIN_HOME=/var/lib/elastrain
 ENTRYPOINT ["elastrain"]

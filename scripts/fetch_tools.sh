@@ -7,23 +7,57 @@ tools=$PWD/.tools
 mkdir -p "$tools/bin"
 has() { PATH="$tools/bin:$PATH:/usr/sbin" command -v "$1" >/dev/null; }
 
-if ! has nats-server && has apt-get; then
-  mkdir -p "$tools/apt/lists/partial" "$tools/apt/cache/archives/partial"
-  apt=(apt-get -qq -o "Dir::State::Lists=$tools/apt/lists" -o "Dir::Cache=$tools/apt/cache" -o APT::Sandbox::User="$(id -un)")
-  (cd "$tools/apt" && "${apt[@]}" update; "${apt[@]}" download nats-server && dpkg -x nats-server_*.deb unpacked &&
-    cp unpacked/usr/sbin/nats-server "$tools/bin/")
-  rm -rf "$tools/apt"
-fi
+# Each program, and its package.
+declare -A debian=([nats-server]=nats-server [prometheus]=prometheus [promtool]=prometheus)
+declare -A conda_forge=(
+  [jaeger-all-in-one]=jaeger [docker-compose]=docker-compose [etcd]=etcd [kube-apiserver]=kubernetes-server
+  [kubectl]=kubernetes-client [postgres]=postgresql [pg_isready]=postgresql
+)
 
-if ! { has jaeger-all-in-one && has docker-compose; } && has micromamba; then
-  micromamba create --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge \
-    jaeger docker-compose >/dev/null
-  for program in jaeger-all-in-one docker-compose; do
-    found=$(find "$tools/conda" -name "$program" -type f -perm -u+x | head -n 1)
+missing_packages() {
+  local -n packages=$1
+  for program in "${!packages[@]}"; do has "$program" || echo "${packages[$program]}"; done | sort -u
+}
+
+# link FOLDER PROGRAM...
+link() {
+  for program in "${@:2}"; do
+    found=$(find "$1" -name "$program" -type f -perm -u+x 2>/dev/null | head -n 1)
     [ -z "$found" ] || ln -sf "$found" "$tools/bin/$program"
   done
-fi
+}
 
-for program in nats-server jaeger-all-in-one docker-compose; do
+from_debian() {
+  local scratch=$tools/apt
+  mkdir -p "$scratch/lists/partial" "$scratch/cache/archives/partial"
+  local apt=(apt-get -qq -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache"
+    -o Acquire::Languages=none -o APT::Sandbox::User="$(id -un)")
+  "${apt[@]}" update
+  for package in "$@"; do
+    (cd "$scratch" && "${apt[@]}" download "$package" && dpkg -x "$package"_*.deb "$tools/servers")
+  done
+  link "$tools/servers" "${!debian[@]}"
+  rm -rf "$scratch"
+}
+
+from_conda_forge() {
+  local verb=create
+  [ ! -d "$tools/conda/conda-meta" ] || verb=install
+  # kubectl must be of the server's version, which one from elsewhere on the machine need not be.
+  [[ $* != *kubernetes-server* ]] || set -- "$@" kubernetes-client
+  micromamba "$verb" --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge "$@" >/dev/null
+  link "$tools/conda" "${!conda_forge[@]}"
+}
+
+# Debian keeps PostgreSQL's server off the PATH.
+has postgres || link /usr/lib/postgresql postgres
+
+mapfile -t wanted < <(missing_packages debian)
+[ ${#wanted[@]} -gt 0 ] && has apt-get && from_debian "${wanted[@]}" &
+mapfile -t wanted < <(missing_packages conda_forge)
+[ ${#wanted[@]} -gt 0 ] && has micromamba && from_conda_forge "${wanted[@]}"
+wait
+
+for program in "${!debian[@]}" "${!conda_forge[@]}" systemd-analyze wget unshare nsenter; do
   has "$program" || echo "Could not get $program; the tests that need it will be skipped." >&2
 done

@@ -4,6 +4,7 @@ import datetime
 import json
 import logging
 import os
+import sys
 
 from elastrain import tracing
 from elastrain.errors import InvalidInputError
@@ -26,6 +27,14 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
+def announce(message: str) -> None:
+    """A sentence for whoever started the service, which must not break a log that a program reads."""
+    if os.getenv("ELASTRAIN_LOG_FORMAT") == "json":
+        logging.getLogger("elastrain").info(message)
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
 def set_up() -> None:
     formatters = {
         "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s"),
@@ -36,4 +45,5 @@ def set_up() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(formatters[name])
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(name == "json")
     logging.getLogger("alembic").setLevel(logging.WARNING)

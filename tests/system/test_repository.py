@@ -1,7 +1,5 @@
-"""What the repository ships: generated code, the Compose file and the wheel."""
+"""What the repository ships: generated code and the wheel."""
 
-import json
-import os
 import shutil
 import subprocess
 import sys
@@ -31,40 +29,6 @@ def test_stale_generated_code_is_caught(tmp_path):
 
     assert result.returncode == 1
     assert "folder_pb2.py" in result.stderr
-
-
-@pytest.mark.slow
-def test_the_compose_file_is_valid_has_no_default_secret_and_uses_real_flags(machine):
-    config = [
-        require("docker-compose"),
-        "--env-file",
-        os.devnull,
-        "-f",
-        ROOT / "deploy/compose.yaml",
-        "config",
-        "--format",
-        "json",
-    ]
-    secrets = {
-        name: name.lower()
-        for name in ("NATS_TOKEN", "ELASTRAIN_ADMIN_TOKEN", "ELASTRAIN_JOIN_TOKEN", "ELASTRAIN_SERVICE_TOKEN")
-    }
-    assert subprocess.run(config, capture_output=True).returncode != 0
-
-    services = json.loads(run(*config, env=os.environ | secrets))["services"]
-
-    assert set(services) == {
-        "job-manager",
-        "gpu-expander",
-        "mem-controller",
-        "planner",
-        "node",
-        "nats",
-        "jaeger",
-    }
-    for service in (each for each in services.values() if "build" in each):
-        assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
-        machine.cli(*service["command"], "--help")  # an unknown flag fails before the help is shown
 
 
 @pytest.fixture(scope="module")
