@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.postgres import Postgres
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -35,3 +36,15 @@ def test_a_request_id_is_remembered_across_a_restart_and_for_each_user(machine):
     assert machine.submit("true", request_id="nightly").id == first
     assert machine.submit("true", machine.new_user()[0], request_id="nightly").id != first
     assert "already using" in machine.cli("serve", "job-manager", "--listen", "127.0.0.1:0", code=1).stderr
+
+
+def test_a_second_job_manager_on_another_machine_is_refused_the_same_database(machine):
+    with Postgres() as postgres:
+        machine.env["ELASTRAIN_DATABASE_URL"] = postgres.new_database()
+        machine.serve(nats=False)
+        elsewhere = {"ELASTRAIN_HOME": str(machine.folder / "elsewhere")}
+
+        second = machine.cli("serve", "job-manager", "--listen", "127.0.0.1:0", env=elsewhere, code=1)
+
+        assert "Another job manager is already using this database" in second.stderr
+        assert machine.submit("true").status().state == "queued"

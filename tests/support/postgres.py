@@ -53,12 +53,13 @@ class Postgres:
         return self.url(name)
 
     def start(self):
-        flags = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "shared_buffers=16MB"]
+        # Without fsync, recovery takes a moment. Killed processes still lose nothing that they wrote.
+        flags = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "--shared_buffers=16MB", "--fsync=off"]
         self._server = self._spawn("postgres", "-D", "data", *flags)
         wait_for(self._answers, 300, self._log)
 
     def kill(self):
-        """All of its processes at once, as when its machine fails."""
+        """All of its processes at once, with no chance to clean up."""
         self._server.send_signal(signal.SIGSTOP)
         children = psutil.Process(self._server.pid).children()
         for process in [*children, self._server]:

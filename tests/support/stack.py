@@ -18,7 +18,9 @@ _IMAGE_ENVIRONMENT = dict(re.findall(r"^ENV (\w+)=(\S+)$", (ROOT / "deploy/Docke
 
 def deploy_with_secrets(folder):
     """A copy of deploy/, as an admin has it after making the secrets."""
-    deploy = shutil.copytree(ROOT / "deploy", folder / "deploy", ignore=shutil.ignore_patterns(".env", "secrets"))
+    deploy = shutil.copytree(
+        ROOT / "deploy", folder / "deploy", ignore=shutil.ignore_patterns(".env", "secrets")
+    )
     subprocess.run([sys.executable, deploy / "make_secrets.py", "--host", "head.example"], check=True)
     return deploy
 

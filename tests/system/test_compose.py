@@ -84,7 +84,10 @@ def test_the_override_gives_the_gpus_and_the_hosts_pids_to_one_node(deploy):
 
     node = services["node-1"]
     assert "node-2" not in services
-    assert (node["pid"], node["deploy"]["resources"]["reservations"]["devices"][0]["driver"]) == ("host", "nvidia")
+    assert (node["pid"], node["deploy"]["resources"]["reservations"]["devices"][0]["driver"]) == (
+        "host",
+        "nvidia",
+    )
     assert "--slots" not in node["command"]
     assert "--isolate-users" in node["command"]
 
@@ -110,7 +113,9 @@ def running(deploy):
             postgres.new_database(database["POSTGRES_DB"])
             stack.start("nats")
             stack.start("job-manager", cluster.program)
-            wait_for(lambda: is_listening(stack.port(7410)), 120, (cluster.folder / "job-manager.log").read_text)
+            wait_for(
+                lambda: is_listening(stack.port(7410)), 120, (cluster.folder / "job-manager.log").read_text
+            )
             assert not stack.is_healthy("planner")
             assert not stack.is_healthy("node-1")
             for name in (*SERVICES[1:], *NODES):
@@ -132,7 +137,9 @@ def get(url, token="", authority=None):
 def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy):
     cluster, stack, secrets = running.cluster, running.stack, secrets_of(deploy)
     admin = cluster.client(secrets["ELASTRAIN_ADMIN_TOKEN"])
-    wait_for(lambda: len(admin.nodes()) == 2 and all(is_listening(stack.port(p)) for p in (7411, 7412, 7413)), 120)
+    wait_for(
+        lambda: len(admin.nodes()) == 2 and all(is_listening(stack.port(p)) for p in (7411, 7412, 7413)), 120
+    )
     login = {"ELASTRAIN_ADDRESS": cluster.address, "ELASTRAIN_TOKEN": admin.add_user("alice")}
     login["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{stack.port(4318)}"
 
@@ -140,7 +147,9 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
     job = admin.job(cluster.cli("submit", *flags, "--", "sh", "-c", "id -u; env", env=login).stdout.strip())
 
     succeeded(job)
-    places = {event.message.split()[-1].split("/")[0] for event in admin.events(job.id) if "gets" in event.message}
+    places = {
+        event.message.split()[-1].split("/")[0] for event in admin.events(job.id) if "gets" in event.message
+    }
     assert places == set(NODES)
     assert int(log_of(job).split()[0]) != 0
     assert not any(tls.secret_of(secret) in log_of(job) for secret in secrets.values())
@@ -152,7 +161,10 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
     nats = json.loads(get(f"http://127.0.0.1:{stack.port(8222)}/connz"))["connections"]
     assert len(nats) >= 3
     assert all(connection["tls_version"] for connection in nats)
-    with Client(cluster.address, tls.secret_of(login["ELASTRAIN_TOKEN"])) as plain, pytest.raises(ElastrainError):
+    with (
+        Client(cluster.address, tls.secret_of(login["ELASTRAIN_TOKEN"])) as plain,
+        pytest.raises(ElastrainError),
+    ):
         plain.whoami()
 
     # One trace id ties the spans to the log's lines about the job.

@@ -10,9 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
-from elastrain.cli.main import _build_app
 from tests.support.stack import deploy_with_secrets
 from tests.support.tools import ROOT, free_port, is_listening, require
 from tests.support.waiting import wait_for
@@ -24,8 +22,8 @@ def run(*command, **options):
 
 def assert_flags_exist(arguments):
     """An unknown flag fails before the help is shown."""
-    result = CliRunner().invoke(_build_app(arguments[0]), [*arguments, "--help"])
-    assert result.exit_code == 0, result.output
+    result = run(sys.executable, "-m", "elastrain", *arguments, "--help")
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture
@@ -79,7 +77,9 @@ def test_a_real_api_server_accepts_the_manifests(machine, kubectl):
     assert (accepted.returncode, accepted.stderr) == (0, "")
     assert "unknown field" in kubectl(*dry_run, input=rendered.replace("hostPID", "hostPid")).stderr
     objects = {(each["kind"], each["metadata"]["name"]): each for each in map(yaml.safe_load, documents)}
-    pods = {key: each["spec"]["template"] for key, each in objects.items() if "template" in each.get("spec", {})}
+    pods = {
+        key: each["spec"]["template"] for key, each in objects.items() if "template" in each.get("spec", {})
+    }
     assert {name for _, name in pods} == {
         *("job-manager", "gpu-expander", "mem-controller", "planner", "node", "nats", "postgres")
     }
@@ -96,13 +96,18 @@ def test_a_real_api_server_accepts_the_manifests(machine, kubectl):
         assert set(re.findall(r"\$\((\w+)\)", str(container.get("args")))) <= known
         if service := objects.get(("Service", name)):
             assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
-            assert [p["port"] for p in service["spec"]["ports"]] == [p["containerPort"] for p in container["ports"]]
+            assert [p["port"] for p in service["spec"]["ports"]] == [
+                p["containerPort"] for p in container["ports"]
+            ]
         if "elastrain" in container["image"]:
             assert_flags_exist(container["args"])
 
 
 def test_systemd_accepts_the_units(tmp_path):
-    programs = {"/opt/elastrain/bin": Path(sys.executable).parent, "/usr/sbin/nats-server": require("nats-server")}
+    programs = {
+        "/opt/elastrain/bin": Path(sys.executable).parent,
+        "/usr/sbin/nats-server": require("nats-server"),
+    }
     units = sorted(shutil.copytree(ROOT / "deploy/systemd", tmp_path / "units").iterdir())
     for unit in units:
         text = unit.read_text()
@@ -155,7 +160,10 @@ def test_each_alert_fires_on_its_trouble_and_none_on_a_healthy_cluster(tmp_path)
         }
 
     rules = Path(shutil.copy(ROOT / "deploy/prometheus/alerts.yml", tmp_path))
-    cases = [case(healthy, []), *(case(healthy | {name: values}, [alert]) for alert, name, values in troubles)]
+    cases = [
+        case(healthy, []),
+        *(case(healthy | {name: values}, [alert]) for alert, name, values in troubles),
+    ]
     (tmp_path / "cases.yml").write_text(yaml.safe_dump({"rule_files": [rules.name], "tests": cases}))
 
     result = run(require("promtool"), "test", "rules", tmp_path / "cases.yml")

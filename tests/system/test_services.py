@@ -1,9 +1,6 @@
 """The services as processes of their own, on a real nats-server."""
 
 import asyncio
-import json
-import shutil
-import urllib.request
 from contextlib import closing
 
 import grpc
@@ -19,8 +16,6 @@ from elastrain.v1.gpu_expander_pb2_grpc import GpuExpanderServiceStub
 from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
 from elastrain.v1.planner_pb2_grpc import PlannerServiceStub
 from tests.support.cluster import succeeded
-from tests.support.gate import SCRIPTS
-from tests.support.tools import free_port, is_listening, require
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -135,56 +130,3 @@ def test_without_nats_or_the_memory_controller_timers_keep_jobs_running(machine)
     machine.kill("nats")
     machine.join("one", "--slots", "1")
     succeeded(machine.submit("true"))
-
-
-def test_one_trace_in_jaeger_follows_a_submit_through_nats_to_the_worker(machine):
-    flags = [
-        "admin.http.host-port", "collector.grpc-server.host-port", "collector.http-server.host-port",
-        "collector.zipkin.host-port", "http-server.host-port", "processor.jaeger-binary.server-host-port",
-        "processor.jaeger-compact.server-host-port", "processor.zipkin-compact.server-host-port",
-        "query.grpc-server.host-port", "query.http-server.host-port",
-    ]  # fmt: skip
-    ports = {flag: free_port() for flag in flags}
-    machine.start(
-        "jaeger", require("jaeger-all-in-one"), *(f"--{f}=127.0.0.1:{port}" for f, port in ports.items())
-    )
-    wait_for(lambda: is_listening(ports["query.http-server.host-port"]))
-    machine.env |= {
-        "OTEL_TRACES_EXPORTER": "zipkin",
-        "OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"http://127.0.0.1:{ports['collector.zipkin.host-port']}/api/v2/spans",
-    }
-    machine.serve("gpu-expander", "mem-controller", interval=NO_TIMER)
-    machine.join("one", "--slots", "1")
-    shutil.copytree(SCRIPTS, machine.workdir, dirs_exist_ok=True)
-    wait_for(lambda: machine.admin._describe_cluster().unpublished_events == 0)
-
-    machine.cli("wait", machine.cli("submit", "--", "python", "small.py").stdout.strip())
-
-    def ancestry(service, operation):
-        url = f"http://127.0.0.1:{ports['query.http-server.host-port']}/api/traces?service=elastrain-client"
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-            (trace,) = json.load(reply)["data"]
-        spans = {span["spanID"]: span for span in trace["spans"]}
-        names = {
-            span_id: (
-                trace["processes"][span["processID"]]["serviceName"].removeprefix("elastrain-"),
-                span["operationName"],
-            )
-            for span_id, span in spans.items()
-        }
-        span_id, chain = next((key for key, name in names.items() if name == (service, operation)), None), []
-        while span_id in spans:
-            chain.insert(0, names[span_id])
-            span_id = next((parent["spanID"] for parent in spans[span_id]["references"]), None)
-        return chain
-
-    assert wait_for(lambda: ancestry("worker", "start")) == [
-        ("client", "submit"),
-        ("job-manager", "CreateJob"),
-        ("job-manager", "publish job_submitted"),
-        ("gpu-expander", "handle job_submitted"),
-        ("job-manager", "ApplyPlan"),
-        ("node", "start worker"),
-        ("worker", "start"),
-    ]
-    assert ancestry("mem-controller", "ComputeGrants")[0] == ("client", "submit")

@@ -65,9 +65,11 @@ def restore(source: IO[bytes], folder: Path, database_url: str, *, replacing: bo
 
         for name in present:
             (folder / name).rename(private_folder(folder / aside) / name)
+        for parent, _, _ in os.walk(staging):
+            _make_durable(parent)
         for path in list(staging.iterdir()):
             path.rename(folder / path.name)
-        os.sync()
+        _make_durable(folder)
     places = [(str(folder / aside), present), (f"the schema {aside}", tables)]
     return Restored(made_at, jobs, [place for place, content in places if content])
 
@@ -80,6 +82,14 @@ def _staging(folder: Path) -> Iterator[Path]:
         yield private_folder(staging)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _make_durable(folder: Path | str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _lose_every_worker(tx: Transaction) -> int:

@@ -1,0 +1,119 @@
+"""Traces, read back from a real Jaeger and from a receiver of OTLP."""
+
+import json
+import shutil
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+
+from tests.support.cluster import succeeded, until
+from tests.support.collector import Collector
+from tests.support.gate import SCRIPTS
+from tests.support.tools import free_port, is_listening, require
+from tests.support.waiting import wait_for
+
+ONE_SPAN = """
+import sys
+from elastrain import tracing
+with tracing.span("client", "submit"):
+    print(tracing.current_traceparent(), "opentelemetry" in sys.modules)
+"""
+
+
+def one_span(env):
+    return subprocess.run([sys.executable, "-c", ONE_SPAN], env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_the_standard_variables_send_spans_by_otlp(protocol, machine):
+    with Collector() as collector:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoints[protocol], "no_proxy": "127.0.0.1"}
+        printed = one_span(machine.env | env | {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol}).stdout
+
+    assert collector.spans == [("client", "submit", printed.split("-")[1])]
+
+
+def test_tracing_is_off_by_default_and_an_unknown_exporter_is_named(machine):
+    assert one_span(machine.env).stdout.split() == ["False"]
+    assert "otlp, zipkin or none" in one_span(machine.env | {"OTEL_TRACES_EXPORTER": "jaeger"}).stderr
+
+
+@pytest.fixture
+def jaeger(machine):
+    """A function that returns, for each span of the client's one trace, the path from its root to it."""
+    flags = [
+        "admin.http.host-port", "collector.grpc-server.host-port", "collector.http-server.host-port",
+        "collector.zipkin.host-port", "http-server.host-port", "processor.jaeger-binary.server-host-port",
+        "processor.jaeger-compact.server-host-port", "processor.zipkin-compact.server-host-port",
+        "query.grpc-server.host-port", "query.http-server.host-port",
+    ]  # fmt: skip
+    ports = {flag: free_port() for flag in flags}
+    machine.start(
+        "jaeger", require("jaeger-all-in-one"), *(f"--{f}=127.0.0.1:{port}" for f, port in ports.items())
+    )
+    wait_for(lambda: is_listening(ports["query.http-server.host-port"]))
+    machine.env |= {
+        "OTEL_TRACES_EXPORTER": "zipkin",
+        "OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"http://127.0.0.1:{ports['collector.zipkin.host-port']}/api/v2/spans",
+    }
+
+    def paths():
+        url = f"http://127.0.0.1:{ports['query.http-server.host-port']}/api/traces?service=elastrain-client"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            (trace,) = json.load(reply)["data"]
+        spans = {span["spanID"]: span for span in sorted(trace["spans"], key=lambda span: span["startTime"])}
+
+        def path_to(span):
+            service = trace["processes"][span["processID"]]["serviceName"].removeprefix("elastrain-")
+            parent = next((spans.get(each["spanID"]) for each in span["references"]), None)
+            return [*(path_to(parent) if parent else []), f"{service}: {span['operationName']}"]
+
+        return [path_to(span) for span in spans.values()]
+
+    return paths
+
+
+@pytest.mark.slow
+def test_one_trace_in_jaeger_follows_a_job_through_every_part_and_a_resize(machine, jaeger):
+    machine.serve("gpu-expander", "mem-controller", interval="1h")
+    machine.join("one", "--slots", "2")
+    shutil.copytree(SCRIPTS, machine.workdir, dirs_exist_ok=True)
+    wait_for(lambda: machine.admin._describe_cluster().unpublished_events == 0)
+    (gate := machine.folder / "gate").write_text("1")
+    flags = ["--logical-workers", "2", "--env", f"GATE={gate}"]
+
+    job = machine.admin.job(machine.cli("submit", *flags, "--", "python", "small.py").stdout.strip())
+    until(job, lambda status: status.step == 1)
+    job.resize(2)
+    until(job, lambda status: [worker.state for worker in status.standby_workers] == ["ready"])
+    with gate.open("a") as file:
+        file.write("000")
+    succeeded(job)
+
+    def paths_to(end, count=1):
+        def found():
+            paths = [path for path in jaeger() if path[-1] == end and path[0] == "client: submit"]
+            return len(paths) >= count and paths
+
+        return wait_for(found, describe=jaeger)
+
+    def through(event):
+        return [
+            "client: submit",
+            "job-manager: CreateJob",
+            f"job-manager: publish {event}",
+            f"gpu-expander: handle {event}",
+        ]
+
+    to_a_worker = ["job-manager: ApplyPlan", "node: start worker", "worker: start"]
+    assert paths_to("worker: start", 2) == [
+        [*through("job_submitted"), *to_a_worker],
+        [*through("job_changed"), *to_a_worker],
+    ]
+    assert [*through("job_submitted"), "mem-controller: ComputeGrants"] in paths_to(
+        "mem-controller: ComputeGrants"
+    )
+    assert paths_to("worker: fit")
+    assert paths_to("job-manager: publish job_resized")
