@@ -50,7 +50,7 @@ def kubectl(machine):
         "token-auth-file": "tokens.csv",
         "service-cluster-ip-range": "192.0.2.0/24",
         "service-account-issuer": "https://localhost",
-        "service-account-key-file": keys / "server-key.pem",
+        "service-account-key-file": keys / "server.pem",
         "service-account-signing-key-file": keys / "server-key.pem",
     }
     machine.start("api", require("kube-apiserver"), *(f"--{flag}={value}" for flag, value in flags.items()))
@@ -60,9 +60,11 @@ def kubectl(machine):
     def kubectl(*arguments, **options):
         return run(require("kubectl"), *server, *own, *arguments, **options)
 
-    log = (machine.folder / "api.log").read_text
-    wait_for(lambda: is_listening(port), 180, log)
-    wait_for(lambda: kubectl("create", "namespace", "elastrain").returncode == 0, 180, log)
+    def is_ready():
+        assert machine.processes["api"].poll() is None, (machine.folder / "api.log").read_text()
+        return is_listening(port) and kubectl("create", "namespace", "elastrain").returncode == 0
+
+    wait_for(is_ready, 180)
     return kubectl
 
 
