@@ -1,5 +1,7 @@
 """From the API's snapshot and the memory controller's answer to the API's plan."""
 
+import pytest
+
 from elastrain import job_spec
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Device, Node
@@ -7,6 +9,7 @@ from elastrain.v1.job_pb2 import Input, Job, JobSpec, MemoryUse, Worker
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
 from elastrain_gpu_expander import messages
 from elastrain_gpu_expander.policy import decide
+from elastrain_gpu_expander.snapshot import Change
 
 
 def demand(job_id, **spec):
@@ -63,3 +66,16 @@ def test_a_worker_that_is_being_replaced_is_read_with_its_successors_grant():
     auto.job.workers.add(id=7, node="n", device_ids=["n/0"], state=Worker.STATE_STOPPING, grant_bytes=16)
     (read,) = messages.read_snapshot(snapshot_of(1, auto), ComputeGrantsResponse()).jobs
     assert [(worker.grant_bytes, worker.next_grant_bytes) for worker in read.workers] == [(16, 3)]
+
+
+@pytest.mark.parametrize(
+    ("told", "place", "is_sent"),
+    [(49, 48, True), (102, 100, False), (103, 100, True), (0, 100, True), (100, 0, True)],
+)
+def test_only_a_place_far_back_in_the_queue_may_lag(told, place, is_sent):
+    waiting = demand("1")
+    waiting.job.queue_place = told
+    assert (
+        bool(messages.write_plan(snapshot_of(0, waiting), {"1": Change(queue_place=place)}).changes)
+        == is_sent
+    )

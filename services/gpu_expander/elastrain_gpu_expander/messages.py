@@ -130,13 +130,18 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
     )
 
 
+def _is_near(told: int, place: int) -> bool:
+    """Within 2%. Otherwise each start would rewrite every job in a long queue."""
+    return abs(place - told) <= place // 50
+
+
 def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
     """Only the changes that change something."""
     jobs = {demand.job.id: demand.job for demand in snapshot.jobs}
     plan = pb.Plan()
     for job_id, change in changes.items():
         job = jobs[job_id]
-        is_told = change.reason in ("", job.reason) and change.queue_place == job.queue_place
+        is_told = change.reason in ("", job.reason) and _is_near(job.queue_place, change.queue_place)
         if change.acts or not is_told:
             start = [
                 pb.Placement(
