@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.dashboard.visiting import call, card, sign_in, tile
 from tests.support.cluster import running, succeeded, until
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -62,29 +63,45 @@ def test_the_cluster_page_follows_who_holds_what_and_who_waits_why(cluster, page
 
 
 def test_html_in_a_name_a_log_a_command_and_a_file_stays_text(cluster, page):
+    gate = cluster.workdir.parent / "gate"
     (cluster.workdir / "text").write_text(HTML)
-    script = 'cat text; echo; cp text "<b>\\"é.html"; cat text >&2; exit 1'
+    script = f'cp text "<b>\\"é.html"; cat text; until [ -e {gate} ]; do sleep 0.1; done; exit 1'
     job = cluster.submit(script, name=HTML, env={"NOTE": HTML})
-    job.wait(120)
+    markup = page.locator("main img, main script")
 
-    sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
-    expect(page.get_by_role("heading", level=1)).to_have_text(f"#{job.id} {HTML}")
-    for title in ("Log", "Error", "Details"):
-        expect(card(page, title)).to_contain_text(HTML)
-    with page.expect_download() as started:
-        page.get_by_role("button", name='<b>"é.html').click()
-    assert Path(started.value.path()).read_text() == HTML
-    assert page.locator("main img, main script").count() == 0
+    sign_in(page, cluster.token("admin"))
+    bar = page.locator(f'.track a[href="#/jobs/{job.id}"]')
+    expect(bar).to_have_attribute("title", re.compile(re.escape(HTML)))
+    expect(card(page, "Running")).to_contain_text(HTML)
+    assert markup.count() == 0
 
     page.get_by_role("link", name="Jobs", exact=True).click()
     page.get_by_label("Name or id").fill("<IMG src")
     expect(page.locator("tbody a.job")).to_have_text([f"#{job.id} {HTML}"])
-    page.get_by_role("link", name="Cluster", exact=True).click()
-    expect(page.locator(f'.track a[href="#/jobs/{job.id}"]')).to_have_attribute(
-        "title", re.compile(re.escape(HTML))
-    )
-    assert page.locator("main img, main script").count() == 0
-    assert page.evaluate("window.hacked") is None
+    page.locator("tbody a.job").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"#{job.id} {HTML}")
+    for title in ("Log", "Details"):
+        expect(card(page, title)).to_contain_text(HTML)
+
+    page.get_by_role("button", name="List its files").click()
+    with page.expect_download() as started:
+        page.get_by_role("button", name='<b>"é.html').click()
+    assert Path(started.value.path()).read_text() == HTML
+    gate.touch()
+    expect(card(page, "Error")).to_contain_text(HTML)
+    assert (markup.count(), page.evaluate("window.hacked")) == (0, None)
+
+
+def test_an_admin_drains_and_undrains_a_node(cluster, page):
+    sign_in(page, cluster.token("admin"))
+    page.on("dialog", lambda question: question.accept())
+    try:
+        page.get_by_role("button", name="Drain").click()
+        expect(card(page, "Device memory")).to_contain_text("drained")
+        page.get_by_role("button", name="Undrain").click()
+        wait_for(lambda: not cluster.admin.nodes()[0].draining)
+    finally:
+        cluster.admin.undrain(cluster.admin.nodes()[0].name)
 
 
 def test_the_buttons_pause_resume_resize_and_cancel(cluster, page):

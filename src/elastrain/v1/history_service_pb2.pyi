@@ -76,7 +76,7 @@ class Curves(_message.Message):
 
     @_builtins.property
     def step_seconds(self) -> Global___Curve:
-        """The mean since the point before, with validation and the pauses of resizes."""
+        """Means over 10 steps or more, with validation and the pauses of resizes."""
 
     @_builtins.property
     def input_wait(self) -> Global___Curve:

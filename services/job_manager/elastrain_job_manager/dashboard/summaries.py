@@ -14,6 +14,8 @@ _COLUMNS = 240
 """The timeline tells this many short holds apart on one device,"""
 _CELLS = 1200
 """and this many on all of them."""
+_STEPS_OF_A_SPEED = 10
+"""Reports fall anywhere within a step, so a mean over fewer would jump up and down."""
 
 
 def curves(points: Sequence[Point], step: int, metrics: Mapping[str, str]) -> Curves:
@@ -29,10 +31,12 @@ def curves(points: Sequence[Point], step: int, metrics: Mapping[str, str]) -> Cu
     for point in points:
         if point.input_wait is not None:
             _extend(result.input_wait, point.step, point.input_wait)
-    for earlier, later in itertools.pairwise(points):
-        if earlier.chief_id == later.chief_id:  # else the job stood still between them
-            seconds = later.created_at - earlier.created_at
-            _extend(result.step_seconds, later.step, seconds / (later.step - earlier.step))
+    for _, run in itertools.groupby(points, lambda point: point.chief_id):  # between chiefs it stood still
+        earlier, *rest = run
+        for later in rest:
+            if (steps := later.step - earlier.step) >= _STEPS_OF_A_SPEED:
+                _extend(result.step_seconds, later.step, (later.created_at - earlier.created_at) / steps)
+                earlier = later
     return result
 
 

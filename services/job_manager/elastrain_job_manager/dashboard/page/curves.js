@@ -4,7 +4,7 @@ import { h, show } from "./dom.js";
 import { duration, number, percent, whole } from "./format.js";
 import { card, width } from "./parts.js";
 
-const LABELLED_RESIZES = 12;
+const LABEL_WIDTH = 0.06; // of a chart
 const MARKED_RESIZES = 200;
 
 export function curveCards(job, curves) {
@@ -66,17 +66,19 @@ function outline(points, x, y) {
   }).join("");
 }
 
-/** Where marks crowd, the last one gets the label, since its size is the one that lasted. */
+/** Marks too close for a label each get one label, from the size before the first to that after the last. */
 function resizeMarks(resizes, x) {
-  let nextLabel = Infinity;
-  return resizes.slice(-MARKED_RESIZES).reverse().map(({ step, fromWorkers, toWorkers, pause }) => {
-    const hasRoom = nextLabel - x(step) >= 1 / LABELLED_RESIZES;
-    if (hasRoom) nextLabel = x(step);
-    return h("div.resize", {
+  const groups = [];
+  for (const resize of resizes.slice(-MARKED_RESIZES)) {
+    const group = groups.at(-1);
+    if (group && Math.abs(x(resize.step) - x(group[0].step)) < LABEL_WIDTH) group.push(resize);
+    else groups.push([resize]);
+  }
+  return groups.flatMap((group) => group.map(({ step, fromWorkers, toWorkers, pause }, index) =>
+    h("div.resize", {
       title: `From ${fromWorkers} to ${toWorkers} workers at step ${whole(step)}, paused ${duration(parseFloat(pause))}`,
       style: { left: width(x(step)) },
-    }, hasRoom && h("small", `${fromWorkers}→${toWorkers}`));
-  });
+    }, index === 0 && h("small", `${fromWorkers}→${group.at(-1).toWorkers}`))));
 }
 
 /** A few evenly spaced round numbers, from at or below `low` to at or above `high`. */
