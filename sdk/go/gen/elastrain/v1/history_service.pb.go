@@ -77,7 +77,7 @@ type Curves struct {
 
 	// By name. The first 24 of each report, with the losses first.
 	Metrics map[string]*Curve `protobuf:"bytes,1,rep,name=metrics,proto3" json:"metrics,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
-	// The mean since the point before, with validation and the pauses of resizes.
+	// Means over 10 steps or more, with validation and the pauses of resizes.
 	StepSeconds *Curve `protobuf:"bytes,2,opt,name=step_seconds,json=stepSeconds,proto3" json:"step_seconds,omitempty"`
 	// From 0 to 1.
 	InputWait *Curve `protobuf:"bytes,3,opt,name=input_wait,json=inputWait,proto3" json:"input_wait,omitempty"`

@@ -49,7 +49,7 @@ export type Curves = Message<"elastrain.v1.Curves"> & {
   metrics: { [key: string]: Curve };
 
   /**
-   * The mean since the point before, with validation and the pauses of resizes.
+   * Means over 10 steps or more, with validation and the pauses of resizes.
    *
    * @generated from field: elastrain.v1.Curve step_seconds = 2;
    */
