@@ -42,7 +42,8 @@ exec '$debian/usr/lib/chromium/chromium'"
       wrapper sdk-go "GO111MODULE=off CGO_ENABLED=0 GOFLAGS= GOCACHE='$tools/go-cache' \
 GOPATH='$tools/go:$debian/usr/share/gocode:/usr/share/gocode' exec '$root/bin/go'"
       mkdir -p "$tools/go/src" && ln -sfn "$PWD/sdk/go" "$tools/go/src/elastrain"
-      "$tools/bin/sdk-go" build elastrain elastrain/gen/elastrain/v1 # fills its cache, so that no test waits for the libraries
+      # This fills its cache, so that no test waits for the libraries.
+      "$tools/bin/sdk-go" build elastrain elastrain/gen/elastrain/v1
     fi
   done
 }

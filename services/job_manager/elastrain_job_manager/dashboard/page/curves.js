@@ -76,7 +76,7 @@ function resizeMarks(resizes, x) {
   }
   return groups.flatMap((group) => group.map(({ step, fromWorkers, toWorkers, pause }, index) =>
     h("div.resize", {
-      title: `From ${fromWorkers} to ${toWorkers} workers at step ${whole(step)}, paused ${duration(parseFloat(pause))}`,
+      title: `From ${fromWorkers} to ${toWorkers} at step ${whole(step)}, paused ${duration(parseFloat(pause))}`,
       style: { left: width(x(step)) },
     }, index === 0 && h("small", `${fromWorkers}→${group.at(-1).toWorkers}`))));
 }

@@ -7,7 +7,8 @@ import { card, colourOf, nothing, width } from "./parts.js";
 
 export function devicesCard(nodes, me, refresh) {
   const key = h("small.key",
-    h("span", h("i.used"), "used"), h("span", h("i.granted"), "granted"), h("span", h("i.foreign"), "outside the cluster"));
+    h("span", h("i.used"), "used"), h("span", h("i.granted"), "granted"),
+    h("span", h("i.foreign"), "outside the cluster"));
   return card("Device memory", key,
     nodes.length ? nodes.map((each) => node(each, me, refresh)) : nothing("No node has joined."));
 }
@@ -38,7 +39,7 @@ function device(shown) {
   const granted = (grant) => (grant.shared ? Number(grant.memoryBytes) : total - foreign);
   const segment = (grant) =>
     h("i.granted", {
-      title: `Job ${grant.jobId}: ${grant.usedBytes ? size(grant.usedBytes) : "an unknown part"} of ${size(granted(grant))}`,
+      title: `Job ${grant.jobId}: ${grant.usedBytes ? size(grant.usedBytes) : "some"} of ${size(granted(grant))}`,
       style: { width: width(total ? granted(grant) / total : 1 / grants.length), "--colour": colourOf(grant.user) },
     }, h("i", { style: { width: width((grant.usedBytes ?? 0) / granted(grant)) } }));
   const holder = (grant) =>

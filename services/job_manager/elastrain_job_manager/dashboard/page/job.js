@@ -89,7 +89,7 @@ function workersCard(job) {
 
 function settingsCard(job) {
   const { spec } = job;
-  const quoted = (argument) => (/^[\w@%+=:,./-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
+  const quoted = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
   const code = (text) => text && h("code", text);
   const pairs = (values) => code(Object.entries(values).map((pair) => pair.join("=")).sort().join("\n"));
   const rows = Object.entries({

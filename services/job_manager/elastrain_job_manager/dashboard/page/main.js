@@ -54,7 +54,8 @@ function signOut(complaint) {
 function showBar(isOnJobs) {
   const tab = (label, href, isCurrent) => h("a", { href, "aria-current": isCurrent && "page" }, label);
   show(document.getElementById("bar"),
-    h("a.brand", { href: "#/", "aria-label": "Elastrain" }, h("img", { src: "icon.svg", alt: "" }), h("span.wide", "Elastrain")),
+    h("a.brand", { href: "#/", "aria-label": "Elastrain" },
+      h("img", { src: "icon.svg", alt: "" }), h("span.wide", "Elastrain")),
     h("nav", session && [tab("Cluster", "#/", !isOnJobs), tab("Jobs", "#/jobs", isOnJobs)]),
     session && h("span.quiet.wide", session.me.id),
     h("button.plain", { onclick: switchTheme, title: "Light or dark", "aria-label": "Light or dark" }, h("i.theme")),
