@@ -1,4 +1,3 @@
-export * from "./elastrain/v1/batch_service_pb.js";
 export * from "./elastrain/v1/blob_service_pb.js";
 export * from "./elastrain/v1/cluster_pb.js";
 export * from "./elastrain/v1/cluster_service_pb.js";

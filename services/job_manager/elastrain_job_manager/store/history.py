@@ -106,8 +106,9 @@ def stays(
     """Of the workers that lived between `start` and `end`, cut to that span."""
     ended_at, devices = workers.c.ended_at, sa.cast(workers.c.device_ids, sa.Text)
     parsed = functools.cache(json.loads)  # the same few lists come again and again
+    share_rank_start = (workers.c.share, workers.c.rank, workers.c.created_at)
     query = (
-        sa.select(workers.c.job_id, jobs.c.user, devices, *workers.c["share", "rank", "created_at"], ended_at)
+        sa.select(workers.c.job_id, jobs.c.user, devices, *share_rank_start, ended_at)
         .join_from(workers, jobs)
         .where(sa.or_(ended_at.is_(None), ended_at > start), workers.c.created_at < end)
         .execution_options(yield_per=_ROWS_AT_ONCE)
