@@ -171,7 +171,8 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
     (trace,) = [span.trace_id for span in running.spans if span.service == "client"]
     wait_for(lambda: {"job-manager", "node"} <= {s.service for s in running.spans if s.trace_id == trace})
     lines = (cluster.folder / "job-manager.log").read_text().splitlines()
-    about_it = [entry for entry in map(json.loads, lines) if entry.get("job_id") == job.id]
+    ours = [line for line in lines if not re.match(r"[IWE]\d{4} |WARNING: All log", line)]  # not gRPC's own
+    about_it = [entry for entry in map(json.loads, ours) if entry.get("job_id") == job.id]
     assert {entry["trace_id"] for entry in about_it} == {trace}
     assert about_it[-1]["message"].endswith("It is now succeeded.")
 
