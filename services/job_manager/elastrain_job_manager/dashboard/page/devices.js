@@ -48,7 +48,8 @@ function device(shown) {
   const memory = !total ? "memory unknown" : used === null ? size(total) : `${size(used)} of ${size(total)}`;
 
   return h("div.device", { role: "group", "aria-label": shown.id },
-    h("div.line", h("strong", shown.id.split("/").pop()), h("small", shown.type), h("small.end", memory)),
+    h("div.line", h("strong", shown.id.split("/").pop()), h("small.type", { title: shown.type }, shown.type),
+      h("small.end", memory)),
     h("div.meter.tall", grants.map(segment),
       foreign > 0 && h("i.foreign", { title: size(foreign), style: { width: width(foreign / total) } })),
     h("div.line",
