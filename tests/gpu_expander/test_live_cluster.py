@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,12 @@ def test_status_shows_the_place_in_the_queue_and_only_an_admin_grants_urgency(cl
     cluster.admin.job(first.id).set_priority("urgent")
     assert running(first).queue_place is None
     assert holder.status().state == "queued"
+
+
+def test_shares_spread_over_the_idle_slots_and_then_double_up(cluster):
+    jobs = [cluster.submit("sleep 600", gpu_memory="1GiB") for _ in range(5)]
+    slots = Counter(running(job).workers[0].device for job in jobs)
+    assert sorted(slots.values()) == [1, 1, 1, 2]
 
 
 @pytest.mark.slow
