@@ -85,10 +85,19 @@ def submit(client: Client, model: str, commits: Commits, workers: int, checkpoin
 def median_steps(contenders: list[Contender], steps: int) -> list[float]:
     """In turns, since a machine's speed drifts by more than the differences that are measured."""
     gaps: list[list[float]] = [[] for _ in contenders]
+    began, others_before = time.monotonic(), cpu_seconds_of_others(contenders)
     for _ in range(TURNS):
         for contender, own in zip(contenders, gaps, strict=True):
             own += contender.take_turn(-(-steps // TURNS))
+    others = (cpu_seconds_of_others(contenders) - others_before) / (time.monotonic() - began)
+    print(f"  other processes, the cluster's services among them, used {others:.0%} of a core")
     return [statistics.median(own) for own in gaps]
+
+
+def cpu_seconds_of_others(contenders: list[Contender]) -> float:
+    machine = psutil.cpu_times()
+    own = sum(sum(process.cpu_times()[:2]) for each in contenders for process in each.processes)
+    return machine.user + machine.nice + machine.system - own
 
 
 def mirrored(client: Client, model: str, steps: int) -> float:
