@@ -121,6 +121,12 @@ def test_a_secret_reaches_the_job_and_shows_nowhere(cluster):
     assert secret not in cluster.cli("submit", "--secret", f"KEY={secret}", "--", "ls", code=2).stderr
 
 
+def test_writing_to_dev_stderr_loses_nothing(cluster):
+    job = cluster.submit("seq 3; echo oops > /dev/stderr; echo more | tee /dev/stdout")
+    succeeded(job)
+    assert log_of(job).split() == ["1", "2", "3", "oops", "more", "more"]
+
+
 def test_logs_have_a_tail_and_each_workers_can_be_read(cluster):
     job = cluster.submit('seq 5; printf "rank $RANK"', resize="restart", workers=2)
     succeeded(job)

@@ -8,7 +8,7 @@ from elastrain.v1.job_pb2 import Input, JobSpec
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement, Regrant
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager import exits, lifecycle, plans, progress
+from elastrain_job_manager import exits, lifecycle, plans, progress, views
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord
 
 GIB = 2**30
@@ -134,3 +134,17 @@ def test_a_killed_data_worker_is_replaced_but_not_one_that_fails_by_itself(code,
     apply(job, start_data_workers=["n", "n"])
     exits.worker_ended(job, job.data_workers[0], WorkerExit(code=code), "", 2.0)
     assert (job.state, job.failures, lifecycle.data_worker_range(job)[1]) == ("running", 0, wanted)
+
+
+def test_a_node_that_is_lost_during_a_regrant_gets_no_successor():
+    job = in_fit(15, shared=False, auto_gpu_memory=True)
+    apply(job, regrants=[Regrant(worker_id=1, grant_bytes=4 * GIB, cap_bytes=3 * GIB)])
+    exits.worker_ended(job, job.chief, WorkerExit(lost=True), "", 2.0)
+    assert (job.state, job.workers) == ("queued", [])
+
+
+def test_why_a_node_could_not_run_a_job_is_for_its_owner_alone():
+    job = in_fit()
+    exits.worker_ended(job, job.chief, WorkerExit(node_error="No such package:\n  hush"), "", 2.0)
+    assert views.owners_job(job).reason == "No such package: hush"
+    assert "hush" not in str(views.public_job(job)) + str(job.events)

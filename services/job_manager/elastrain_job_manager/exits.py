@@ -12,6 +12,7 @@ from elastrain_job_manager.records import JobRecord, State, WorkerRecord, Worker
 from elastrain_job_manager.stopping import remove, settle, stop
 
 MAX_KILLS = 10  # without a bound, a job that the kernel's OOM killer keeps choosing would restart for ever
+NODE_FAILED = "Its node could not run it."
 
 _KILL_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
@@ -36,12 +37,18 @@ def worker_ended(
         # A resumable job gets its files from its checkpoint, at the point in the script where they belong.
         job.carried_digest = "" if live and job.resumable else end.files_digest
 
+    if was_warned and end.node_error:
+        job.error_output = end.node_error
+        job.announce(
+            Event.TYPE_JOB_CHANGED, f"{worker.node} failed as it stopped. Its owner's status says how."
+        )
+
     if job.next_state in (State.FAILED, State.CANCELLED):
         pass
     elif live and worker.is_chief and finished:  # even if warned: it ended before the signal came
         job.exit_code = 0
         stop(job, State.SUCCEEDED, "It finished.", now)
-    elif was_warned:
+    elif was_warned and not (worker.successor and end.lost):
         if worker.successor:
             _replace(job, worker, now)
     elif worker.is_data_worker:
@@ -56,7 +63,7 @@ def worker_ended(
     elif end.lost or end.stopped:
         stop(job, State.QUEUED, f"It lost its worker on {worker.node}, and will start again.", now)
     elif end.node_error:
-        _fail(job, code or 1, end.node_error, "", now)
+        _fail(job, code or 1, NODE_FAILED, end.node_error, now)  # the cause can quote the job's files
     elif code in _KILL_CODES and can_resume(job) and job.kills < MAX_KILLS:
         job.kills += 1
         if live:

@@ -17,7 +17,7 @@ from elastrain_job_manager.store.transaction import Transaction
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 3600.0
-_UNCLAIMED_SECONDS = 3600.0  # an upload comes before the job that names it
+_UNCLAIMED_SECONDS = 3600.0  # a blob is stored before the job or the checkpoint that names it
 
 
 class Expiry:
@@ -53,13 +53,23 @@ class Expiry:
         return await self._database.write(mark)
 
     async def delete_unused_uploads(self, user: str) -> None:
-        def delete(workdirs: set[str]) -> None:
-            parent, used = f"users/{user}", set(workdirs)
-            for digest in workdirs:
-                with contextlib.suppress(ElastrainError):
-                    used.update(entry.digest for entry in self._blobs.entries(parent, digest))
-            for path in self._blobs.folder(parent).glob("*"):
-                if path.name not in used and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS:
-                    path.unlink(missing_ok=True)
+        workdirs = await self._database.read(lambda tx: tx.workdirs_in_use(user))
+        await asyncio.to_thread(self._keep_only, f"users/{user}", workdirs, set())
 
-        await asyncio.to_thread(delete, await self._database.read(lambda tx: tx.workdirs_in_use(user)))
+    async def delete_replaced_files(self, job_id: int) -> None:
+        """Each look at a running job's outputs stores the files that have changed once more."""
+        chiefs, in_checkpoints = await self._database.read(
+            lambda tx: (tx.chiefs_of(job_id), tx.digests_in_checkpoints(job_id))
+        )
+        folders = {chief.files_digest for chief in chiefs} - {""}
+        await asyncio.to_thread(self._keep_only, f"jobs/{job_id}", folders, in_checkpoints)
+
+    def _keep_only(self, parent: str, folders: set[str], others: set[str]) -> None:
+        used = folders | others
+        for digest in folders:
+            with contextlib.suppress(ElastrainError):
+                used.update(entry.digest for entry in self._blobs.entries(parent, digest))
+        for path in self._blobs.folder(parent).glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.name not in used and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS:
+                    path.unlink()

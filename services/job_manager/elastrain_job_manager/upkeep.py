@@ -38,6 +38,9 @@ class Liveness:
         self._heard[node] = time.monotonic()
         return was_lost
 
+    def forget(self, node: str) -> None:
+        self._heard.pop(node, None)
+
     def excuse(self, seconds: float) -> None:
         """The job manager itself stood still for this long, as when a laptop sleeps."""
         self._heard = {node: heard + seconds for node, heard in self._heard.items()}
@@ -70,9 +73,12 @@ async def keep_up(database: Database, liveness: Liveness, samples: Samples, idle
         began = time.monotonic()
         await asyncio.sleep(_ROUND_SECONDS)
         liveness.excuse(time.monotonic() - began - _ROUND_SECONDS)
-        silent = liveness.give_up_on_silent_nodes()
+        silent: list[str] = []
         try:
-            await _round(database, silent, liveness.timeout_seconds, samples, idle_seconds)
+            jobs = await database.scheduled_jobs()
+            # No wait between this and the write, or a node that returns in between would stay offline.
+            silent = liveness.give_up_on_silent_nodes()
+            await _round(database, jobs, silent, liveness.timeout_seconds, samples, idle_seconds)
         except Exception as error:
             log.error("Upkeep failed: %s", error, exc_info=not isinstance(error, ElastrainError))
             liveness.excuse_all()  # nodes cannot be heard while the database is away
@@ -81,9 +87,13 @@ async def keep_up(database: Database, liveness: Liveness, samples: Samples, idle
 
 
 async def _round(
-    database: Database, silent: list[str], timeout_seconds: float, samples: Samples, idle_seconds: float
+    database: Database,
+    jobs: list[JobRecord],
+    silent: list[str],
+    timeout_seconds: float,
+    samples: Samples,
+    idle_seconds: float,
 ) -> None:
-    jobs = await database.scheduled_jobs()
     holding = [job for job in jobs if job.held_since]
     followers = [job for job in jobs if job.state == State.QUEUED and job.spec.after]
 

@@ -6,7 +6,7 @@ from elastrain.v1.cluster_pb2 import Node, User
 from elastrain.v1.job_pb2 import Input, Job, Worker
 from elastrain.v1.job_service_pb2 import Sweep
 from elastrain_job_manager import pace
-from elastrain_job_manager.exits import last_line
+from elastrain_job_manager.exits import NODE_FAILED, last_line
 from elastrain_job_manager.plans import Bookings
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.samples import Samples
@@ -99,6 +99,8 @@ def owners_job(record: JobRecord) -> Job:
         job.reason = f"{record.reason} {record.worker_limit_reason}"
     elif record.worker_limit_reason and record.next_state is None:
         job.reason = record.worker_limit_reason
+    elif record.state == State.FAILED and record.reason == NODE_FAILED:
+        job.reason = " ".join(record.error_output.split())[:500]
     elif record.state == State.FAILED and record.error_output.strip():
         job.reason = f"{record.reason} Its last line: {last_line(record.error_output)[:200]}"
     return job

@@ -5,12 +5,14 @@ it can end the whole tree, and record the exit code for a daemon that was restar
 "started" once SIGTERM is safe to send. Every worker pays for its start, so it imports next to nothing.
 """
 
+import _thread
 import ctypes
 import json
 import os
 import signal
 import sys
 import time
+import warnings  # noqa: F401 - execvpe imports it, by when the account may be unable to read Python's files
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
@@ -29,22 +31,41 @@ def main(folder: str) -> None:
         with open(f"{folder}/.{name}", "w") as file:
             file.write(" " * 256)
 
+    log = os.open(f"{folder}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    # Through a pipe, since `echo > /dev/stderr` would empty a file.
+    output, writing_end = os.pipe()
     pid = os.fork()
     if pid == 0:
-        _become(launch["argv"], launch["env"], launch["cwd"], f"{folder}/log", launch["account"])
+        _become(launch["argv"], launch["env"], launch["cwd"], writing_end, launch["account"])
+    os.close(writing_end)
+    copying = _thread.allocate_lock()
+    copying.acquire()
+    _thread.start_new_thread(_copy, (output, log, copying))
     _record(folder, "started.json", {"pid": pid, "keeper": os.getpid()})
     os.write(1, b"started\n")
-    _record(folder, "exit.json", _supervise(pid, launch["grace_seconds"]))
+    outcome = _supervise(pid, launch["grace_seconds"])
+    copying.acquire(
+        timeout=_LEFTOVER_GRACE_SECONDS
+    )  # a process outside the tree may have been handed the pipe
+    _record(folder, "exit.json", outcome)
 
 
-def _become(argv: list[str], env: dict[str, str], cwd: str, log_path: str, account: int | None) -> None:
+def _copy(output: int, log: int, copying: _thread.LockType) -> None:
+    while data := os.read(output, 1024**2):
+        try:
+            os.write(log, data)
+        except OSError:  # a full disk costs output, and not the job
+            continue
+    copying.release()
+
+
+def _become(argv: list[str], env: dict[str, str], cwd: str, output: int, account: int | None) -> None:
     try:
         os.setsid()  # so that the job's own `kill 0` does not reach the keeper
-        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         if account is not None:
-            os.fchown(log, account, account)  # or it could not open /dev/stdout
+            os.fchown(output, account, account)  # or it could not open /dev/stdout
             os.setgroups([])
             os.setgid(account)
             os.setuid(account)

@@ -16,7 +16,7 @@ _KEEP_SIZE, _PUNCH_HOLE_AND_KEEP_SIZE = 1, 3
 
 
 class LogReader:
-    """The process writes to a file, so it never waits for a reader. One that falls far behind skips ahead."""
+    """Output goes to a file, so a job never waits for a reader. One that falls far behind skips ahead."""
 
     def __init__(self, path: Path, secrets: Collection[str]) -> None:
         self._path = path
@@ -45,7 +45,7 @@ class LogReader:
         return start, masked(window, self._secrets)[before : min(end, before + size)]
 
     def _reserve_after(self, descriptor: int, end: int) -> None:
-        """Or the first `print` after the disk has filled up would end the job."""
+        """So that output is not lost as soon as the disk has filled up."""
         is_due = self._reserved_to - end < _RESERVE_BYTES / 2
         if is_due and _fallocate(descriptor, _KEEP_SIZE, end, _RESERVE_BYTES):
             self._reserved_to = end + _RESERVE_BYTES

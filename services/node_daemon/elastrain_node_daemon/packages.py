@@ -35,6 +35,7 @@ def environment_for(
     env = {name: value for name, value in os.environ.items() if not name.startswith("ELASTRAIN_")}
     env = uv_variables(env) | env
     if account:
+        cache.chmod(0o700)  # it holds the user's own packages
         os.chown(cache, *account, follow_symlinks=False)
         env = {name: value for name, value in env.items() if not name.startswith("XDG_")}
         env["HOME"] = str(cache)

@@ -9,9 +9,9 @@ import typer
 
 from elastrain import tls
 from elastrain.cli import security, settings
-from elastrain.cli.output import say
 from elastrain.cli.security import Insecure, TlsDir
 from elastrain.errors import InvalidInputError
+from elastrain.service_log import announce
 from elastrain.units import count_of, parse_size
 
 if TYPE_CHECKING:
@@ -270,7 +270,7 @@ def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds
     folder = home() / "nodes" / options.node_name
     run_until_signalled(
         running(folder, address, token, options, patience_seconds=patience_seconds, owns_workers=False),
-        lambda node: say(f"{node.id} joined {address} with {count_of(len(node.devices), 'device')}."),
+        lambda node: announce(f"{node.id} joined {address} with {count_of(len(node.devices), 'device')}."),
     )
 
 
@@ -286,7 +286,7 @@ def _serve(name: str, nats_url: str, service: Callable[["Bus"], AbstractAsyncCon
         async with open_bus(nats_url) as bus, service(bus) as address:
             yield address
 
-    run_until_signalled(on_a_bus(), lambda address: say(f"The {name} listens on {address}."))
+    run_until_signalled(on_a_bus(), lambda address: announce(f"The {name} listens on {address}."))
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from elastrain.v1.folder_pb2 import FolderEntry
 
 WORK, OUTPUT, CHECKPOINT = "work", "output", "checkpoint"
 
+_MAX_STAMPS_BYTES = 256 * 1024**2
+
 
 def stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ino]
@@ -45,7 +47,9 @@ class JobFolders:
         self._uploaded.write_text(json.dumps(stamps))
 
     def changes(self) -> Listing:
-        uploaded = json.loads(self._uploaded.read_text())
+        # The job can have replaced it, and a node daemon reads it: a pipe or a device must not hold that up.
+        with open(os.open(self._uploaded, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            uploaded = json.loads(file.read(_MAX_STAMPS_BYTES) or b"{}")
         listing = self._list()
         listing.files = {
             path: status for path, status in listing.files.items() if uploaded.get(path) != stamp_of(status)

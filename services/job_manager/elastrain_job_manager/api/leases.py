@@ -119,8 +119,10 @@ class LeaseApi:
     ) -> pb.PollAppliedPlansResponse:
         _require(Kind.SERVICE, caller)
         self._provider, self._polled_at = request.provider, time.monotonic()
-        reply = pb.PollAppliedPlansResponse(lease_prefix=self._prefix, join_token=self._access.join_token)
+        reply = pb.PollAppliedPlansResponse(lease_prefix=self._prefix)
         reply.applied_plans.extend(await self._database.read(store.running_plans))
+        if reply.applied_plans:
+            reply.join_token = self._access.join_token
         reply.read_time.seconds = int(time.time())
         return reply
 

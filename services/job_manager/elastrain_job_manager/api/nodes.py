@@ -14,6 +14,7 @@ from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager import exits, lifecycle, memory
 from elastrain_job_manager.access import Access, Caller
 from elastrain_job_manager.api import names
+from elastrain_job_manager.expiry import Expiry
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord, WorkerState
@@ -94,7 +95,11 @@ class NodeApi:
                 tx.add_event(Event.TYPE_NODE_JOINED, f"{node.name} is back.")
 
         if self._liveness.heard_from(caller.name):
-            await self._database.write(welcome_back)
+            try:
+                await self._database.write(welcome_back)
+            except Exception:
+                self._liveness.forget(caller.name)  # so that its next call tries again
+                raise
         topic, seconds = node_topic(caller.name), self._liveness.heartbeat_seconds
         with self._database.watching(topic) as changed:
             if self._told.get(caller.name) == (self._database.version_of(topic), request.etag):
@@ -143,7 +148,7 @@ class NodeApi:
         return reply
 
     async def ReportWorker(self, request: pb.ReportWorkerRequest, caller: Caller) -> pb.ReportWorkerResponse:
-        def report(tx: Transaction) -> None:
+        def report(tx: Transaction) -> int:
             job, worker = _own_worker(tx, caller, request.worker_id)
             with tx.changing(job):
                 match request.WhichOneof("report"):
@@ -161,8 +166,11 @@ class NodeApi:
                         worker.outputs_stored = request.outputs.request
                     case "exit":
                         self._worker_ended(tx, job, worker, request.exit)
+            return job.id
 
-        await self._database.write(report)
+        job_id = await self._database.write(report)
+        if request.HasField("outputs"):
+            await Expiry(self._database, self._blobs, self._logs).delete_replaced_files(job_id)
         return pb.ReportWorkerResponse()
 
     def _worker_ended(

@@ -259,6 +259,9 @@ class Transaction:
         needed = {digest for row in kept for digest in row.digests} | set(digests)
         return {digest for row in dropped for digest in row.digests} - needed
 
+    def digests_in_checkpoints(self, job_id: int) -> set[str]:
+        return {digest for row in self._checkpoint_rows(job_id) for digest in row.digests}
+
     def _checkpoint_rows(self, job_id: int) -> Sequence[Any]:
         query = checkpoints.select().where(checkpoints.c.job_id == job_id).order_by(checkpoints.c.id.desc())
         return self.run(query).all()
