@@ -97,7 +97,7 @@ def test_one_trace_in_jaeger_follows_a_job_through_every_part_and_a_resize(machi
             paths = [path for path in jaeger() if path[-1] == end and path[0] == "client: submit"]
             return len(paths) >= count and paths
 
-        return wait_for(found, describe=jaeger)
+        return wait_for(found, describe=lambda: "\n".join(dict.fromkeys(map(" > ".join, jaeger()))))
 
     def through(event):
         return [
