@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ MODELS = ("cnn", "deep_cnn", "10MB", "100MB", "embedding")
 
 @contextlib.contextmanager
 def cluster(slots: int) -> Iterator[Client]:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the cluster is taken down
     with tempfile.TemporaryDirectory() as home:
         os.environ["ELASTRAIN_HOME"] = home
         for name in ("ELASTRAIN_ADDRESS", "ELASTRAIN_TOKEN"):

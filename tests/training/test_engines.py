@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from elastrain.training.engine import LinkError
+from elastrain.training.engine import ALIGNMENT_BYTES, LinkError, aligned_empty
 from tests.training.engines import in_threads, over_gloo
 
 ENGINES = [in_threads, over_gloo]
@@ -80,3 +80,16 @@ def test_a_silent_member_fails_the_others_calls(run):
 @pytest.mark.parametrize("run", [each for each in ENGINES if each is not in_threads])
 def test_a_dead_member_is_noticed_without_waiting_for_the_timeout(run):
     assert run(3, first_dies, timeout_seconds=3600) == [None, 3, 3]
+
+
+def test_large_memory_is_used_again_but_only_once_no_view_of_it_is_left():
+    view = aligned_empty((2**24,), "f4")[:4].view("u1")
+    view[:] = 7
+    other = aligned_empty((2**24,), "f4")
+    assert not np.shares_memory(view, other)
+
+    del view
+
+    again = aligned_empty((2**24,), "f4")
+    assert again[:4].tobytes() == bytes([7] * 16)
+    assert again.ctypes.data % ALIGNMENT_BYTES == 0

@@ -1,6 +1,8 @@
 """The three calls by which workers exchange arrays. An engine moves bytes, and never computes with them."""
 
 import math
+import weakref
+from collections import deque
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +12,11 @@ Vector = NDArray[Any]
 
 ALIGNMENT_BYTES = 64
 """TensorFlow computes on memory that is aligned so without copying it first."""
+
+# The C library maps larger blocks afresh each time, and the kernel then takes longer to fill in their pages
+# than we take to add them. So those that a step has let go are kept for the next.
+_MAPPED_BYTES = 2**25
+_spare: deque[Vector] = deque(maxlen=3)
 
 
 class LinkError(Exception):
@@ -38,6 +45,19 @@ class Engine(Protocol):
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Vector:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT_BYTES, np.uint8)
+    memory = _allocate(size + ALIGNMENT_BYTES)
     start = -memory.ctypes.data % ALIGNMENT_BYTES
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _allocate(size: int) -> Vector:
+    if size < _MAPPED_BYTES:
+        return np.empty(size, np.uint8)
+    try:
+        while len(memory := _spare.pop()) != size:
+            continue
+    except IndexError:
+        memory = np.empty(size, np.uint8)
+    lent = np.frombuffer(memory.data, np.uint8)  # every view, and every tensor on one, keeps this alive
+    weakref.finalize(lent, _spare.append, memory)
+    return lent
