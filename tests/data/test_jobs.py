@@ -56,6 +56,7 @@ def test_data_workers_that_come_and_go_more_trainers_and_a_new_chief_change_no_b
     os.kill(chief, signal.SIGTERM)
     gated.creep_until(lambda status: chief not in [worker.pid for worker in status.workers])
     new_chief = until(gated.job, lambda status: status.workers and status.workers[0].rank == 0).workers[0].pid
+    by_survivor = len(rows_by_pid(notes)[frozen])
     gated.release()
     ended = succeeded(gated.job)
 
@@ -63,6 +64,7 @@ def test_data_workers_that_come_and_go_more_trainers_and_a_new_chief_change_no_b
     assert "val_loss" in ended.metrics
     prepared = rows_by_pid(notes)
     assert len(prepared[new_chief]) < ROWS, "it prepared nothing of the steps before its own"
+    assert len(prepared[frozen]) > by_survivor + 40, "a data worker goes on with the new chief"
     times = collections.Counter(row for rows in prepared.values() for row in rows)
     assert min(times[row] for row in range(ROWS)) >= 2
     assert times.total() < 1.5 * 2 * ROWS

@@ -23,38 +23,6 @@ DEFAULT_CYCLE_LENGTH = 16
 # A shuffle that is used again, later in the pipeline or by a later call to fit, must give other orders.
 _uses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-_REBUILDERS: dict[str, Callable[..., Any]] = {
-    "prefetch": lambda step, source: source,
-    "with_options": lambda step, source: source,
-    "restructure": lambda step, source: tf.data.experimental.from_variant(
-        tf.data.experimental.to_variant(source), step.dataset.element_spec
-    ),
-    "repeat": lambda step, source: source.repeat(step.settings["count"]),
-    "take": lambda step, source: source.take(step.settings["count"]),
-    "skip": lambda step, source: source.skip(step.settings["count"]),
-    "shard": lambda step, source: source.shard(step.settings["num_shards"], step.settings["index"]),
-    "assert_cardinality": lambda step, source: tf.data.experimental.assert_cardinality(
-        step.settings["expected_cardinality"]
-    )(source),
-    "zip": lambda step, *sources: tf.data.Dataset.zip(
-        nest.pack_sequence_as(step.settings["datasets"], sources)
-    ),
-    "concatenate": lambda step, first, second: first.concatenate(second),
-    "ignore_errors": lambda step, source: source.ignore_errors(),
-    "unbatch": lambda step, source: raw("UnbatchDataset", step.dataset.element_spec, source),
-    "batch": lambda step, source: source.batch(step.settings["batch_size"], step.settings["drop_remainder"]),
-    "padded_batch": lambda step, source: padded(step, source),
-    "map": lambda step, source: mapped(
-        source, step.functions[0], step.dataset.element_spec, parallelism_of(step)
-    ),
-    "filter": lambda step, source: _applying("FilterDataset", step, source, "predicate"),
-    "flat_map": lambda step, source: _applying("FlatMapDataset", step, source),
-    "interleave": lambda step, source: _interleaved(step, source),
-    "sample_from_datasets": lambda step, selector, *sources: tf.data.Dataset.choose_from_datasets(
-        list(sources), selector, step.settings["stop_on_empty_dataset"]
-    ),
-}
-
 
 class Heads:
     """Builds the heads of one pipeline."""
@@ -84,9 +52,7 @@ class Heads:
         if step.kind == "random":
             seed = derive(*self._seeds_of(step), _next_use(step))
             return lambda round_number: tf.data.Dataset.random(derive(seed, round_number) % 2**31, True)
-        if step.kind not in _REBUILDERS:
-            raise Uncuttable(f"its {step.kind} comes after a shuffle, or another step whose order varies")
-        return lambda round_number: _REBUILDERS[step.kind](step, *(each(round_number) for each in inputs))
+        return lambda round_number: _rebuilt(step, [each(round_number) for each in inputs])
 
     def _shuffled(self, step: Step, source: Head, is_repeated: bool) -> Head:
         """With a seed, the orders are the ones that plain Keras would train on."""
@@ -169,6 +135,46 @@ def padded(step: Step, source: Any) -> Any:
         padding_values=nest.flatten(step.settings["padding_values"]),
         drop_remainder=step.settings["drop_remainder"],
     )
+
+
+def _rebuilt(step: Step, sources: list[Any]) -> Any:
+    source, settings, spec = sources[0], step.settings, step.dataset.element_spec
+    match step.kind:
+        case "prefetch" | "with_options":
+            return source
+        case "restructure":
+            return tf.data.experimental.from_variant(tf.data.experimental.to_variant(source), spec)
+        case "repeat" | "take" | "skip":
+            return getattr(source, step.kind)(settings["count"])
+        case "shard":
+            return source.shard(settings["num_shards"], settings["index"])
+        case "assert_cardinality":
+            return tf.data.experimental.assert_cardinality(settings["expected_cardinality"])(source)
+        case "zip":
+            return tf.data.Dataset.zip(nest.pack_sequence_as(settings["datasets"], sources))
+        case "concatenate":
+            return source.concatenate(sources[1])
+        case "sample_from_datasets":
+            return tf.data.Dataset.choose_from_datasets(
+                sources[1:], source, settings["stop_on_empty_dataset"]
+            )
+        case "ignore_errors":
+            return source.ignore_errors()
+        case "unbatch":
+            return raw("UnbatchDataset", spec, source)
+        case "batch":
+            return source.batch(settings["batch_size"], settings["drop_remainder"])
+        case "padded_batch":
+            return padded(step, source)
+        case "map":
+            return mapped(source, step.functions[0], spec, parallelism_of(step))
+        case "filter":
+            return _applying("FilterDataset", step, source, "predicate")
+        case "flat_map":
+            return _applying("FlatMapDataset", step, source)
+        case "interleave":
+            return _interleaved(step, source)
+    raise Uncuttable(f"its {step.kind} comes after a shuffle, or another step whose order varies")
 
 
 def _applying(op: str, step: Step, source: Any, role: str = "f", **arguments: Any) -> Any:

@@ -44,7 +44,7 @@ _KINDS = {
 }  # fmt: skip
 _SETTINGS = (
     "batch_size", "block_length", "buffer_size", "count", "cycle_length", "datasets", "deterministic",
-    "drop_remainder", "expected_cardinality", "filename", "index", "log_warning", "num_parallel_calls",
+    "drop_remainder", "expected_cardinality", "filename", "index", "num_parallel_calls",
     "num_shards", "padded_shapes", "padding_values", "rerandomize", "reshuffle_each_iteration", "seed",
     "seed2", "stop_on_empty_dataset", "tensors",
 )  # fmt: skip
@@ -154,8 +154,9 @@ def is_generator_state(variable: Any) -> bool:
 
 
 def global_generators() -> list[Any]:
-    """The objects behind the functions of `random` and `numpy.random`."""
-    return [random._inst, np.random.mtrand._rand]  # type: ignore[attr-defined]
+    """What is behind the functions of `random` and `numpy.random`, and in a job behind `default_rng()`."""
+    entropy = getattr(vars(np.random.bit_generator)["randbits"], "__self__", None)
+    return [random._inst, np.random.mtrand._rand, *([entropy] if type(entropy) is random.Random else [])]
 
 
 # PyDataset and Grain

@@ -28,7 +28,6 @@ PAST_THE_END = Piece([], 0)
 
 
 class Source(Protocol):
-    layout: Layout
     count: int | None
     """Batches in a round, if that is known."""
     cut: str
@@ -43,6 +42,9 @@ class Source(Protocol):
     """If so, it cannot make a batch of another epoch than the present one."""
     python_code: list[Any]
     """The script's objects and functions that it calls."""
+
+    @property
+    def layout(self) -> Layout: ...
 
     def make(self, order: Order) -> Piece:
         """Raises what the user's code raises, with a note of the position."""

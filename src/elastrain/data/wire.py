@@ -79,7 +79,8 @@ def responses_for(piece: Piece, making_seconds: float) -> Iterator[MakeBatchResp
     response = MakeBatchResponse(batch_rows=piece.batch_rows, making_seconds=making_seconds)
     for array, content in zip(piece.arrays, contents, strict=True):
         response.arrays.add(shape=array.shape, size_bytes=len(content))
-    chunk, room = [], CHUNK_BYTES
+    chunk: list[memoryview] = []
+    room = CHUNK_BYTES
     for content in contents:
         while len(content) > room:
             response.content = b"".join([*chunk, content[:room]])

@@ -30,8 +30,11 @@ class DataWorker(Follower):
                 prepared = prepared or prepare(call, settings.logical_workers, settings.exact, inputs)
                 with contextlib.suppress(NotFoundError):  # newer checkpoints have replaced that one
                     return self._replay(index, prepared, group.checkpoints[0])
-            elif self._server is None and group.fit_index == index:
-                request = OfferBatchesRequest(address=self._serve(index, inputs).address, fit_index=index)
+            elif group.fit_index == index and all(
+                each.worker_id != settings.worker_id for each in group.data_servers
+            ):
+                server = self._server or self._serve(index, inputs)
+                request = OfferBatchesRequest(address=server.address, fit_index=index)
                 patiently(functools.partial(self._stub.OfferBatches, request))
             elif self._server and (name := self._server.differing_input):
                 self._decline(f"{self._ROLE} differs from the chief in its {name} data")
