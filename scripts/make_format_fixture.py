@@ -2,8 +2,8 @@
 
 python scripts/make_format_fixture.py
 
-Run it whenever the database's revision or the checkpoint's format has changed. To have an earlier release write
-one, put that release's src/ and services/*/ on PYTHONPATH.
+Run it whenever the database's revision or the checkpoint's format has changed. To have an earlier release
+write one, put that release's src/ and services/*/ on PYTHONPATH.
 """
 
 import contextlib

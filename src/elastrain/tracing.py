@@ -5,6 +5,7 @@ Tracing is off unless they name an exporter or an endpoint, and OpenTelemetry is
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -91,7 +92,21 @@ def _processor() -> "SpanProcessor | None":
         return None
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    return BatchSpanProcessor(_exporter(kind), schedule_delay_millis=500)
+    processor = BatchSpanProcessor(_exporter(kind), schedule_delay_millis=500)
+    _spare_the_global_generator()
+    return processor
+
+
+def _spare_the_global_generator() -> None:
+    """OpenTelemetry draws its ids, and its waits between retries, from `random`, which a job has seeded.
+
+    So a job's workers would all make the same span ids, and its own draws would depend on tracing.
+    """
+    import random
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("opentelemetry.") and vars(module).get("random") is random:
+            vars(module)["random"] = random.SystemRandom()
 
 
 def _exporter(kind: str) -> "SpanExporter":

@@ -1,6 +1,7 @@
 """Traces, read back from a real Jaeger and from a receiver of OTLP."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -22,8 +23,15 @@ with tracing.span("client", "submit"):
 """
 
 
-def one_span(env):
-    return subprocess.run([sys.executable, "-c", ONE_SPAN], env=env, capture_output=True, text=True)
+SEEDED = """
+import atexit, random
+random.seed(0)
+atexit.register(lambda: print(random.random()))  # after the last try to export
+"""
+
+
+def one_span(env, before=""):
+    return subprocess.run([sys.executable, "-c", before + ONE_SPAN], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
@@ -33,6 +41,14 @@ def test_the_standard_variables_send_spans_by_otlp(protocol, machine):
         printed = one_span(machine.env | env | {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol}).stdout
 
     assert collector.spans == [("client", "submit", printed.split("-")[1])]
+
+
+def test_tracing_draws_nothing_from_a_jobs_generator_even_while_its_collector_is_down(machine):
+    down = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}", "no_proxy": "127.0.0.1"}
+
+    _, is_on, next_draw = one_span(machine.env | down, SEEDED).stdout.split()
+
+    assert (is_on, float(next_draw)) == ("True", random.Random(0).random())
 
 
 def test_tracing_is_off_by_default_and_an_unknown_exporter_is_named(machine):

@@ -31,7 +31,7 @@ def backup(
         bool, typer.Option("--replace", help="Replace FILE, once the new one is whole.")
     ] = False,
 ) -> None:
-    """Write the cluster's state, secrets included, to a file. Run it beside the job manager, which goes on."""
+    """Write the cluster's state, secrets included, to a file. Run it beside the job manager."""
     from elastrain_job_manager.backup import back_up
 
     with _output(file, replace) as output:
@@ -56,9 +56,7 @@ def restore(
     with source:
         restored = backup_restore.restore(source, cluster_folder(), database, replacing=replace)
     moment = datetime.datetime.fromtimestamp(restored.made_at, datetime.UTC)
-    say(
-        f"Restored {count_of(restored.jobs, 'job')}, as of {moment:%Y-%m-%d %H:%M:%S} UTC. Start the job manager."
-    )
+    say(f"Restored {count_of(restored.jobs, 'job')}, as of {moment:%Y-%m-%d %H:%M:%S} UTC.")
     if restored.set_aside:
         say(f"The earlier state is kept in {' and '.join(restored.set_aside)}.")
 
