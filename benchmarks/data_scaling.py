@@ -20,7 +20,7 @@ from elastrain import Client
 
 BATCH = 32
 DEVICE_SECONDS = 0.04
-STEADY_SECONDS = 15
+STEADY_SECONDS = 12
 
 
 def fixed(client: Client, run: Run, counts: list[int]) -> dict[int, float]:

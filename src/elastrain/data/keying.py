@@ -46,7 +46,11 @@ class Keying:
         """A concrete function that takes an int64 scalar, and then what `function` takes."""
         library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
         name = self._copy(function.function_def, library, internals.automatic_seeds(function))
-        seeds = {id(variable.handle): self._seeder(variable) for variable in function.variables}
+        variables = {id(variable.handle): variable for variable in function.variables}
+        # In the order of capture, which unlike that of `variables` is the same in every process.
+        seeds = {
+            key: self._seeder(variables[key]) for key in map(id, function.captured_inputs) if key in variables
+        }
         arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
 
         def call(key: Any, *flat: Any) -> Any:
