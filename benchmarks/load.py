@@ -156,7 +156,7 @@ def _at_scale(nodes: int, jobs: int, seconds: float) -> dict[str, float]:
             nodes,
             GPUS_PER_NODE,
         ]
-        running.start("nodes", [sys.executable, *map(str, fleet)])
+        fleet_log = running.start("nodes", [sys.executable, *map(str, fleet)])
         while len(admin.nodes()) < nodes:
             time.sleep(0.5)
         running.serve("gpu-expander", "--mem-controller", running.serve("mem-controller"))
@@ -178,12 +178,14 @@ def _at_scale(nodes: int, jobs: int, seconds: float) -> dict[str, float]:
                 began = time.perf_counter()
                 call()
                 times[name].append((time.perf_counter() - began) * 1000)
+        assert running.processes["nodes"].poll() is None, fleet_log.read_text()[-2000:]
         parts = [process for name, process in running.processes.items() if name != "nodes"]
         events = admin.events()
         return {
             **{f"{name}, median ms": statistics.median(each) for name, each in times.items()},
             **{f"{name}, p95 ms": statistics.quantiles(each, n=20)[-1] for name, each in times.items()},
             "services' memory, MB": sum(psutil.Process(each.pid).memory_info().rss for each in parts) / 1e6,
+            "nodes' repeated calls": len(fleet_log.read_text().splitlines()),
             "jobs ended": sum(event.type == "job_ended" for event in events),
             "nodes declared lost": sum(event.type == "node_lost" for event in events),
         }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import grpc
 
+from elastrain.rpc.connection import CALL_TIMEOUT_SECONDS
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain_node_daemon.watchdog import SAMPLE_SECONDS
@@ -17,9 +18,31 @@ from elastrain_node_daemon.watchdog import SAMPLE_SECONDS
 LONGEST_JOB_SECONDS = 3600
 
 
+class Patient:
+    """Repeats a call that got no answer, as a daemon does."""
+
+    def __init__(self, stub):
+        self._stub = stub
+
+    def __getattr__(self, name):
+        async def call(request, metadata):
+            while True:
+                try:
+                    return await getattr(self._stub, name)(
+                        request, metadata=metadata, timeout=CALL_TIMEOUT_SECONDS
+                    )
+                except grpc.RpcError as error:
+                    if error.code().name not in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
+                        raise
+                    print(name, error.code().name, flush=True)
+                await asyncio.sleep(0.3)
+
+        return call
+
+
 async def node(address, join_token, name, gpus):
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    stub = NodeServiceStub(grpc.aio.insecure_channel(address, options))
+    stub = Patient(NodeServiceStub(grpc.aio.insecure_channel(address, options)))
     devices = [
         {"id": f"{name}/gpu{n}", "type": "A100", "uuid": f"GPU-{n}", "memory_bytes": 2**36}
         for n in range(gpus)

@@ -27,13 +27,14 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def write_private(path: Path, text: str) -> None:
-    """Replace a file in one step, readable by its owner alone."""
+def write_private(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace a file in one step, readable by its owner alone. If `durable`, it outlasts a power cut."""
     draft = private_folder(path.parent) / f".{path.name}.{os.getpid()}"
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
         file.flush()
-        os.fsync(file.fileno())
+        if durable:
+            os.fsync(file.fileno())
     draft.replace(path)
 
 

@@ -29,7 +29,7 @@ class WorkerSettings:
     """Whether the job's own gRPC servers use TLS, as the cluster does."""
 
     def save(self, folder: Path) -> None:
-        write_private(folder / _FILE, json.dumps(asdict(self)))
+        write_private(folder / _FILE, json.dumps(asdict(self)), durable=False)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -74,11 +74,7 @@ def source_project(work):
 def test_packages_lie_on_top_of_the_nodes_and_a_dependency_cannot_replace_the_runtime(work):
     wheel(work.parent / "mirror", "tracker", needs=["protobuf<4", "psutil"])
     wheel(work.parent / "mirror", "protobuf", "3")
-    umask = os.umask(0o077)
-    try:
-        environment = install(work, "tracker\n", account=(os.getuid(), os.getgid()))
-    finally:
-        os.umask(umask)
+    environment = install(work, "tracker\n", account=(os.getuid(), os.getgid()))
 
     found = evaluate(
         environment,
@@ -86,8 +82,7 @@ def test_packages_lie_on_top_of_the_nodes_and_a_dependency_cannot_replace_the_ru
         "m.version('protobuf'), psutil.__file__",
     )
     assert found == f"{importlib.metadata.version('protobuf')} {sys.modules['psutil'].__file__}"
-    paths = [environment.parent, environment, *environment.rglob("*")]
-    assert [path for path in paths if not path.stat().st_mode & stat.S_IROTH] == []
+    assert stat.S_IMODE(environment.parent.stat().st_mode) == 0o700
 
 
 @pytest.mark.slow

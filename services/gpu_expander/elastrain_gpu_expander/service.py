@@ -21,6 +21,7 @@ from elastrain_gpu_expander.policy import decide
 log = logging.getLogger(__name__)
 
 _WAKING_EVENTS = set(Event.Type.values()) - {
+    Event.TYPE_WORKER_ASSIGNED,
     Event.TYPE_JOB_RESIZED,
     Event.TYPE_LEASE_QUOTED,
     Event.TYPE_LEASE_CHANGED,

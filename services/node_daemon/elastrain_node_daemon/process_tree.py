@@ -62,7 +62,7 @@ class ProcessTree:
             "cwd": str(cwd),
             "grace_seconds": grace_seconds,
         }
-        write_private(self._folder / "launch.json", json.dumps(launch))
+        write_private(self._folder / "launch.json", json.dumps(launch), durable=False)
         # The keeper holds this lock as its stderr for as long as it lives. Unlike a pid, it is never reused.
         with (self._folder / "keeper.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -32,6 +32,11 @@ class _JobsFile:
         return file
 
 
+def has_no_results(folders: JobFolders, account: int | None) -> bool:
+    with with_rights_of(account):
+        return not folders.changes().entries
+
+
 def store_results(folders: JobFolders, account: int | None, blobs: Blobs, copies: Path | None = None) -> str:
     """Returns the Folder's digest. A running job's files are sent from `copies`, since they still change."""
     with with_rights_of(account):

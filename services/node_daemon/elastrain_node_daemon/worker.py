@@ -28,7 +28,7 @@ from elastrain_node_daemon.environment import command_of, environment_of
 from elastrain_node_daemon.log_reader import LogReader
 from elastrain_node_daemon.ports import free_ports
 from elastrain_node_daemon.process_tree import ProcessTree
-from elastrain_node_daemon.results import store_results
+from elastrain_node_daemon.results import has_no_results, store_results
 from elastrain_node_daemon.watchdog import Watched
 
 log = logging.getLogger(__name__)
@@ -313,7 +313,9 @@ class Worker:
     def _store_files(self, end: pb.WorkerExit) -> None:
         def store() -> None:
             with self._sending_outputs:
-                end.files_digest = store_results(self._folders, self._account, self._blobs)
+                replaces_nothing = not (self._assignment.carried_digest or self._assignment.outputs_request)
+                if not (replaces_nothing and has_no_results(self._folders, self._account)):
+                    end.files_digest = store_results(self._folders, self._account, self._blobs)
 
         try:
             self._persistently(store)

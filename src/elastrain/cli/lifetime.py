@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
@@ -18,6 +19,8 @@ _PR_SET_PDEATHSIG = 1
 def run_until_signalled(service: AbstractAsyncContextManager[T], on_ready: Callable[[T], None]) -> None:
     """The first SIGINT or SIGTERM leaves the block in good order. A second ends the process at once."""
     service_log.set_up()
+    # A call passes between threads many times, and would wait 5 ms at each while another thread computes.
+    sys.setswitchinterval(0.0005)
 
     async def run() -> None:
         signalled = asyncio.Event()

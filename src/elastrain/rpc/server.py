@@ -26,6 +26,9 @@ Guard = Callable[[str, str], Awaitable[object]]
 _MAX_DETAIL_CHARACTERS = 600  # percent-encoded, this still fits gRPC's limit on trailers
 _OPTIONS = [
     *wire.MESSAGE_OPTIONS,
+    # Past a thousand, calls that have not been picked up are cancelled, as when 500 nodes start jobs at once.
+    ("grpc.server.max_pending_requests", 10_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
     ("grpc.so_reuseport", 0),  # else two servers silently share a port
     ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_INTERVAL_MS // 2),
 ]
