@@ -55,7 +55,8 @@ class GradientLayout:
         return packed
 
     def unpack(self, packed: Sequence[Any]) -> list[Any]:
-        tensors, remaining = {}, iter(packed)
+        tensors: dict[int, Any] = {}
+        remaining = iter(packed)
         for group in self._groups:
             tensors.update(
                 zip(group, unflatten(next(remaining), [self._specs[at] for at in group]), strict=True)
