@@ -147,6 +147,7 @@ def test_a_damaged_backup_changes_nothing(tmp_path):
         b"not a backup" * 100,
         good[: len(good) // 2],
         good[: good.index(b"SHA256SUMS")],
+        gzip.compress(good)[:3],
         gzip.compress(good)[:-200],
         good.replace(b"done", b"d0ne"),
         with_member(good, "../outside"),

@@ -75,6 +75,8 @@ def unpack(source: IO[bytes], folder: Path) -> float:
             return _unpack(tar, folder)
     except tarfile.TarError as error:
         raise _damaged(str(error)) from None
+    except TypeError:  # tarfile's answer to a gzip header that is cut short
+        raise _damaged("it ends too early") from None
 
 
 def _unpack(tar: tarfile.TarFile, folder: Path) -> float:
