@@ -21,8 +21,8 @@ from elastrain import Client
 SECONDS = 6
 
 
-def speed(client: Client, folder: str) -> None:
-    arguments = "jpegs", "--images", folder, "--pin"
+def speed(client: Client, folder: str, batch: int) -> None:
+    arguments = "jpegs", "--images", folder, "--batch", batch, "--pin"
     plain = Run(*arguments).plain_steps_per_second(SECONDS, 1)
     run = Run(*arguments)
     run.set("admit", 0)
@@ -32,7 +32,7 @@ def speed(client: Client, folder: str) -> None:
     run.await_data_workers(1)
     helped, helped_cores = _rate_and_cores(run)
     run.job.cancel()
-    print("Steps a second, with each process pinned to one core")
+    print(f"Steps of {batch} rows a second, with each process pinned to one core")
     print(f"  plain fit {plain:.1f}, a trainer alone {alone:.1f}, with a data worker {helped:.1f}")
     print(f"  with a data worker / alone = {helped / alone:.2f}; / plain fit = {helped / plain:.2f}")
     print(f"  the job got {alone_cores:.2f} cores alone, and {helped_cores:.2f} with the data worker")
@@ -65,8 +65,8 @@ def cpu(client: Client, folder: str, batch: int) -> None:
         print(f"  {how:<32} 4 trainers / 1 = {four * 1000:.1f} / {one * 1000:.1f} ms = {four / one:.2f}")
 
 
-def resume(client: Client, folder: str) -> None:
-    run, seconds = Run("jpegs", "--images", folder), {}
+def resume(client: Client, folder: str, batch: int) -> None:
+    run, seconds = Run("jpegs", "--images", folder, "--batch", batch), {}
     run.set("hold", 10)
     run.submit(client)
     for step, next_hold in [(10, 1000), (1000, 0)]:
@@ -86,7 +86,7 @@ def resume(client: Client, folder: str) -> None:
 
 
 def _rate_and_cores(run: Run) -> tuple[float, float]:
-    run.commits.await_more(run.job, 40)
+    run.commits.await_more(run.job, 20)
     status = run.job.status()
     processes = [psutil.Process(worker.pid) for worker in status.workers + status.data_workers]
     seconds = _cpu_seconds(processes)
@@ -102,16 +102,16 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def main() -> None:
-    parts = {"speed": speed, "cpu": lambda *given: cpu(*given, args.batch), "resume": resume}
+    parts = {each.__name__: each for each in (speed, cpu, resume)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", choices=[*parts, []], metavar="PART")
-    parser.add_argument("--batch", type=int, default=128, help="for `cpu`; the others use 32")
+    parser.add_argument("--batch", type=int, default=128)
     args = parser.parse_args()
     with images() as folder, cluster(slots=4, cpus=8) as client:
         for name in args.parts or parts:
-            parts[name](client, folder)
+            parts[name](client, folder, args.batch)
 
 
 if __name__ == "__main__":

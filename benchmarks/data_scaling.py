@@ -80,8 +80,10 @@ def main() -> None:
         counts = sorted({0, 1, times // 2, *range(times - 2, times + 1)})
         rates = fixed(client, Run("delayed", *options), counts)
         for count, rate in rates.items():
+            # With none, the job runs beside the others' imports, so that rate would flatter the rest.
+            gain = rate * BATCH * delay
             print(
-                f"  {count:2} data workers {rate:5.1f}, {rate / rates[0]:4.1f} times as fast as none",
+                f"  {count:2} data workers {rate:5.1f}, {gain:4.1f} times what one process can read",
                 flush=True,
             )
         best = min(count for count, rate in rates.items() if rate >= 0.97 * max(rates.values()))
