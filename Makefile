@@ -27,6 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against tests/formats/released-protos.binpb
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python scripts/generate_protos.py --check
 	scripts/generate_sdks.sh --check

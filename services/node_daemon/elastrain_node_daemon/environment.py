@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from elastrain import hook, job_spec
 from elastrain.files.job_folders import JobFolders
 from elastrain.rpc.wire import join_address
@@ -37,6 +39,9 @@ def environment_of(
     env |= dict.fromkeys(_THREAD_VARIABLES, str(spec.threads))
     if job_spec.is_live(spec):
         env["PYTHONHASHSEED"] = str(spec.seed)
+        if assignment.devices and not any(device.uuid for device in assignment.devices):
+            # It keeps what is freed. malloc hands each large gradient back, and faults it in again.
+            env |= _pooled_host_memory(psutil.virtual_memory().total)
     env |= {**spec.env, **spec.secrets}
     env |= {
         "PWD": str(folders.work),
@@ -60,11 +65,13 @@ def environment_of(
 
 def cap_variables(cap_bytes: int, *, on_gpus: bool) -> dict[str, str]:
     """The hook caps a GPU's allocator. On a slot, TensorFlow is told to use the same kind for host memory."""
-    on_a_slot = {
-        "TF_CPU_ALLOCATOR_USE_BFC": "true",
-        "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(max(cap_bytes >> 20, 1)),
-    }
-    return {"ELASTRAIN_MEMORY_CAP_BYTES": str(cap_bytes)} | ({} if on_gpus else on_a_slot)
+    return {"ELASTRAIN_MEMORY_CAP_BYTES": str(cap_bytes)} | (
+        {} if on_gpus else _pooled_host_memory(cap_bytes)
+    )
+
+
+def _pooled_host_memory(limit_bytes: int) -> dict[str, str]:
+    return {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(max(limit_bytes >> 20, 1))}
 
 
 def _distributed_variables(assignment: Assignment) -> dict[str, str]:

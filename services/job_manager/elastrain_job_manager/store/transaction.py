@@ -149,7 +149,7 @@ class Transaction:
         return {JobSpec.FromString(spec).workdir_digest for spec in specs} - {""}
 
     def count_jobs_by_state(self) -> dict[str, int]:
-        return dict(self.run(sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)).tuples().all())
+        return dict(self.run(sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)).all())
 
     def jobs_on(self, node: str) -> list[JobRecord]:
         here = sa.select(workers.c.job_id).where(workers.c.ended_at.is_(None), workers.c.node == node)
