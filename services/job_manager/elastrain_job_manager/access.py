@@ -136,7 +136,9 @@ class Access:
                 if job_id and _same(token, self.worker_token(int(number))):
                     return Caller(Kind.WORKER, worker_id=int(number), job_id=job_id)
         user = tx.user_with_token(hash_token(token))
-        return user and Caller(Kind.ADMIN if user.admin else Kind.USER, user.name, expires_at=user.expires_at)
+        if user is None:
+            return None
+        return Caller(Kind.ADMIN if user.admin else Kind.USER, user.name, expires_at=user.expires_at)
 
     def _sign(self, subject: str) -> str:
         return hmac.new(self._signing_key, subject.encode(), "sha256").hexdigest()
