@@ -12,7 +12,15 @@ import tensorflow as tf
 
 from elastrain.data import state
 from elastrain.data.generators import Generators
-from elastrain.data.head import Head, Heads, mapped, padded, parallelism_of, steps_of
+from elastrain.data.head import (
+    Head,
+    Heads,
+    mapped,
+    padded,
+    parallelism_of,
+    require_no_split_of_a_shuffled_cache,
+    steps_of,
+)
 from elastrain.data.internals import Step, nest
 from elastrain.data.keying import Keying
 
@@ -39,6 +47,7 @@ class Cut:
 
 class Cutter:
     def __init__(self, last: Step, iterators_a_round: int, generators: Generators) -> None:
+        require_no_split_of_a_shuffled_cache(last)
         self._heads = Heads(iterators_a_round)
         self._keying = Keying(generators)
         # A map of whole batches can only run in parallel across batches. The maps of rows share that out.

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,8 @@ class Generators:
 
     def __init__(self) -> None:
         self._generators = internals.global_generators()
+        self._numbers = list(range(len(self._generators)))
+        """What each one's seed is derived from."""
         self._draws = False
         self._unseeded_calls = 0
         self._changed = threading.Condition()
@@ -59,7 +61,7 @@ class Generators:
             with self._changed:
                 self._changed.wait_for(lambda: not (self._draws and self._unseeded_calls))
             states = [_state_of(each) for each in self._generators]
-            for number, generator in enumerate(self._generators):
+            for number, generator in zip(self._numbers, self._generators, strict=True):
                 _seed(generator, derive(key, number))
             try:
                 yield
@@ -82,6 +84,18 @@ class Generators:
             self._holder = None
             self._turn.release()
 
+    def adopt(self, objects: Iterable[Any]) -> None:
+        """Key the generators among these too. Those seeded alike, for an image and its mask, stay so."""
+        for new in objects:
+            is_generator = isinstance(new, _KINDS) and not isinstance(new, random.SystemRandom)
+            if is_generator and not any(new is known for known in self._generators):
+                marks, mark = self._marks(), _mark_of(_state_of(new))
+                self._numbers = [
+                    *self._numbers,
+                    self._numbers[marks.index(mark)] if mark in marks else len(marks),
+                ]
+                self._generators = [*self._generators, new]
+
     @contextlib.contextmanager
     def discovering(self) -> Iterator[None]:
         """Any generator that is drawn from meanwhile, such as a dataset's own, is put back and keyed too."""
@@ -98,8 +112,7 @@ class Generators:
             # Sorted, so that each has the same number in every process.
             for generator, state in sorted(moved, key=lambda pair: (type(pair[0]).__name__, repr(pair[1]))):
                 _restore(generator, state)
-                if not any(generator is known for known in self._generators):
-                    self._generators = [*self._generators, generator]
+                self.adopt([generator])
                 self._draws = True
 
     def _marks(self) -> list[Any]:

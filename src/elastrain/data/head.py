@@ -56,6 +56,8 @@ class Heads:
 
     def _shuffled(self, step: Step, source: Head, is_repeated: bool) -> Head:
         """With a seed, the orders are the ones that plain Keras would train on."""
+        if not any(map(int, [step.settings[name] for name in ("seed", "seed2", "reshuffle_each_iteration")])):
+            raise Uncuttable("a shuffle has no seed but keeps its order, which only this process knows")
         reshuffles, seeds = bool(step.settings["reshuffle_each_iteration"]), self._seeds_of(step)
         if reshuffles and (use := _next_use(step)):
             seeds = derive(seeds, use), use
@@ -90,6 +92,13 @@ def steps_of(step: Step) -> Iterator[Step]:
     for each in step.inputs:
         yield from steps_of(each)
     yield step
+
+
+def require_no_split_of_a_shuffled_cache(last: Step) -> None:
+    """A head's cache has another order than the script's own, so a test set's rows would be trained on."""
+    for split in (step for step in steps_of(last) if step.kind in ("take", "skip", "shard", "zip")):
+        if any(step.kind == "cache" and any(map(_varies, steps_of(step))) for step in steps_of(split)):
+            raise Uncuttable(f"its {split.kind} picks rows from a cache of shuffled ones")
 
 
 def parallelism_of(step: Step) -> int:

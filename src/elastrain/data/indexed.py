@@ -14,7 +14,7 @@ import tensorflow as tf
 from elastrain.data import internals
 from elastrain.data.generators import Generators
 from elastrain.data.source import PAST_THE_END, Order, Piece, Uncuttable, position_of
-from elastrain.training.batches import Layout, Place, leaves_of
+from elastrain.training.batches import WHOLE, Layout, Place, digest_of_arrays, leaves_of
 from elastrain.training.fit_call import Input
 from elastrain.training.seeds import derive
 
@@ -54,7 +54,10 @@ class Indexed:
             self._shuffles = self.has_epoch_hooks = False
             self.lanes = _GRAIN_LANES
             self.cut = "is a Grain dataset, which any process reads by index"
-        self.count, self.python_code = self._length(), [self._dataset]
+        self.count = self._length()
+        self.python_code = (
+            _with_parents(self._dataset) if internals.is_grain(self._dataset) else [self._dataset]
+        )
         self._hooks_run = self._reading = 0
         self._changed = threading.Condition()
 
@@ -96,6 +99,19 @@ class Indexed:
     def digest(self) -> str:
         return ""
 
+    def require_independent_batches(self) -> None:
+        """Some datasets shuffle themselves as their first or last batch is read."""
+
+        def digest_of_middle() -> str:
+            return digest_of_arrays(self._piece(Order(0, Place(-1, 0, 0, 0), WHOLE), count // 2).arrays)
+
+        if (count := self.count or 0) > 1 and isinstance(self._dataset, keras.utils.PyDataset):
+            before = digest_of_middle()
+            for index in (0, count - 1):
+                self._item(0, 1, index)
+            if digest_of_middle() != before:
+                raise Uncuttable("its Python code keeps state: reading some batches changed another")
+
     def _piece(self, order: Order, index: int) -> Piece:
         arrays = []
         try:
@@ -125,6 +141,10 @@ class Indexed:
             with self._generators.seeded(derive(seed, self._name, "hook", self._hooks_run)):
                 self._dataset.on_epoch_begin() if self._hooks_run % 2 else self._dataset.on_epoch_end()
             self._hooks_run += 1
+
+
+def _with_parents(grain_dataset: Any) -> list[Any]:
+    return [grain_dataset, *(each for parent in grain_dataset.parents for each in _with_parents(parent))]
 
 
 @functools.lru_cache(4)

@@ -115,9 +115,15 @@ def register(function: FunctionDef) -> None:
     context.context().add_function_def(function)
 
 
-def automatic_seeds(function: Any) -> int:
-    """How many of its own random ops were given no seed. They have been numbered from 0."""
-    return int(random_seed._graph_to_seed_dict.get(function.graph, 0))
+def automatic_seeds(function: Any) -> dict[str, int]:
+    """For it and each function below, by name: how many random ops got no seed, and were numbered from 0."""
+    graphs, pending = {function.function_def.signature.name: function.graph}, [function.graph]
+    while pending:
+        for name, callee in pending.pop()._functions.items():
+            if name not in graphs and callee._cached_graph is not None:
+                graphs[name] = callee._cached_graph
+                pending.append(callee._cached_graph)
+    return {name: int(random_seed._graph_to_seed_dict.get(graph, 0)) for name, graph in graphs.items()}
 
 
 def python_function(token: str) -> Any:

@@ -41,11 +41,13 @@ class Keying:
         self._salts = (derive("draw", number) for number in itertools.count())
         self._uses: Counter[int] = Counter()
         self._kept_alive: list[object] = []
+        self._automatic_seeds: dict[str, int] = {}
 
     def keyed(self, function: Any) -> Any:
         """A concrete function that takes an int64 scalar, and then what `function` takes."""
         library = {each.signature.name: each for each in function.graph.as_graph_def().library.function}
-        name = self._copy(function.function_def, library, internals.automatic_seeds(function))
+        self._automatic_seeds |= internals.automatic_seeds(function)
+        name = self._copy(function.function_def, library)
         variables = {id(variable.handle): variable for variable in function.variables}
         # In the order of capture, which unlike that of `variables` is the same in every process.
         seeds = {
@@ -87,9 +89,7 @@ class Keying:
 
         return fresh
 
-    def _copy(
-        self, original: Any, library: dict[str, Any], automatic: int | None = None, loops: bool = False
-    ) -> str:
+    def _copy(self, original: Any, library: dict[str, Any], loops: bool = False) -> str:
         """Each call site gets a copy of its own, with other salts. A loop's body also moves the key on."""
         copy = FunctionDef()
         copy.CopyFrom(original)
@@ -97,12 +97,11 @@ class Keying:
         copy.signature.input_arg.add(name=_KEY, type=_INT64)
         copy.attr.pop("_input_shapes", None)
         given = Counter(_op_seed(node) for node in copy.node_def if node.op in state.RANDOM_OPS)
+        automatic = self._automatic_seeds.get(original.signature.name, given.total())
         for node in list(copy.node_def):
             if node.op in state.RANDOM_OPS:
                 seed = _op_seed(node)
-                is_automatic = seed is None or (
-                    given[seed] == 1 and seed < (given.total() if automatic is None else automatic)
-                )
+                is_automatic = seed is None or (given[seed] == 1 and seed < automatic)
                 salt = next(self._salts) if is_automatic else derive("seeded", seed)
                 self._make_stateless(node, _salted(copy, salt))
             elif node.op in state.PYTHON_OPS:

@@ -34,8 +34,11 @@ def open_input(call: FitCall, given: Input, name: str, generators: Generators, e
     if source.python_code:
         callbacks = getattr(call.callbacks, "callbacks", call.callbacks) or []
         sharing.require_apart(source.python_code, call.model, keras.tree.flatten(callbacks))
+        generators.adopt(sharing.objects_within_reach(source.python_code))
         with generators.discovering():
             source.make(_TRIAL)
+        if isinstance(source, Indexed):
+            source.require_independent_batches()
     began = time.monotonic()
     sample = source.make(_TRIAL)
     seconds = time.monotonic() - began
@@ -44,7 +47,7 @@ def open_input(call: FitCall, given: Input, name: str, generators: Generators, e
     content = digest_of_arrays(sample.arrays)
     if source.python_code and digest_of_arrays(source.make(_TRIAL).arrays) != content:
         raise Uncuttable("its Python code keeps state: asked twice for one batch, it gave two different ones")
-    marks = [source.count, source.digest(), content if exact else [array.shape for array in sample.arrays]]
+    marks = [source.count, source.digest(), content]
     return Opened(name, source, sample, seconds, hashlib.sha256(repr(marks).encode()).hexdigest())
 
 

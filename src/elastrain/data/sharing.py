@@ -4,13 +4,16 @@ It reads the code's names and closures, and does not follow calls into other mod
 """
 
 import dis
+import functools
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from elastrain.data.source import Uncuttable
@@ -26,6 +29,7 @@ _CHANGING_METHODS = {
     "add",
     "sort",
     "assign",
+    "fill",
 }
 _MAX_ITEMS = 64  # a longer container holds data, not settings
 
@@ -56,8 +60,13 @@ def require_apart(code: list[Any], model: Any, callbacks: Iterable[Any]) -> None
             raise Uncuttable(f"the callback {name} may change something that its Python code reads")
 
 
+def objects_within_reach(code: list[Any]) -> list[Any]:
+    """In an order that is the same in every process."""
+    return list(_reach_of(code).objects.values())
+
+
 def _may_change(reach: _Reach, shared: Any) -> bool:
-    if isinstance(shared, dict | list | set | tf.Variable | keras.Variable):
+    if isinstance(shared, dict | list | set | np.ndarray | tf.Variable | keras.Variable):
         return reach.changes_containers
     return not inspect.ismodule(shared) and not reach.assigned_attributes.isdisjoint(
         getattr(shared, "__dict__", ())
@@ -65,14 +74,8 @@ def _may_change(reach: _Reach, shared: Any) -> bool:
 
 
 def _reach_of(roots: list[Any]) -> _Reach:
-    reach, pending = _Reach(), []
-    for root in roots:
-        pending.append(root)
-        if not inspect.isroutine(root):
-            methods = (
-                each for kind in type(root).__mro__ for each in vars(kind).items() if each[0] != "__init__"
-            )
-            pending += [*getattr(root, "__dict__", {}).values(), *(method for _, method in methods)]
+    reach = _Reach()
+    pending = [*roots, *(part for root in roots if not inspect.isroutine(root) for part in _parts_of(root))]
     while pending:
         each = pending.pop()
         if id(each) in reach.objects:
@@ -84,7 +87,25 @@ def _reach_of(roots: list[Any]) -> _Reach:
             pending += [each.__self__, each.__func__]
         elif isinstance(each, list | tuple | dict) and len(each) <= _MAX_ITEMS:
             pending += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, functools.partial):
+            pending += [each.func, *each.args, *each.keywords.values()]
+        elif _is_the_scripts_own(type(each)):
+            pending += _parts_of(each)
     return reach
+
+
+def _parts_of(thing: Any) -> list[Any]:
+    methods = (
+        each for kind in type(thing).__mro__ for name, each in vars(kind).items() if name != "__init__"
+    )
+    return [*getattr(thing, "__dict__", {}).values(), *methods]
+
+
+def _is_the_scripts_own(kind: type) -> bool:
+    if kind.__module__ == "__main__":
+        return True
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or "site-packages"
+    return "site-packages" not in path and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _read_function(function: FunctionType, reach: _Reach) -> list[Any]:

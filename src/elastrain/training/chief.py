@@ -47,7 +47,10 @@ class Chief:
         entry = self._resumed[index] if index < len(self._resumed) else None
         try:
             try:
-                inputs = Inputs(call, self._settings.exact, may_cut=not entry or entry.cut_inputs is not None)
+                may_cut = all(
+                    each.cut_inputs is not None for each in self._resumed
+                )  # or it began in format 1
+                inputs = Inputs(call, self._settings.exact, may_cut)
                 prepared = prepare(call, self._settings.logical_workers, self._settings.exact, inputs)
             except NotElastic as why:
                 if entry:
