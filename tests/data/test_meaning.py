@@ -118,3 +118,10 @@ def test_arrays_objects_and_grain_maps_that_a_callback_changes_are_noticed(kit):
     ]:
         callbacks = [kit.keras.callbacks.LambdaCallback(on_epoch_end=hook)]
         assert "may change something" in why_uncut(kit, build, callbacks=callbacks)
+
+
+def test_a_step_that_holds_the_generators_can_still_wait_for_a_batch_that_draws(kit):
+    dataset = batches_of(kit, lambda self, index: np.random.normal(size=(10, 1)))
+    inputs = kit.opened(lambda: dataset)
+    with contextlib.closing(inputs), inputs.holding_generators(), inputs.generators.released():
+        assert len(rows_of(kit, inputs, 0)) == 50

@@ -75,14 +75,32 @@ class Generators:
         if self._holder == threading.get_ident():
             yield
             return
-        with self._queue:
-            self._turn.acquire()
-        self._holder = threading.get_ident()
+        self._take_turn()
         try:
             yield
         finally:
-            self._holder = None
-            self._turn.release()
+            self._end_turn()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """For code that waits for a batch, whose maker may need the turn that this thread has."""
+        had_turn = self._holder == threading.get_ident()
+        if had_turn:
+            self._end_turn()
+        try:
+            yield
+        finally:
+            if had_turn:
+                self._take_turn()
+
+    def _take_turn(self) -> None:
+        with self._queue:
+            self._turn.acquire()
+        self._holder = threading.get_ident()
+
+    def _end_turn(self) -> None:
+        self._holder = None
+        self._turn.release()
 
     def adopt(self, objects: Iterable[Any]) -> None:
         """Key the generators among these too. Those seeded alike, for an image and its mask, stay so."""

@@ -84,7 +84,8 @@ class Team:
 
     def batch(self, place: Place) -> Batch:
         """With at least the rows that the chief needs for the present members."""
-        batch = self._fetch(place)
+        with self._prepared.inputs.generators.released():
+            batch = self._fetch(place)
         assert batch is not None
         return batch
 
