@@ -22,7 +22,7 @@ missing_packages() {
 # link FOLDER PROGRAM...
 link() {
   for program in "${@:2}"; do
-    found=$(find "$1" -name "$program" -type f -perm -u+x 2>/dev/null | head -n 1)
+    found=$(find "$1" -name "$program" -type f -perm -u+x -not -path '*/init.d/*' 2>/dev/null | head -n 1)
     [ -z "$found" ] || ln -sf "$found" "$tools/bin/$program"
   done
 }

@@ -34,7 +34,8 @@ def test_users_are_added_changed_logged_in_and_revoked(cluster, tmp_path):
 def test_the_embedded_cluster_uses_nats_where_there_is_one(cluster):
     require("nats-server")
     report = cluster.json("doctor")
-    assert (report["address"], report["dashboard_url"]) == (cluster.address, None)
+    assert (report["address"], report["dashboard_url"]) == (cluster.address, cluster.admin.dashboard_url())
+    assert report["dashboard_url"].startswith("http://127.0.0.1:")
     assert {"name": "events", "result": "ok", "detail": "Through NATS."} in report["checks"]
     assert "already running" in cluster.cli("up", "--detach", code=1).stderr
 

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 import shutil
 import socket
@@ -7,6 +9,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent.parent
 SEARCH_PATH = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin"])
+
+# Each pytest process has its own, spaced out since a job manager also takes the port four above its own.
+_first_port = 12_000 + 2500 * (int(os.getenv("PYTEST_XDIST_WORKER", "gw7")[2:]) % 8)
+_ports = itertools.cycle(range(_first_port, _first_port + 2500, 5))
 
 
 def require(program):
@@ -18,8 +24,10 @@ def lacking(what):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From below the range that the kernel hands out, so that it stays free while its server is down."""
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def is_listening(port):
