@@ -21,7 +21,7 @@ EXAMPLES = {
     "outputs": ["outputs 12 results"],
     "events": ["events 12", "events -f --json"],
     "top": ["top", "top --json"],
-    "usage": ["usage", "usage --csv"],
+    "usage": ["usage", "usage --since 2026-01 --by month --csv"],
     "dashboard": ["dashboard"],
     "up": ["up --detach", "up --detach --slots 4 --slot-memory 4GiB", "up --detach --host 192.0.2.10"],
     "down": ["down"],

@@ -26,10 +26,7 @@ def usage(
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
-    """Show GPU-hours by user and period. A CPU slot counts as a GPU, and a share as its fraction.
-
-    Example: elastrain usage --since 2026-01 --by month --csv
-    """
+    """Show GPU-hours by user and period. A CPU slot counts as a GPU, and a share as its fraction."""
     if as_json and as_csv:
         raise InvalidInputError("Give --json or --csv, not both.")
     now = datetime.now().astimezone()
