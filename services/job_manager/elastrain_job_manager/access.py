@@ -77,7 +77,6 @@ class Access:
         self._known: dict[str, tuple[int, Caller]] = {}
         self._authority = tls.authority_in(tokens.join)
         self.tokens = tokens
-        self.join_token = tokens.join
         self.cluster_id = self._sign("cluster")[:16]
 
     def pinned(self, secret: str) -> str:

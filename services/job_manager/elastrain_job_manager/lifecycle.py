@@ -8,7 +8,15 @@ from elastrain.units import count_of, format_duration, format_range, format_size
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.scheduling_service_pb2 import Placement, Regrant
-from elastrain_job_manager.records import DATA_RANK, ENDED, JobRecord, State, WorkerRecord, WorkerState
+from elastrain_job_manager.records import (
+    DATA_RANK,
+    ENDED,
+    JobRecord,
+    State,
+    WorkerRecord,
+    WorkerState,
+    staying,
+)
 from elastrain_job_manager.stopping import place, stop, warn
 
 
@@ -30,7 +38,7 @@ def data_worker_range(job: JobRecord) -> tuple[int, int]:
     assert job.input is not None
     high = job.spec.max_data_workers
     if job.no_data_workers_reason:
-        high = sum(worker.state != WorkerState.STOPPING for worker in job.data_workers)
+        high = len(staying(job.data_workers))
     low = min(job.spec.min_data_workers, high)
     return low, min(max(job.input["wanted_data_workers"], low), high)
 
@@ -210,7 +218,7 @@ def stop_adding_data_workers(job: JobRecord, reason: str) -> None:
 
 
 def is_past_time_limit(job: JobRecord, now: float) -> bool:
-    if not job.spec.HasField("time_limit") or all(each.state == WorkerState.STOPPING for each in job.workers):
+    if not job.spec.HasField("time_limit") or not staying(job.workers):
         return False
     held = job.held_seconds + (now - job.held_since if job.held_since else 0)
     return 0 < job.spec.time_limit.ToMilliseconds() / 1000 < held

@@ -7,7 +7,7 @@ from elastrain import job_spec, tracing
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
 from elastrain_job_manager import lifecycle
-from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, staying
 from elastrain_job_manager.stopping import warn
 
 _ROUNDING = 1e-6
@@ -97,7 +97,7 @@ def _start(
     if (
         job.next_state is not None
         or (job.workers and not job_spec.is_live(job.spec))
-        or _staying(job.workers) + len(change.start) > high
+        or len(staying(job.workers)) + len(change.start) > high
         or (not job.workers and len(change.start) < low)
         or (is_over_quota and not job.pinned_node)
         or (job.spec.exact and len(types | {job.device_type} - {""}) > 1)
@@ -140,14 +140,14 @@ def _device_types_if_free(
 
 
 def _regrant(job: JobRecord, change: JobChange, nodes: Mapping[str, NodeRecord], now: float) -> bool:
-    staying = {worker.id: worker for worker in job.workers if worker.state != WorkerState.STOPPING}
+    by_id = {worker.id: worker for worker in staying(job.workers)}
     if job.next_state or not (job_spec.is_live(job.spec) and lifecycle.can_be_suspended(job)):
         return False
     for each in change.regrants:
-        if each.worker_id not in staying or not 0 < each.grant_bytes < staying[each.worker_id].grant_bytes:
+        if each.worker_id not in by_id or not 0 < each.grant_bytes < by_id[each.worker_id].grant_bytes:
             return False
     for each in change.regrants:
-        worker = staying[each.worker_id]
+        worker = by_id[each.worker_id]
         lifecycle.regrant(
             job, worker, each, _share(each.grant_bytes, nodes[worker.node], worker.device_ids), now
         )
@@ -166,7 +166,7 @@ def _change_data_workers(
         if worker.id in change.stop_data_worker_ids:
             warn(job, worker, now)
     for node in filter(None, map(nodes.get, change.start_data_workers)):
-        is_wanted = _staying(job.data_workers) < lifecycle.data_worker_range(job)[1]
+        is_wanted = len(staying(job.data_workers)) < lifecycle.data_worker_range(job)[1]
         if is_wanted and _is_open_to(job, node) and bookings.cpus[node.name] < node.cpus:
             lifecycle.add_data_worker(job, node.name, traceparent, now)
             bookings.add(job, job.data_workers[-1])
@@ -180,7 +180,3 @@ def _is_open_to(job: JobRecord, node: NodeRecord) -> bool:
 def _share(grant_bytes: int, node: NodeRecord, device_ids: Iterable[str]) -> float:
     sizes = [device.memory_bytes for device in node.devices if device.id in device_ids]
     return grant_bytes / min(sizes) if sizes and all(sizes) else 1.0
-
-
-def _staying(workers: Iterable[WorkerRecord]) -> int:
-    return sum(worker.state != WorkerState.STOPPING for worker in workers)

@@ -1,5 +1,6 @@
 """Jobs, workers, nodes and users as the job manager holds them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -67,6 +68,11 @@ class WorkerRecord:
     @property
     def devices_held(self) -> float:
         return len(self.device_ids) * self.share
+
+
+def staying(workers: Iterable[WorkerRecord]) -> list[WorkerRecord]:
+    """Those that have not been told to stop."""
+    return [worker for worker in workers if worker.state != WorkerState.STOPPING]
 
 
 @dataclass

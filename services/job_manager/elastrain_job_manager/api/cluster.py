@@ -64,7 +64,7 @@ class ClusterApi:
         return await self._database.write(lambda tx: _set_draining(tx, request.name, False, caller))
 
     async def GetJoinToken(self, request: pb.GetJoinTokenRequest, caller: Caller) -> pb.JoinToken:
-        return pb.JoinToken(token=self._access.join_token)
+        return pb.JoinToken(token=self._access.tokens.join)
 
     async def ListUsers(self, request: pb.ListUsersRequest, caller: Caller) -> pb.ListUsersResponse:
         rest = [

@@ -122,7 +122,7 @@ class LeaseApi:
         reply = pb.PollAppliedPlansResponse(lease_prefix=self._prefix)
         reply.applied_plans.extend(await self._database.read(store.running_plans))
         if reply.applied_plans:
-            reply.join_token = self._access.join_token
+            reply.join_token = self._access.tokens.join
         reply.read_time.seconds = int(time.time())
         return reply
 

@@ -8,7 +8,7 @@ from elastrain.v1 import worker_service_pb2 as pb
 from elastrain_job_manager import lifecycle, pace, progress
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.records import JobRecord, WorkerState
+from elastrain_job_manager.records import JobRecord, WorkerState, staying
 from elastrain_job_manager.stopping import warn
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
@@ -80,7 +80,7 @@ class WorkerApi:
                     lifecycle.stop_adding_data_workers(job, request.reason[:1000])
                 elif worker and not worker.is_chief:
                     warn(job, worker, tx.now)
-                    lifecycle.stop_growing(job, _staying(job), request.reason[:1000])
+                    lifecycle.stop_growing(job, len(staying(job.workers)), request.reason[:1000])
 
         await self._database.write(decline)
         return pb.DeclineToJoinResponse()
@@ -94,22 +94,18 @@ def _job_led_by(tx: Transaction, caller: Caller) -> JobRecord:
     return job
 
 
-def _staying(job: JobRecord) -> int:
-    return sum(worker.state != WorkerState.STOPPING for worker in job.workers)
-
-
 def _group(tx: Transaction, job: JobRecord) -> pb.Group:
-    staying = [worker for worker in job.data_workers if worker.state != WorkerState.STOPPING]
+    data_workers = staying(job.data_workers)
     servers = [
         pb.DataServer(worker_id=worker.id, address=worker.peer["address"])
-        for worker in staying
+        for worker in data_workers
         if worker.peer and worker.peer["fit_index"] == job.fit_index
     ]
     return pb.Group(
         data_servers=servers,
-        starting_data_workers=len(staying) - len(servers),
+        starting_data_workers=len(data_workers) - len(servers),
         chief_address=job.chief_address,
         fit_index=job.fit_index,
-        wanted_workers=_staying(job),
+        wanted_workers=len(staying(job.workers)),
         checkpoints=tx.checkpoints_of(job.id),
     )
