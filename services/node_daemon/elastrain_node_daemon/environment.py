@@ -1,4 +1,4 @@
-"""A worker's command line and environment."""
+"""A worker's environment."""
 
 import json
 import os
@@ -12,21 +12,16 @@ from elastrain import hook, job_spec
 from elastrain.files.job_folders import JobFolders
 from elastrain.rpc.wire import join_address
 from elastrain.v1.node_service_pb2 import Assignment
-from elastrain.worker_settings import WorkerSettings
 
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _NOT_INHERITED = ("TF_CONFIG", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OLDPWD")
-
-
-def command_of(assignment: Assignment) -> list[str]:
-    return list(assignment.spec.argv) or ["/bin/sh", "-c", assignment.spec.shell_command]
 
 
 def environment_of(
     assignment: Assignment,
     inherited: Mapping[str, str],
     folders: JobFolders,
-    settings: WorkerSettings,
+    traceparent: str,
     packages: Path | None = None,
 ) -> dict[str, str]:
     """The daemon's variables less its tokens, then defaults, then the job's own, then the fixed ones."""
@@ -53,8 +48,8 @@ def environment_of(
         "ELASTRAIN_CHIEF": "1" if assignment.rank == 0 else "0",
         "ELASTRAIN_SEED": str(spec.seed),
     }
-    if settings.traceparent:
-        env["TRACEPARENT"] = settings.traceparent
+    if traceparent:
+        env["TRACEPARENT"] = traceparent
     env["PYTHONPATH"] = _prepend(str(Path(hook.__file__).parent), env.get("PYTHONPATH", ""))
     env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
     if assignment.cap_bytes:

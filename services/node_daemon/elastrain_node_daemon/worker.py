@@ -21,10 +21,9 @@ from elastrain.home import private_folder, write_private
 from elastrain.rpc.connection import Connection
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain.worker_settings import WorkerSettings
-from elastrain_node_daemon import packages
+from elastrain_node_daemon import packages, relay
 from elastrain_node_daemon.accounts import Accounts, hand_over, with_rights_of
-from elastrain_node_daemon.environment import command_of, environment_of
+from elastrain_node_daemon.environment import environment_of
 from elastrain_node_daemon.log_reader import LogReader
 from elastrain_node_daemon.ports import free_ports
 from elastrain_node_daemon.process_tree import ProcessTree
@@ -113,7 +112,7 @@ class Worker:
 
     def _live(self) -> pb.WorkerExit:
         try:
-            end = self._start() or self._watch()
+            end = self._start() or self._serve()
             if end.code and not end.stopped and self._found_disk_full():
                 end.lost = True
             if not self.is_stale and self._assignment.rank == 0 and self._tree.was_started:
@@ -153,14 +152,13 @@ class Worker:
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 self._fetch_files()
-                settings = self._save_settings()
                 if self._account is not None:
                     hand_over(self._tree.job_root, self._account)
                 installed = self._install_packages()
                 self._await_peers()
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
-                self._launch(settings, installed)
+                self._launch(installed)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the node's trouble: the job is queued again
                 log.warning("Worker %s cannot start: %s.", assignment.worker_id, error.strerror)
@@ -217,28 +215,7 @@ class Worker:
         own = cache / f"account-{account}"
         return packages.environment_for(work / name, own, lambda: self._stopping, (account, account), work)
 
-    def _save_settings(self) -> WorkerSettings:
-        assignment = self._assignment
-        settings = WorkerSettings(
-            job_manager=self._node.connection.address,
-            token=assignment.token,
-            group_secret=assignment.group_secret,
-            job_id=assignment.job_id,
-            worker_id=assignment.worker_id,
-            is_chief=assignment.rank == 0,
-            host=self._node.host,
-            logical_workers=assignment.spec.logical_workers,
-            exact=assignment.spec.exact,
-            checkpoint_seconds=assignment.spec.checkpoint_interval.ToMilliseconds() / 1000,
-            traceparent=tracing.current_traceparent(),
-            is_data_worker=assignment.data_worker,
-            max_data_workers=assignment.spec.max_data_workers,
-            tls=self._node.connection.authority is not None,
-        )
-        settings.save(self._tree.job_root)
-        return settings
-
-    def _launch(self, settings: WorkerSettings, installed: Path | None) -> None:
+    def _launch(self, installed: Path | None) -> None:
         assignment, folders, inherited = self._assignment, self._folders, dict(os.environ)
         if self._account is not None:
             inherited |= {
@@ -246,8 +223,14 @@ class Worker:
                 "USER": assignment.user,
                 "LOGNAME": assignment.user,
             }
-        env = environment_of(assignment, inherited, folders, settings, installed)
-        self._tree.start(command_of(assignment), env, folders.work, self._node.grace_seconds, self._account)
+        env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
+        command = relay.command_of(assignment)
+        self._tree.start(command, env, folders.work, self._node.grace_seconds, self._account)
+
+    def _serve(self) -> pb.WorkerExit:
+        node = self._node
+        with relay.serving(self._tree.job_root, self._assignment, node.connection, node.host, self._account):
+            return self._watch()
 
     def _watch(self) -> pb.WorkerExit:
         def wake_at_its_end() -> None:
