@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,10 @@ from typing import Literal, Protocol
 
 from elastrain.v1.folder_pb2 import FolderEntry
 
+_ESCAPE, _SURROGATE = 0xEF00, 0xDC00
+_ESCAPED = re.compile("[\uef80-\uefff]")
+_NEEDS_ESCAPE = re.compile("[\uef80-\uefff\udc80-\udcff]")
+
 
 class Openable(Protocol):
     def open(self, mode: Literal["rb"], /) -> io.BufferedReader: ...
@@ -18,6 +23,24 @@ class Openable(Protocol):
 
 Source = Openable | bytes
 """Where a blob's content is."""
+
+
+def in_entry(name: str) -> str:
+    """A path of this machine as a FolderEntry holds it. A name on Linux is any bytes, and a field is UTF-8."""
+    if name.isascii():
+        return name
+    text = os.fsencode(name).decode(errors="surrogateescape")
+    return _NEEDS_ESCAPE.sub(
+        lambda found: "".join(chr(_ESCAPE + byte) for byte in found[0].encode(errors="surrogateescape")), text
+    )
+
+
+def on_disk(path: str) -> str:
+    """An entry's path or link target, as the `os` module takes it."""
+    if path.isascii():
+        return path
+    text = _ESCAPED.sub(lambda found: chr(_SURROGATE + ord(found[0]) - _ESCAPE), path)
+    return os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def digest_of(source: Source) -> str:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65lastrain/v1/folder.proto\x12\x0c\x65lastrain.v1\"4\n\x06\x46older\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.FolderEntry\"h\n\x0b\x46olderEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x12\n\nexecutable\x18\x04 \x01(\x08\x12\x13\n\x0blink_target\x18\x05 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65lastrain/v1/folder.proto\x12\x0c\x65lastrain.v1\"4\n\x06\x46older\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.FolderEntry\"\x84\x01\n\x0b\x46olderEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x12\n\nexecutable\x18\x04 \x01(\x08\x12\x13\n\x0blink_target\x18\x05 \x01(\t\x12\x11\n\x04mode\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_modeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FOLDER']._serialized_start=43
   _globals['_FOLDER']._serialized_end=95
-  _globals['_FOLDERENTRY']._serialized_start=97
-  _globals['_FOLDERENTRY']._serialized_end=201
+  _globals['_FOLDERENTRY']._serialized_start=98
+  _globals['_FOLDERENTRY']._serialized_end=230
 # @@protoc_insertion_point(module_scope)

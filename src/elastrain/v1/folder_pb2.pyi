@@ -51,12 +51,18 @@ class FolderEntry(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     EXECUTABLE_FIELD_NUMBER: _builtins.int
     LINK_TARGET_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Relative, with "/" between names."""
+    """Relative, with "/" between names. A byte that is not part of valid UTF-8 stands as U+EF00 plus its
+    value, and so does each byte of a character from U+EF80 to U+EFFF.
+    """
     digest: _builtins.str
     size_bytes: _builtins.int
     executable: _builtins.bool
     link_target: _builtins.str
+    """Written like `path`. In an upload it stays inside the tree."""
+    mode: _builtins.int
+    """The permission bits of a file or directory, from 0 to 0777. Unset: the usual ones, and `executable`."""
     def __init__(
         self,
         *,
@@ -65,11 +71,14 @@ class FolderEntry(_message.Message):
         size_bytes: _builtins.int = ...,
         executable: _builtins.bool = ...,
         link_target: _builtins.str = ...,
+        mode: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "executable", b"executable", "link_target", b"link_target", "path", b"path", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "digest", b"digest", "executable", b"executable", "link_target", b"link_target", "mode", b"mode", "path", b"path", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
+    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
 
 Global___FolderEntry: _TypeAlias = FolderEntry  # noqa: Y015
