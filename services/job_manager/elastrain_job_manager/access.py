@@ -1,17 +1,21 @@
 """Who is calling, and which calls are open to them. Whose job it is, each call checks for itself."""
 
 import asyncio
+import contextlib
 import hashlib
 import hmac
+import math
 import time
 from dataclasses import dataclass
 from enum import Enum
 
 from elastrain import tls
+from elastrain.bus import in_background
 from elastrain.cluster_tokens import ClusterTokens
-from elastrain.errors import AuthenticationError, PermissionDeniedError
+from elastrain.errors import AuthenticationError, PermissionDeniedError, UnavailableError
 from elastrain_job_manager.limits import CallRate
 from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.store import leases
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
 
@@ -29,7 +33,7 @@ class Kind(Enum):
 class Caller:
     kind: Kind
     name: str = ""
-    """The user's or the node's."""
+    """The user's or the node's. With a lease's token, the one name that may join."""
     worker_id: int = 0
     job_id: int = 0
     expires_at: float | None = None
@@ -41,8 +45,14 @@ class Caller:
         if not self.owns(job):
             raise PermissionDeniedError(f"Job {job.id} belongs to {job.user}.")
 
+    def require_may_join_as(self, node: str) -> None:
+        if self.name not in ("", node):
+            raise PermissionDeniedError(f"This token is for one leased VM. Join with --name {self.name}.")
+
 
 _PEOPLE = (Kind.USER, Kind.ADMIN)
+
+_RECHECK_SECONDS = 30.0  # a worker's end, and a clock that jumps, wake nobody
 
 # By method, or else by service.
 _OPEN_TO: dict[str, tuple[Kind, ...]] = {
@@ -68,7 +78,7 @@ def hash_token(token: str) -> str:
 
 
 class Access:
-    """Users' tokens are random and stored hashed. Nodes' and workers' are signed, and not stored at all."""
+    """Users' tokens are random and stored hashed. Those of nodes, leases and workers are only signed."""
 
     def __init__(self, database: Database, tokens: ClusterTokens, signing_key: str, rate: CallRate) -> None:
         self._database = database
@@ -88,6 +98,9 @@ class Access:
     def worker_token(self, worker_id: int) -> str:
         return self.pinned(f"worker:{worker_id}:{self._sign(f'worker:{worker_id}')}")
 
+    def lease_token(self, lease_id: str) -> str:
+        return self.pinned(f"lease:{lease_id}:{self._sign(f'lease:{lease_id}')}")
+
     def group_secret(self, job_id: int) -> str:
         return self._sign(f"group:{job_id}")
 
@@ -96,15 +109,35 @@ class Access:
             raise AuthenticationError(
                 "This call needs a token. Use `elastrain login`, or set ELASTRAIN_TOKEN."
             )
-        caller = await self._caller_with(tls.secret_of(token))
-        if caller.expires_at is not None and caller.expires_at <= time.time():
-            raise AuthenticationError(f"The token of {caller.name} has expired. An admin can renew it.")
+        caller = await self._valid_caller(token)
         service_and_method = method.removeprefix("elastrain.v1.")
         allowed = _OPEN_TO.get(service_and_method) or _OPEN_TO[service_and_method.split(".")[0]]
         if caller.kind not in allowed:
             raise PermissionDeniedError(f"This needs {allowed[0].value}, not {caller.kind.value}.")
         if caller.kind is Kind.USER and (delay := self._rate.delay_for(caller.name, time.monotonic())):
             await asyncio.sleep(delay)
+        return caller
+
+    def while_valid(self, token: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """For a stream: the block ends with an AuthenticationError once the token is revoked or expires."""
+        return in_background(self._raise_once_invalid(token))
+
+    async def _raise_once_invalid(self, token: str) -> None:
+        while True:
+            with self._database.watching(IDENTITIES_TOPIC) as changed:
+                try:
+                    expires_at = (await self._valid_caller(token)).expires_at or math.inf
+                    seconds = min(expires_at - time.time(), _RECHECK_SECONDS)
+                except UnavailableError:
+                    seconds = 1.0
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await changed.wait()
+
+    async def _valid_caller(self, token: str) -> Caller:
+        caller = await self._caller_with(tls.secret_of(token))
+        if caller.expires_at is not None and caller.expires_at <= time.time():
+            raise AuthenticationError(f"The token of {caller.name} has expired. An admin can renew it.")
         return caller
 
     async def _caller_with(self, secret: str) -> Caller:
@@ -129,7 +162,10 @@ class Access:
             case ["node", name, _]:
                 node = tx.node(name)
                 if node and _same(token, self.node_token(name, node.instance_id)):
-                    return Caller(Kind.NODE, name)
+                    return Caller(Kind.NODE, name) if not node.leased or leases.has_vm(tx, name) else None
+            case ["lease", name, _]:
+                if _same(token, self.lease_token(name)) and leases.has_vm(tx, name):
+                    return Caller(Kind.JOINER, name)
             case ["worker", number, _] if number.isdecimal() and len(number) < 19:
                 job_id = tx.job_id_of_worker(int(number))
                 if job_id and _same(token, self.worker_token(int(number))):

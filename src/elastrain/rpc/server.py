@@ -1,10 +1,11 @@
 """The serving side: a gRPC server with health and reflection, whose every other call passes a guard."""
 
+import asyncio
 import hmac
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 Guard = Callable[[str, str], Awaitable[object]]
 """Takes a method's full name and a token, and returns the caller or raises."""
 
+WhileValid = Callable[[str], AbstractAsyncContextManager[object]]
+"""Takes a token, and returns a block that raises once the token has ended."""
+
 _MAX_DETAIL_CHARACTERS = 600  # percent-encoded, this still fits gRPC's limit on trailers
 _OPTIONS = [
     *wire.MESSAGE_OPTIONS,
@@ -32,6 +36,10 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # else two servers silently share a port
     ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_INTERVAL_MS // 2),
 ]
+
+
+class _HungUpError(Exception):
+    """The caller has left in the middle of a stream, as `logs | head` does."""
 
 
 def service_token_guard(service_token: str) -> Guard:
@@ -49,11 +57,12 @@ async def serving(
     apis: Mapping[ModuleType, object],
     guard: Guard,
     calls: Counter[tuple[str, str]] | None = None,
+    while_valid: WhileValid = nullcontext,
 ) -> AsyncIterator[str]:
     """Serve `apis`, each given with the generated module of its service, and yield the bound address.
 
     An API's methods take the request, and the caller that the guard returned. `calls` counts them by name and
-    status.
+    status. Streams run inside `while_valid`.
     """
     calls = Counter() if calls is None else calls
     host, _ = wire.split_address(listen)
@@ -65,7 +74,8 @@ async def serving(
         (descriptor,) = module.DESCRIPTOR.services_by_name.values()
         names.append(descriptor.full_name)
         handlers = {
-            m.name: _handler(service, m, getattr(api, m.name), guard, calls) for m in descriptor.methods
+            m.name: _handler(service, m, getattr(api, m.name), guard, while_valid, calls)
+            for m in descriptor.methods
         }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
@@ -95,8 +105,11 @@ def _handler(
     method: MethodDescriptor,
     implementation: Callable[..., Any],
     guard: Guard,
+    while_valid: WhileValid,
     calls: Counter[tuple[str, str]],
 ) -> Any:
+    is_stream = method.server_streaming or method.client_streaming
+
     @asynccontextmanager
     async def guarded(context: Any) -> AsyncIterator[object]:
         metadata = dict(context.invocation_metadata() or ())
@@ -104,10 +117,16 @@ def _handler(
         try:
             caller = await guard(method.full_name, token)
             with tracing.continued_span(service, method.name, metadata.get("traceparent", "")):
-                yield caller
+                async with while_valid(token) if is_stream else nullcontext():
+                    yield caller
             calls[method.name, "OK"] += 1
+        except asyncio.CancelledError:
+            calls[method.name, "CANCELLED"] += 1
+            raise
+        except _HungUpError:
+            calls[method.name, "CANCELLED"] += 1
         except ElastrainError as error:
-            code = wire.CODE_OF_ERROR.get(type(error), grpc.StatusCode.UNKNOWN)
+            code = wire.code_of(error)
             calls[method.name, code.name] += 1
             await context.abort(code, str(error)[:_MAX_DETAIL_CHARACTERS])
         except Exception:
@@ -123,7 +142,10 @@ def _handler(
     async def streamed_reply(request: Any, context: Any) -> None:
         async with guarded(context) as caller:
             async for reply in implementation(request, caller):
-                await context.write(reply)
+                try:
+                    await context.write(reply)
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                    raise _HungUpError from None
 
     codecs: dict[str, Any] = {
         "request_deserializer": GetMessageClass(method.input_type).FromString,

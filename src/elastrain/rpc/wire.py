@@ -30,6 +30,11 @@ CODE_OF_ERROR: dict[type[errors.ElastrainError], grpc.StatusCode] = {
 ERROR_OF_CODE = {code: error for error, code in CODE_OF_ERROR.items()}
 
 
+def code_of(error: errors.ElastrainError) -> grpc.StatusCode:
+    known = (CODE_OF_ERROR[kind] for kind in type(error).__mro__ if kind in CODE_OF_ERROR)
+    return next(known, grpc.StatusCode.UNKNOWN)
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

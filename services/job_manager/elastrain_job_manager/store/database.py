@@ -14,7 +14,8 @@ import sqlalchemy as sa
 from elastrain import tracing
 from elastrain.errors import UnavailableError
 from elastrain_job_manager.records import JobRecord, State
-from elastrain_job_manager.store.engines import cause_of, open_engine, reading_engine
+from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
+from elastrain_job_manager.store.engines import cause_of, is_outage, open_engine, reading_engine
 from elastrain_job_manager.store.transaction import Transaction
 
 T = TypeVar("T")
@@ -23,9 +24,10 @@ T = TypeVar("T")
 class Database:
     most_changes_in_a_commit = 1000
 
-    def __init__(self, place: Path | str) -> None:
+    def __init__(self, place: Path | str, keyring: Keyring = NO_KEYS) -> None:
         """`place` is SQLite's file, or PostgreSQL's URL."""
-        self._engine = open_engine(place)
+        self._engine = open_engine(place, keyring)
+        self._keyring = keyring
         self._reading_engine = reading_engine(place)
         self._readers = ThreadPoolExecutor(2, "read")
         self._writer = ThreadPoolExecutor(1, "write")
@@ -152,9 +154,9 @@ class Database:
                 try:
                     outcomes.append(change(transaction))
                     done.append(transaction)
-                except sa.exc.OperationalError:
-                    raise  # a full disk, say: SQLite may have rolled back the whole batch
                 except Exception as error:
+                    if is_outage(error):
+                        raise  # a full disk, say: SQLite may have rolled back the whole batch
                     connection.exec_driver_sql("ROLLBACK TO SAVEPOINT change")
                     outcomes.append(error)
                 connection.exec_driver_sql("RELEASE SAVEPOINT change")
@@ -166,5 +168,7 @@ def _failures_as_outages() -> Iterator[None]:
     """A full disk or a server that restarts will pass, so callers are told to try again."""
     try:
         yield
-    except sa.exc.OperationalError as error:
+    except sa.exc.DBAPIError as error:
+        if not is_outage(error):
+            raise
         raise UnavailableError(f"The job manager cannot use its database: {cause_of(error)}.") from None

@@ -9,23 +9,35 @@ from typing import Any
 import sqlalchemy as sa
 
 from elastrain.errors import ConflictError, ElastrainError, InvalidInputError, UnavailableError
+from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
+from elastrain_job_manager.store import sealing
 
 NEWEST_REVISION = "0004"
 
+_READ_ONLY = "25006"
 _LOCK_KEY = 0x656C61737472  # "elastr"
 _LOCK_PATIENCE_SECONDS = 3.0  # the server takes a moment to notice that the last holder was killed
 
 
-def open_engine(place: Path | str) -> sa.Engine:
+def open_engine(place: Path | str, keyring: Keyring = NO_KEYS) -> sa.Engine:
     """For the job manager, with its tables up to date. `place` is SQLite's file, or a postgresql:// URL."""
     engine = writing_engine(place)
     try:
-        with _failures_named(engine), engine.begin() as connection:
-            migrate(connection)
+        with _failures_named(engine):
+            seal_old_secrets(engine, keyring)
+            with engine.begin() as connection:
+                migrate(connection)
     except ElastrainError:
         engine.dispose()
         raise
     return engine
+
+
+def seal_old_secrets(engine: sa.Engine, keyring: Keyring) -> None:
+    with engine.connect() as connection:
+        revision = revision_of(connection)
+    if revision and revision <= sealing.LAST_CLEAR_REVISION:
+        sealing.seal_and_scrub(engine, keyring)
 
 
 def writing_engine(place: Path | str) -> sa.Engine:
@@ -37,6 +49,9 @@ def writing_engine(place: Path | str) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def become_the_only_writer(connection: Any, _: object) -> None:
         nonlocal has_had_the_lock
+        if connection.execute("SHOW transaction_read_only").fetchone()[0] == "on":
+            connection.close()  # the next one may reach the server that has taken over
+            raise UnavailableError("The job manager cannot use its database: it is read-only.")
         if _take_lock(connection):
             has_had_the_lock = True
         elif has_had_the_lock:  # most likely its own last connection, which the server has yet to give up
@@ -80,8 +95,19 @@ def cause_of(error: sa.exc.DBAPIError) -> str:
     return str(error.orig).strip().partition("\n")[0].rstrip(".")
 
 
+def is_read_only(error: BaseException | None) -> bool:
+    return getattr(error, "sqlstate", None) == _READ_ONLY
+
+
+def is_outage(error: Exception) -> bool:
+    """A full disk, a server that restarts, or one that is read-only during a failover. These pass."""
+    return isinstance(error, sa.exc.OperationalError) or (
+        isinstance(error, sa.exc.DBAPIError) and (error.connection_invalidated or is_read_only(error.orig))
+    )
+
+
 def _sqlite(path: Path) -> sa.Engine:
-    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
+    engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
@@ -103,13 +129,29 @@ def _postgresql(url: str, **options: Any) -> sa.Engine:
     timeouts = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "keepalives_idle": 10}
     try:
         address = sa.make_url(url).set(drivername="postgresql+psycopg")
-        engine = sa.create_engine(address, pool_pre_ping=True, connect_args=timeouts, **options)
+        engine = sa.create_engine(
+            address, pool_pre_ping=True, hide_parameters=True, connect_args=timeouts, **options
+        )
     except ImportError:
         raise ElastrainError(
             "PostgreSQL needs Elastrain's `postgres` extra: install `.[postgres]`."
         ) from None
     except (sa.exc.ArgumentError, ValueError):
         raise InvalidInputError("--database: this is not a URL. Escape @, : and / in the password.") from None
+
+    @sa.event.listens_for(engine, "connect", insert=True)
+    def require_utf8(connection: Any, _: object) -> None:
+        if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
+            connection.close()
+            raise ElastrainError(
+                f"The database has the encoding {encoding}, which cannot hold every job's text. Make one "
+                "with `createdb --encoding UTF8 --template template0`."
+            )
+
+    @sa.event.listens_for(engine, "handle_error")
+    def leave_a_read_only_server(context: sa.engine.ExceptionContext) -> None:
+        if is_read_only(context.original_exception):
+            context.is_disconnect = True
 
     @sa.event.listens_for(engine, "before_cursor_execute", retval=True)
     def without_nul(_: object, cursor: object, statement: str, values: Any, *rest: object) -> tuple[str, Any]:

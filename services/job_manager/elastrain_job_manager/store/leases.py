@@ -45,6 +45,13 @@ def is_leased(tx: Transaction, node: str) -> bool:
     return tx.run(sa.select(leased_nodes).filter_by(name=node)).first() is not None
 
 
+def has_vm(tx: Transaction, name: str) -> bool:
+    """From the lease's launch until it is given back. Its tokens are valid for as long."""
+    query = sa.select(applied_plans.c.content).join(leased_nodes).where(leased_nodes.c.name == name)
+    leases = AppliedPlan.FromString(tx.run(query).scalar() or b"").leases
+    return any(lease.id == name and lease.state < Lease.STATE_RELEASING for lease in leases)
+
+
 def record_launch(tx: Transaction, plan: AppliedPlan, lease: Lease) -> None:
     tx.run(leased_nodes.insert(), {"name": lease.id, "plan_id": int(plan.id)})
 
@@ -53,8 +60,8 @@ def new_plan_id(tx: Transaction, user: str, request_id: str, vm_types: Iterable[
     """`save_plan` must follow in the same transaction."""
     offers = PlanLeasesRequest(vm_types=vm_types).SerializeToString()
     values = {"user": user, "request_id": request_id or None, "offers": offers}
-    insert = applied_plans.insert().returning(applied_plans.c.id)
-    return int(tx.run(insert, values | {"version": 0, "running": True, "content": b""}).scalar_one())
+    tx.run(applied_plans.insert(), values | {"version": 0, "running": True, "content": b""})
+    return int(tx.run(sa.select(sa.func.max(applied_plans.c.id))).scalar_one())  # there is one writer
 
 
 def save_plan(tx: Transaction, plan: AppliedPlan) -> AppliedPlan:
