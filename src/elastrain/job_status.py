@@ -70,6 +70,27 @@ class JobStatus:
     peak_memory_bytes: int | None = None
     idle_since: str | None = None
     files_expired: bool = False
+    files_removal: str | None = None
+    """Why its files were deleted."""
+    run: int = 1
+    """It rises when the job starts again from the top, with empty folders."""
+    held: bool = False
+    """The cluster has paused it, for the cause in `reason`."""
+    inexact_since_step: int | None = None
+    """None while the job is exact."""
+    inexact_resume_reason: str | None = None
+    """Why only an inexact resume could follow a pause."""
+    queued_at: str | None = None
+    """When it last entered the queue, while it is there."""
+    pause_loses_work: bool = False
+    pause_requested: bool = False
+    """It saves a checkpoint, and is then paused."""
+    checkpoint_error: str | None = None
+    """Why its latest checkpoint could not be saved."""
+    out_of_time: bool = False
+    """It failed at its time limit, and can be resumed with a longer one."""
+    silent_nodes: list[str] = field(default_factory=list)
+    """Nodes that fell silent while they ran it, where a copy may live on."""
 
     @property
     def ended(self) -> bool:
@@ -154,6 +175,17 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         peak_memory_bytes=job.memory_use.peak_bytes or None,
         idle_since=_time(job.idle_time),
         files_expired=job.files_expired,
+        files_removal=job.files_removal or None,
+        run=job.run,
+        held=job.held,
+        inexact_since_step=_if_set(job, "inexact_since_step"),
+        inexact_resume_reason=job.inexact_resume_reason or None,
+        queued_at=_time(job.queue_time),
+        pause_loses_work=job.pause_loses_work,
+        pause_requested=job.pause_requested,
+        checkpoint_error=job.checkpoint_error or None,
+        out_of_time=job.out_of_time,
+        silent_nodes=list(job.silent_nodes),
     )
 
 

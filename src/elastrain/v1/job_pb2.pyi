@@ -159,6 +159,9 @@ class JobSpec(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    RESUMABLE_FIELD_NUMBER: _builtins.int
+    LOGICAL_WORKERS_DEFAULTED_FIELD_NUMBER: _builtins.int
+    ALLOW_CLOUD_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -184,13 +187,19 @@ class JobSpec(_message.Message):
     max_data_workers: _builtins.int
     priority: Global___JobSpec.Priority.ValueType
     retries: _builtins.int
-    """How often the job's own failure is followed by another start."""
+    """How often it may start again after its own failure, or after losing work that it cannot resume."""
     requirements: _builtins.str
     """A requirements file, relative to the working directory."""
     cpus: _builtins.int
     """The CPUs that each worker books. 0: as many as `threads`."""
     memory_bytes: _builtins.int
     """The host memory that each worker books. It guides placement, and is not enforced."""
+    resumable: _builtins.bool
+    """The program resumes from its own files, so its working directory comes back after a stop too."""
+    logical_workers_defaulted: _builtins.bool
+    """The user gave no `logical_workers`, so the runtime may keep a batch in fewer parts."""
+    allow_cloud: _builtins.bool
+    """Its owner allows its files and secrets onto a leased VM."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -250,10 +259,13 @@ class JobSpec(_message.Message):
         memory_bytes: _builtins.int = ...,
         secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         parameters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        resumable: _builtins.bool = ...,
+        logical_workers_defaulted: _builtins.bool = ...,
+        allow_cloud: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -350,6 +362,17 @@ class Job(_message.Message):
     SWEEP_ID_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     FILES_EXPIRED_FIELD_NUMBER: _builtins.int
+    FILES_REMOVAL_FIELD_NUMBER: _builtins.int
+    INEXACT_SINCE_STEP_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    QUEUE_TIME_FIELD_NUMBER: _builtins.int
+    PAUSE_LOSES_WORK_FIELD_NUMBER: _builtins.int
+    PAUSE_REQUESTED_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_ERROR_FIELD_NUMBER: _builtins.int
+    SILENT_NODES_FIELD_NUMBER: _builtins.int
+    OUT_OF_TIME_FIELD_NUMBER: _builtins.int
+    INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"jobs/{id}"."""
     id: _builtins.str
@@ -377,6 +400,24 @@ class Job(_message.Message):
     """At its present size. 0: not measured yet."""
     files_expired: _builtins.bool
     """Its log, outputs and checkpoints have been deleted."""
+    files_removal: _builtins.str
+    """A sentence that says why they were deleted."""
+    inexact_since_step: _builtins.int
+    """The step from which it may differ from a run that never stopped. Unset while it is exact."""
+    held: _builtins.bool
+    """The cluster has paused it, for the cause in `reason`. It stays so until someone resumes it."""
+    run: _builtins.int
+    """From 1. It rises when the job starts again from the top, with empty folders. A resume is the same run."""
+    pause_loses_work: _builtins.bool
+    """It runs and could not resume, so PauseJob needs `force`."""
+    pause_requested: _builtins.bool
+    """Its chief saves a checkpoint, after which the job is paused."""
+    checkpoint_error: _builtins.str
+    """Why its latest checkpoint could not be saved. Empty once one has been."""
+    out_of_time: _builtins.bool
+    """It failed at its time limit, and can be resumed with a longer one."""
+    inexact_resume_reason: _builtins.str
+    """Why only an inexact resume could follow a pause. Empty: a resume would be exact."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -411,6 +452,14 @@ class Job(_message.Message):
     def idle_time(self) -> _timestamp_pb2.Timestamp:
         """Set while it holds a device that it has not used for a long time."""
 
+    @_builtins.property
+    def queue_time(self) -> _timestamp_pb2.Timestamp:
+        """When it last entered the queue. Set while it is queued."""
+
+    @_builtins.property
+    def silent_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes that fell silent while they ran it. A copy may live on there until they return."""
+
     def __init__(
         self,
         *,
@@ -441,14 +490,30 @@ class Job(_message.Message):
         sweep_id: _builtins.str = ...,
         step_seconds: _builtins.float = ...,
         files_expired: _builtins.bool = ...,
+        files_removal: _builtins.str = ...,
+        inexact_since_step: _builtins.int | None = ...,
+        held: _builtins.bool = ...,
+        run: _builtins.int = ...,
+        queue_time: _timestamp_pb2.Timestamp | None = ...,
+        pause_loses_work: _builtins.bool = ...,
+        pause_requested: _builtins.bool = ...,
+        checkpoint_error: _builtins.str = ...,
+        silent_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        out_of_time: _builtins.bool = ...,
+        inexact_resume_reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "input", b"input", "memory_use", b"memory_use", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "id", b"id", "idle_time", b"idle_time", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "queue_place", b"queue_place", "reason", b"reason", "resizes", b"resizes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__inexact_since_step: _TypeAlias = _typing.Literal["inexact_since_step"]  # noqa: Y015
+    _WhichOneofArgType__inexact_since_step: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__inexact_since_step) -> _WhichOneofReturnType__inexact_since_step | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from elastrain.v1 import event_pb2 as _event_pb2
+from elastrain.v1 import folder_pb2 as _folder_pb2
 from elastrain.v1 import job_pb2 as _job_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
@@ -286,15 +287,19 @@ class PauseJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    force: _builtins.bool
+    """Stop it at once, even if that loses work."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -304,16 +309,52 @@ Global___PauseJobRequest: _TypeAlias = PauseJobRequest  # noqa: Y015
 class ResumeJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SecretsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
+    INEXACT_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    inexact: _builtins.bool
+    """Go on although libraries, the type of device or data have changed, or some state was not kept."""
+    @_builtins.property
+    def time_limit(self) -> _duration_pb2.Duration:
+        """A new limit, over all of its starts. With it, a job that ran out of time goes on."""
+
+    @_builtins.property
+    def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For a job that has ended, whose secrets the cluster has forgotten."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        inexact: _builtins.bool = ...,
+        time_limit: _duration_pb2.Duration | None = ...,
+        secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inexact", b"inexact", "name", b"name", "secrets", b"secrets", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,6 +422,7 @@ class ReadLogRequest(_message.Message):
     WORKER_RANK_FIELD_NUMBER: _builtins.int
     DATA_WORKER_FIELD_NUMBER: _builtins.int
     TAIL_BYTES_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     offset_bytes: _builtins.int
     follow: _builtins.bool
@@ -393,6 +435,8 @@ class ReadLogRequest(_message.Message):
     """Read this data worker, counted from 1 in the order of their starts."""
     tail_bytes: _builtins.int
     """Start at most this far before the end. 0: no limit."""
+    run: _builtins.int
+    """Read only this run, from 1. 0: all runs, each later one under a line that names it."""
     def __init__(
         self,
         *,
@@ -403,10 +447,11 @@ class ReadLogRequest(_message.Message):
         worker_rank: _builtins.int = ...,
         data_worker: _builtins.int = ...,
         tail_bytes: _builtins.int = ...,
+        run: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tail_lines", b"_tail_lines", "tail_lines", b"tail_lines"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail_lines", b"_tail_lines", "data_worker", b"data_worker", "follow", b"follow", "name", b"name", "offset_bytes", b"offset_bytes", "tail_bytes", b"tail_bytes", "tail_lines", b"tail_lines", "worker_rank", b"worker_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail_lines", b"_tail_lines", "data_worker", b"data_worker", "follow", b"follow", "name", b"name", "offset_bytes", b"offset_bytes", "run", b"run", "tail_bytes", b"tail_bytes", "tail_lines", b"tail_lines", "worker_rank", b"worker_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tail_lines: _TypeAlias = _typing.Literal["tail_lines"]  # noqa: Y015
     _WhichOneofArgType__tail_lines: _TypeAlias = _typing.Literal["_tail_lines", b"_tail_lines"]  # noqa: Y015
@@ -446,19 +491,80 @@ class GetOutputsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    run: _builtins.int
+    """Only this run's files, from 1. 0: the latest run's, with each earlier one's under earlier-runs/N/."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        run: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetOutputsRequest: _TypeAlias = GetOutputsRequest  # noqa: Y015
+
+@_typing.final
+class GetCheckpointRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    run: _builtins.int
+    """From 1. 0: the latest run that has one."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        run: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetCheckpointRequest: _TypeAlias = GetCheckpointRequest  # noqa: Y015
+
+@_typing.final
+class SavedCheckpoint(_message.Message):
+    """Both parts are empty if the job has saved nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    MANIFEST_DIGESTS_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """Of the newest of those."""
+    @_builtins.property
+    def files(self) -> _folder_pb2.Folder:
+        """What the job saved in $ELASTRAIN_CHECKPOINT_DIR."""
+
+    @_builtins.property
+    def manifest_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The manifests of the training runtime's checkpoints, newest first. docs/formats.md describes them."""
+
+    def __init__(
+        self,
+        *,
+        files: _folder_pb2.Folder | None = ...,
+        manifest_digests: _abc.Iterable[_builtins.str] | None = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "manifest_digests", b"manifest_digests", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SavedCheckpoint: _TypeAlias = SavedCheckpoint  # noqa: Y015
 
 @_typing.final
 class CleanJobRequest(_message.Message):

@@ -102,6 +102,11 @@ class JobServiceStub:
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_folder__pb2.Folder.FromString,
                 _registered_method=True)
+        self.GetCheckpoint = channel.unary_unary(
+                '/elastrain.v1.JobService/GetCheckpoint',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.GetCheckpointRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.SavedCheckpoint.FromString,
+                _registered_method=True)
         self.CleanJob = channel.unary_unary(
                 '/elastrain.v1.JobService/CleanJob',
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.CleanJobRequest.SerializeToString,
@@ -126,7 +131,8 @@ class JobServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateSweep(self, request, context):
-        """One job for each combination of the values, from one upload and with one seed. All are made, or none.
+        """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+        seed, unless the spec has one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -166,13 +172,16 @@ class JobServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PauseJob(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+        cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResumeJob(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """A job that could not go on exactly comes back still paused, and `held`.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -198,6 +207,13 @@ class JobServiceServicer:
 
     def GetOutputs(self, request, context):
         """The files that the job left, or has made so far. Their contents are blobs of the job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCheckpoint(self, request, context):
+        """The latest checkpoint, whatever state the job is in. Its contents are blobs of the job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -284,6 +300,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.GetOutputs,
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_folder__pb2.Folder.SerializeToString,
+            ),
+            'GetCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCheckpoint,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.GetCheckpointRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.SavedCheckpoint.SerializeToString,
             ),
             'CleanJob': grpc.unary_unary_rpc_method_handler(
                     servicer.CleanJob,
@@ -648,6 +669,33 @@ class JobService:
             '/elastrain.v1.JobService/GetOutputs',
             elastrain_dot_v1_dot_job__service__pb2.GetOutputsRequest.SerializeToString,
             elastrain_dot_v1_dot_folder__pb2.Folder.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/GetCheckpoint',
+            elastrain_dot_v1_dot_job__service__pb2.GetCheckpointRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.SavedCheckpoint.FromString,
             options,
             channel_credentials,
             insecure,

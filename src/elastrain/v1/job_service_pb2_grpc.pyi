@@ -38,7 +38,9 @@ class JobServiceStub:
     CreateJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CreateJobRequest, _job_pb2.Job]
     """The job is on disk when this returns."""
     CreateSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CreateSweepRequest, _job_service_pb2.Sweep]
-    """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+    """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+    seed, unless the spec has one.
+    """
     CancelSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]
     """Cancels those of its jobs that have not ended."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]
@@ -48,13 +50,19 @@ class JobServiceStub:
     """Returns once the job's etag differs from the given one, or after the timeout."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CancelJobRequest, _job_pb2.Job]
     PauseJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.PauseJobRequest, _job_pb2.Job]
+    """Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+    cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
+    """
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ResumeJobRequest, _job_pb2.Job]
+    """A job that could not go on exactly comes back still paused, and `held`."""
     ResizeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ResizeJobRequest, _job_pb2.Job]
     PrioritizeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.PrioritizeJobRequest, _job_pb2.Job]
     ReadLog: _grpc.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]
     """The files that the job left, or has made so far. Their contents are blobs of the job."""
+    GetCheckpoint: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetCheckpointRequest, _job_service_pb2.SavedCheckpoint]
+    """The latest checkpoint, whatever state the job is in. Its contents are blobs of the job."""
     CleanJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CleanJobRequest, _job_pb2.Job]
     """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListEventsRequest, _job_service_pb2.ListEventsResponse]
@@ -68,7 +76,9 @@ class JobServiceAsyncStub(JobServiceStub):
     CreateJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CreateJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     """The job is on disk when this returns."""
     CreateSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CreateSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
-    """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+    """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+    seed, unless the spec has one.
+    """
     CancelSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
     """Cancels those of its jobs that have not ended."""
     GetJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]  # type: ignore[assignment]
@@ -78,13 +88,19 @@ class JobServiceAsyncStub(JobServiceStub):
     """Returns once the job's etag differs from the given one, or after the timeout."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CancelJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     PauseJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.PauseJobRequest, _job_pb2.Job]  # type: ignore[assignment]
+    """Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+    cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
+    """
     ResumeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ResumeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
+    """A job that could not go on exactly comes back still paused, and `held`."""
     ResizeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ResizeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     PrioritizeJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.PrioritizeJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ReadLog: _aio.UnaryStreamMultiCallable[_job_service_pb2.ReadLogRequest, _job_service_pb2.ReadLogResponse]  # type: ignore[assignment]
     """What the job's chiefs wrote to stdout and stderr, as bytes."""
     GetOutputs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetOutputsRequest, _folder_pb2.Folder]  # type: ignore[assignment]
     """The files that the job left, or has made so far. Their contents are blobs of the job."""
+    GetCheckpoint: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetCheckpointRequest, _job_service_pb2.SavedCheckpoint]  # type: ignore[assignment]
+    """The latest checkpoint, whatever state the job is in. Its contents are blobs of the job."""
     CleanJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CleanJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     """Deletes an ended job's log, outputs and checkpoints. The job itself stays listed."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ListEventsRequest, _job_service_pb2.ListEventsResponse]  # type: ignore[assignment]
@@ -107,7 +123,9 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _job_service_pb2.CreateSweepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]:
-        """One job for each combination of the values, from one upload and with one seed. All are made, or none."""
+        """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+        seed, unless the spec has one.
+        """
 
     @_abc_1.abstractmethod
     def CancelSweep(
@@ -152,14 +170,18 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _job_service_pb2.PauseJobRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]: ...
+    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]:
+        """Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+        cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
+        """
 
     @_abc_1.abstractmethod
     def ResumeJob(
         self,
         request: _job_service_pb2.ResumeJobRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]: ...
+    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]:
+        """A job that could not go on exactly comes back still paused, and `held`."""
 
     @_abc_1.abstractmethod
     def ResizeJob(
@@ -190,6 +212,14 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_folder_pb2.Folder, _abc.Awaitable[_folder_pb2.Folder]]:
         """The files that the job left, or has made so far. Their contents are blobs of the job."""
+
+    @_abc_1.abstractmethod
+    def GetCheckpoint(
+        self,
+        request: _job_service_pb2.GetCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.SavedCheckpoint, _abc.Awaitable[_job_service_pb2.SavedCheckpoint]]:
+        """The latest checkpoint, whatever state the job is in. Its contents are blobs of the job."""
 
     @_abc_1.abstractmethod
     def CleanJob(

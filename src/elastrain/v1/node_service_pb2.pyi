@@ -5,10 +5,13 @@ isort:skip_file
 
 from collections import abc as _abc
 from elastrain.v1 import cluster_pb2 as _cluster_pb2
+from elastrain.v1 import folder_pb2 as _folder_pb2
 from elastrain.v1 import job_pb2 as _job_pb2
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +20,11 @@ if sys.version_info >= (3, 11):
     from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -80,8 +88,16 @@ class WaitAssignmentsRequest(_message.Message):
     ETAG_FIELD_NUMBER: _builtins.int
     OMIT_UNCHANGED_FIELD_NUMBER: _builtins.int
     etag: _builtins.str
-    omit_unchanged: _builtins.bool
-    """The caller understands `unchanged`."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def omit_unchanged(self) -> _builtins.bool:
+        """Not read."""
+
+    @omit_unchanged.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def omit_unchanged(self, value: _builtins.bool) -> None:
+        """Not read."""
+
     def __init__(
         self,
         *,
@@ -103,6 +119,7 @@ class WaitAssignmentsResponse(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     UNCHANGED_FIELD_NUMBER: _builtins.int
+    NODE_TIMEOUT_FIELD_NUMBER: _builtins.int
     etag: _builtins.str
     unchanged: _builtins.bool
     """The assignments are those of the request's etag, and are left out."""
@@ -110,16 +127,21 @@ class WaitAssignmentsResponse(_message.Message):
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
         """Any other worker on the node is stale, and must be ended."""
 
+    @_builtins.property
+    def node_timeout(self) -> _duration_pb2.Duration:
+        """How long the node may be silent before its workers are given up."""
+
     def __init__(
         self,
         *,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         etag: _builtins.str = ...,
         unchanged: _builtins.bool = ...,
+        node_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node_timeout", b"node_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "etag", b"etag", "unchanged", b"unchanged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "etag", b"etag", "node_timeout", b"node_timeout", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,6 +152,29 @@ class Assignment(_message.Message):
     """A worker that a node is to run."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    class _Fence:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _FenceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Assignment._Fence.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FENCE_UNSPECIFIED: Assignment._Fence.ValueType  # 0
+        """It goes on, since the job will not be started elsewhere."""
+        FENCE_FREEZE: Assignment._Fence.ValueType  # 1
+        """It stands still until the node knows whether the job has been started elsewhere."""
+        FENCE_KILL: Assignment._Fence.ValueType  # 2
+        """It is killed. Its checkpoints have its work."""
+
+    class Fence(_Fence, metaclass=_FenceEnumTypeWrapper):
+        """What becomes of a worker once its node has been out of touch for the node timeout."""
+
+    FENCE_UNSPECIFIED: Assignment.Fence.ValueType  # 0
+    """It goes on, since the job will not be started elsewhere."""
+    FENCE_FREEZE: Assignment.Fence.ValueType  # 1
+    """It stands still until the node knows whether the job has been started elsewhere."""
+    FENCE_KILL: Assignment.Fence.ValueType  # 2
+    """It is killed. Its checkpoints have its work."""
 
     WORKER_ID_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
@@ -147,6 +192,12 @@ class Assignment(_message.Message):
     CAP_BYTES_FIELD_NUMBER: _builtins.int
     DATA_WORKER_FIELD_NUMBER: _builtins.int
     OUTPUTS_REQUEST_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_DIGESTS_FIELD_NUMBER: _builtins.int
+    ABANDONED_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
+    STORES_PROGRESS_FIELD_NUMBER: _builtins.int
+    MAY_RESUME_INEXACT_FIELD_NUMBER: _builtins.int
+    LOG_BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
@@ -159,7 +210,7 @@ class Assignment(_message.Message):
     group_secret: _builtins.str
     """The same for all of a job's workers, which prove it to each other."""
     carried_digest: _builtins.str
-    """A Folder among the job's blobs: what the last chief left, to be put in place first."""
+    """A Folder among the job's blobs: what the last worker of this rank left, to be put in place first."""
     traceparent: _builtins.str
     """W3C trace context."""
     grant_bytes: _builtins.int
@@ -170,6 +221,15 @@ class Assignment(_message.Message):
     """It serves batches, and does not train. Its rank is then -1."""
     outputs_request: _builtins.int
     """Rises each time that someone wants the outputs of a chief that still runs."""
+    abandoned: _builtins.bool
+    """The job has gone on without this worker. It is killed at once, and its exit and files are still wanted."""
+    fence: Global___Assignment.Fence.ValueType
+    stores_progress: _builtins.bool
+    """Its files are stored as it runs, once it has saved something to resume from."""
+    may_resume_inexact: _builtins.bool
+    """Carried files that are damaged are left out."""
+    log_backlog_bytes: _builtins.int
+    """The most of its log that the node keeps while it cannot send it."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec: ...
     @_builtins.property
@@ -177,6 +237,10 @@ class Assignment(_message.Message):
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
         """Restart mode: all workers by rank, once every one has reported its ports."""
+
+    @_builtins.property
+    def checkpoint_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """WorkerFiles among the job's blobs, by rank, whose checkpoint folders together make this worker's."""
 
     def __init__(
         self,
@@ -197,14 +261,48 @@ class Assignment(_message.Message):
         cap_bytes: _builtins.int = ...,
         data_worker: _builtins.bool = ...,
         outputs_request: _builtins.int = ...,
+        checkpoint_digests: _abc.Iterable[_builtins.str] | None = ...,
+        abandoned: _builtins.bool = ...,
+        fence: Global___Assignment.Fence.ValueType = ...,
+        stores_progress: _builtins.bool = ...,
+        may_resume_inexact: _builtins.bool = ...,
+        log_backlog_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "data_worker", b"data_worker", "devices", b"devices", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "job_id", b"job_id", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "token", b"token", "traceparent", b"traceparent", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class WorkerFiles(_message.Message):
+    """What a worker has made or changed, with paths under work/, output/ and checkpoint/. It reads as a Folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    INHERITED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[_folder_pb2.FolderEntry]: ...
+    @_builtins.property
+    def inherited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The indexes of the entries under checkpoint/ that it was given, and has not changed."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[_folder_pb2.FolderEntry] | None = ...,
+        inherited: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "inherited", b"inherited"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerFiles: _TypeAlias = WorkerFiles  # noqa: Y015
 
 @_typing.final
 class Peer(_message.Message):
@@ -238,9 +336,15 @@ class ReportWorkerRequest(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    LAUNCHING_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     pid: _builtins.int
     """The process has started."""
+    launching: _builtins.bool
+    """The process is about to start. From here on, the job counts as having run."""
+    left_out: _builtins.str
+    """Why it starts without some of its carried files."""
     @_builtins.property
     def peer(self) -> Global___Peer:
         """Restart mode: ports that are free for this worker."""
@@ -259,12 +363,14 @@ class ReportWorkerRequest(_message.Message):
         pid: _builtins.int = ...,
         exit: Global___WorkerExit | None = ...,
         outputs: Global___OutputsSoFar | None = ...,
+        launching: _builtins.bool = ...,
+        left_out: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs"]  # noqa: Y015
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 
@@ -277,7 +383,7 @@ class OutputsSoFar(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     FILES_DIGEST_FIELD_NUMBER: _builtins.int
     request: _builtins.int
-    """The `outputs_request` that this answers."""
+    """The latest `outputs_request` that this answers."""
     files_digest: _builtins.str
     """Like that of WorkerExit. Empty if they could not be stored."""
     def __init__(
@@ -305,6 +411,8 @@ class WorkerExit(_message.Message):
     FILES_DIGEST_FIELD_NUMBER: _builtins.int
     OVERRUN_BYTES_FIELD_NUMBER: _builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
+    DAMAGE_FIELD_NUMBER: _builtins.int
+    UNSENT_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """Negative for a signal."""
     stopped: _builtins.bool
@@ -314,11 +422,15 @@ class WorkerExit(_message.Message):
     node_error: _builtins.str
     """Why the node could not start it or keep its files."""
     files_digest: _builtins.str
-    """A chief's Folder among the job's blobs, with paths under work/, output/ and checkpoint/."""
+    """WorkerFiles among the job's blobs."""
     overrun_bytes: _builtins.int
     """The node stopped it because it used this much on a device, which is more than its grant."""
     out_of_memory: _builtins.bool
     """It ended on TensorFlow's ResourceExhaustedError."""
+    damage: _builtins.str
+    """It was not started, because these stored files of the job are damaged."""
+    unsent: _builtins.str
+    """Why its log or files could not be stored yet. The node keeps them, and reports again once they are."""
     def __init__(
         self,
         *,
@@ -329,10 +441,12 @@ class WorkerExit(_message.Message):
         files_digest: _builtins.str = ...,
         overrun_bytes: _builtins.int = ...,
         out_of_memory: _builtins.bool = ...,
+        damage: _builtins.str = ...,
+        unsent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "damage", b"damage", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped", "unsent", b"unsent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,9 @@ class Group(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     DATA_SERVERS_FIELD_NUMBER: _builtins.int
     STARTING_DATA_WORKERS_FIELD_NUMBER: _builtins.int
+    MAY_RESUME_INEXACT_FIELD_NUMBER: _builtins.int
+    PAUSE_REQUESTED_FIELD_NUMBER: _builtins.int
+    IS_ENDING_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     """"host:port". Empty while no chief is inside fit."""
     fit_index: _builtins.int
@@ -39,6 +42,12 @@ class Group(_message.Message):
     """How many workers the job is meant to have."""
     starting_data_workers: _builtins.int
     """How many more have been assigned, and do not serve that call yet."""
+    may_resume_inexact: _builtins.bool
+    """Its owner allows this chief to resume inexactly."""
+    pause_requested: _builtins.bool
+    """The chief is to save a checkpoint, and then call HoldJob with no reason, or report `checkpoint_error`."""
+    is_ending: _builtins.bool
+    """The job is being cancelled, or has failed or run out of time. True before its workers get SIGTERM."""
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]:
         """Newest first."""
@@ -56,10 +65,13 @@ class Group(_message.Message):
         checkpoints: _abc.Iterable[Global___Checkpoint] | None = ...,
         data_servers: _abc.Iterable[Global___DataServer] | None = ...,
         starting_data_workers: _builtins.int = ...,
+        may_resume_inexact: _builtins.bool = ...,
+        pause_requested: _builtins.bool = ...,
+        is_ending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "fit_index", b"fit_index", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "fit_index", b"fit_index", "is_ending", b"is_ending", "may_resume_inexact", b"may_resume_inexact", "pause_requested", b"pause_requested", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +184,11 @@ class ReportProgressRequest(_message.Message):
     FIT_RETURNED_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    INEXACT_SINCE_STEP_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_ERROR_FIELD_NUMBER: _builtins.int
+    FAILED_CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
+    IS_OUTSIDE_FIT_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     fit_index: _builtins.int
     step: _builtins.int
@@ -186,6 +203,16 @@ class ReportProgressRequest(_message.Message):
     """That call has returned. What the script does now is in no checkpoint."""
     peak_memory_bytes: _builtins.int
     """The allocator's peak. 0 until it covers both training and validation."""
+    inexact_since_step: _builtins.int
+    """The step at which it resumed inexactly. The job keeps the first that it is told."""
+    checkpoint_error: _builtins.str
+    """Why the latest checkpoint could not be saved."""
+    failed_checkpoints: _builtins.int
+    """Rises with each checkpoint that this chief fails to save. A rise calls off a pause that was requested."""
+    inexact_resume_reason: _builtins.str
+    """Why a resume could not be exact. The job is then not suspended, and resumes only if its owner says so."""
+    is_outside_fit: _builtins.bool
+    """The last fit call ended a while ago, so the job keeps only its chief until the next."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -225,14 +252,56 @@ class ReportProgressRequest(_message.Message):
         fit_returned: _builtins.bool = ...,
         input: _job_pb2.Input | None = ...,
         peak_memory_bytes: _builtins.int = ...,
+        inexact_since_step: _builtins.int | None = ...,
+        checkpoint_error: _builtins.str = ...,
+        failed_checkpoints: _builtins.int = ...,
+        inexact_resume_reason: _builtins.str = ...,
+        is_outside_fit: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "inexact_since_step", b"inexact_since_step", "input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chief_address", b"chief_address", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "input", b"input", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "chief_address", b"chief_address", "failed_checkpoints", b"failed_checkpoints", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "is_outside_fit", b"is_outside_fit", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__inexact_since_step: _TypeAlias = _typing.Literal["inexact_since_step"]  # noqa: Y015
+    _WhichOneofArgType__inexact_since_step: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__inexact_since_step) -> _WhichOneofReturnType__inexact_since_step | None: ...
+
+Global___ReportProgressRequest: _TypeAlias = ReportProgressRequest  # noqa: Y015
+
+@_typing.final
+class HoldJobRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Why the job cannot go on. Empty: it has saved the checkpoint that `pause_requested` asked for."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReportProgressRequest: _TypeAlias = ReportProgressRequest  # noqa: Y015
+Global___HoldJobRequest: _TypeAlias = HoldJobRequest  # noqa: Y015
+
+@_typing.final
+class HoldJobResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldJobResponse: _TypeAlias = HoldJobResponse  # noqa: Y015
 
 @_typing.final
 class CreateCheckpointRequest(_message.Message):

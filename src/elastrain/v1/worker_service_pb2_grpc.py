@@ -50,6 +50,11 @@ class WorkerServiceStub:
                 request_serializer=elastrain_dot_v1_dot_worker__service__pb2.CreateCheckpointRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.Checkpoint.FromString,
                 _registered_method=True)
+        self.HoldJob = channel.unary_unary(
+                '/elastrain.v1.WorkerService/HoldJob',
+                request_serializer=elastrain_dot_v1_dot_worker__service__pb2.HoldJobRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.HoldJobResponse.FromString,
+                _registered_method=True)
         self.DeclineToJoin = channel.unary_unary(
                 '/elastrain.v1.WorkerService/DeclineToJoin',
                 request_serializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.SerializeToString,
@@ -86,6 +91,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HoldJob(self, request, context):
+        """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeclineToJoin(self, request, context):
         """By a newcomer that does not match the chief. The job then gets no more workers of its kind.
         """
@@ -117,6 +129,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.CreateCheckpoint,
                     request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.CreateCheckpointRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_worker__service__pb2.Checkpoint.SerializeToString,
+            ),
+            'HoldJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldJob,
+                    request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.HoldJobRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_worker__service__pb2.HoldJobResponse.SerializeToString,
             ),
             'DeclineToJoin': grpc.unary_unary_rpc_method_handler(
                     servicer.DeclineToJoin,
@@ -211,6 +228,33 @@ class WorkerService:
             '/elastrain.v1.WorkerService/CreateCheckpoint',
             elastrain_dot_v1_dot_worker__service__pb2.CreateCheckpointRequest.SerializeToString,
             elastrain_dot_v1_dot_worker__service__pb2.Checkpoint.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.WorkerService/HoldJob',
+            elastrain_dot_v1_dot_worker__service__pb2.HoldJobRequest.SerializeToString,
+            elastrain_dot_v1_dot_worker__service__pb2.HoldJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

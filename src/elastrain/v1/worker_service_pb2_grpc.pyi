@@ -38,6 +38,8 @@ class WorkerServiceStub:
     """By the chief."""
     CreateCheckpoint: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.CreateCheckpointRequest, _worker_service_pb2.Checkpoint]
     """By the chief, once the checkpoint's blobs are stored. The newest two checkpoints are kept."""
+    HoldJob: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.HoldJobRequest, _worker_service_pb2.HoldJobResponse]
+    """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay."""
     DeclineToJoin: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]
     """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
     OfferBatches: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]
@@ -53,6 +55,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """By the chief."""
     CreateCheckpoint: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.CreateCheckpointRequest, _worker_service_pb2.Checkpoint]  # type: ignore[assignment]
     """By the chief, once the checkpoint's blobs are stored. The newest two checkpoints are kept."""
+    HoldJob: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.HoldJobRequest, _worker_service_pb2.HoldJobResponse]  # type: ignore[assignment]
+    """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay."""
     DeclineToJoin: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]  # type: ignore[assignment]
     """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
     OfferBatches: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]  # type: ignore[assignment]
@@ -83,6 +87,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_service_pb2.Checkpoint, _abc.Awaitable[_worker_service_pb2.Checkpoint]]:
         """By the chief, once the checkpoint's blobs are stored. The newest two checkpoints are kept."""
+
+    @_abc_1.abstractmethod
+    def HoldJob(
+        self,
+        request: _worker_service_pb2.HoldJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_service_pb2.HoldJobResponse, _abc.Awaitable[_worker_service_pb2.HoldJobResponse]]:
+        """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay."""
 
     @_abc_1.abstractmethod
     def DeclineToJoin(

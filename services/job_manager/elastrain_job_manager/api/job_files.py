@@ -84,6 +84,12 @@ class JobFiles:
             merge_outputs, (self._blobs.entries(f"jobs/{job_id}", digest) for digest in digests)
         )
 
+    async def GetCheckpoint(self, request: pb.GetCheckpointRequest, caller: Caller) -> pb.SavedCheckpoint:
+        job_id = names.job_id(request.name)
+        await self._database.read(lambda tx: _job_with_files(tx, job_id, caller))
+        saved = await self._database.read(lambda tx: tx.checkpoints_of(job_id))
+        return pb.SavedCheckpoint(manifest_digests=[each.manifest_digest for each in saved])
+
     async def _collect_outputs(self, job_id: int) -> JobRecord:
         def is_answered(job: JobRecord) -> bool:
             return job.chief is None or job.chief.outputs_stored == job.chief.outputs_asked

@@ -52,6 +52,14 @@ class WorkerApi:
         await asyncio.to_thread(delete_unless_output, *await self._database.write(create))
         return request.checkpoint
 
+    async def HoldJob(self, request: pb.HoldJobRequest, caller: Caller) -> pb.HoldJobResponse:
+        def hold(tx: Transaction) -> None:
+            with tx.changing(_job_led_by(tx, caller)) as job:
+                lifecycle.pause(job, "its chief", tx.now)
+
+        await self._database.write(hold)
+        return pb.HoldJobResponse()
+
     async def OfferBatches(self, request: pb.OfferBatchesRequest, caller: Caller) -> pb.OfferBatchesResponse:
         port = split_address(request.address)[1]
 
