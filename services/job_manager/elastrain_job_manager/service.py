@@ -10,6 +10,7 @@ from elastrain.bus import Bus, NatsBus, in_background
 from elastrain.cluster_tokens import ensure_tokens, kept_secret
 from elastrain.errors import ElastrainError
 from elastrain.folder_lock import locked
+from elastrain.restore_mark import refuse_if_half_restored
 from elastrain.rpc.server import serving
 from elastrain.rpc.wire import join_address, split_address
 from elastrain.v1 import (
@@ -37,8 +38,10 @@ from elastrain_job_manager.expiry import Expiry
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.limits import CallRate, Storage
+from elastrain_job_manager.missing_key import pause_jobs_without_key
 from elastrain_job_manager.outbox import relay_events
 from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.secrets_key import keyring_of
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -52,8 +55,10 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
     """Yields the address at which it answers."""
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(folder, "job manager"))
-        database = Database(settings.database_url or folder / "elastrain.db")
+        refuse_if_half_restored(folder)
+        database = Database(settings.database_url or folder / "elastrain.db", keyring_of(folder))
         stack.push_async_callback(database.close)
+        await database.write(pause_jobs_without_key)
         blobs, logs = BlobStore(folder / "blobs"), LogStore(folder / "logs", settings.log_limit_bytes)
         signing_key, rate = kept_secret(folder / "signing-key"), CallRate(settings.calls_per_second)
         access = Access(database, ensure_tokens(folder), signing_key, rate)
@@ -104,7 +109,9 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
             except (OSError, ElastrainError):
                 if candidate == last_resort:
                     raise
-        yield await stack.enter_async_context(serving("job-manager", listen, apis, access.guard, calls))
+        yield await stack.enter_async_context(
+            serving("job-manager", listen, apis, access.guard, calls, access.while_valid)
+        )
 
 
 def _dashboard_ports(api_port: int, asked: int | None) -> list[int]:

@@ -103,6 +103,8 @@ class JobApi(Submissions, JobFiles):
             with tx.changing(tx.job(names.job_id(name))) as job:
                 caller.require_owner(job)
                 change(job, tx.now)
+                if job.state == State.QUEUED:
+                    tx.keyring.opened(job.spec)  # refuses to resume a job whose secrets no key opens
             return job
 
         return views.owners_job(await self._database.write(run))

@@ -49,6 +49,7 @@ class NodeApi:
 
     async def RegisterNode(self, request: pb.RegisterNodeRequest, caller: Caller) -> pb.RegisterNodeResponse:
         name, devices = names.checked_name(request.node.id, "node"), list(request.node.devices)
+        caller.require_may_join_as(name)
         device_ids = {device.id for device in devices if device.id.startswith(f"{name}/")}
         if len(device_ids) < len(devices) or request.node.cpus < 0:
             raise InvalidInputError(
@@ -130,7 +131,7 @@ class NodeApi:
                         worker_id=worker.id,
                         job_id=str(job.id),
                         user=job.user,
-                        spec=job.spec,
+                        spec=tx.keyring.opened(job.spec),
                         rank=worker.rank,
                         devices=[devices[device_id] for device_id in worker.device_ids],
                         stop=worker.state == WorkerState.STOPPING,

@@ -50,7 +50,7 @@ class Database:
     async def read(self, query: Callable[[Transaction], T]) -> T:
         def run() -> T:
             with _failures_as_outages(), self._reading_engine.connect() as connection:
-                return query(Transaction(connection, time.time(), ""))
+                return query(Transaction(connection, time.time(), "", self._keyring))
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
@@ -148,7 +148,7 @@ class Database:
         outcomes: list[Any] = []
         with _failures_as_outages(), self._engine.begin() as connection:
             for change, traceparent in changes:
-                transaction = Transaction(connection, time.time(), traceparent)
+                transaction = Transaction(connection, time.time(), traceparent, self._keyring)
                 # By hand, since SQLAlchemy names each savepoint anew and so compiles each.
                 connection.exec_driver_sql("SAVEPOINT change")
                 try:

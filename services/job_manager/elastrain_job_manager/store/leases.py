@@ -60,8 +60,7 @@ def new_plan_id(tx: Transaction, user: str, request_id: str, vm_types: Iterable[
     """`save_plan` must follow in the same transaction."""
     offers = PlanLeasesRequest(vm_types=vm_types).SerializeToString()
     values = {"user": user, "request_id": request_id or None, "offers": offers}
-    tx.run(applied_plans.insert(), values | {"version": 0, "running": True, "content": b""})
-    return int(tx.run(sa.select(sa.func.max(applied_plans.c.id))).scalar_one())  # there is one writer
+    return tx.insert(applied_plans.insert(), values | {"version": 0, "running": True, "content": b""})
 
 
 def save_plan(tx: Transaction, plan: AppliedPlan) -> AppliedPlan:

@@ -14,6 +14,7 @@ from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.worker_service_pb2 import Checkpoint
 from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
+from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store.schema import checkpoints, events, jobs, nodes, users, workers
 
 KEPT_CHECKPOINTS = 2
@@ -39,7 +40,7 @@ _PRESENT_WORKERS = (
     .where(workers.c.job_id.in_(sa.bindparam("jobs", expanding=True)), workers.c.ended_at.is_(None))
     .order_by("rank", "id")
 )
-_ADD_JOB = jobs.insert().returning(jobs.c.id)
+_ADD_JOB = jobs.insert()
 _CHANGE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
 _ADD_EVENT = events.insert()
 
@@ -69,12 +70,21 @@ class Note(NamedTuple):
 
 
 class Transaction:
-    def __init__(self, connection: sa.Connection, now: float, traceparent: str) -> None:
+    def __init__(
+        self, connection: sa.Connection, now: float, traceparent: str, keyring: Keyring = NO_KEYS
+    ) -> None:
         self.run = connection.execute
         self.now = now
         self.traceparent = traceparent
+        self.keyring = keyring
         self.topics: set[str] = set()
         self.changed_jobs: set[int] = set()
+
+    def insert(self, statement: sa.Insert, values: dict[str, Any]) -> int:
+        """Returns the new row's id. SQLite has RETURNING only from 3.35."""
+        key = self.run(statement, values).inserted_primary_key
+        assert key is not None
+        return int(key[0])
 
     # Jobs
 
@@ -198,7 +208,8 @@ class Transaction:
         return [_worker(row) for row in self.run(query)]
 
     def add_job(self, job: JobRecord) -> None:
-        job.id = self.run(_ADD_JOB, _columns_of(job)).scalar_one()
+        job.spec = self.keyring.sealed(job.spec)
+        job.id = self.insert(_ADD_JOB, _columns_of(job))
         self.changed_jobs.add(job.id)
         self._add_events_of(job)
 
@@ -216,8 +227,7 @@ class Transaction:
             if worker.id:
                 self.run(workers.update().where(workers.c.id == worker.id), values)
             else:
-                insert = workers.insert().returning(workers.c.id)
-                worker.id = self.run(insert, values | {"job_id": job.id}).scalar_one()
+                worker.id = self.insert(workers.insert(), values | {"job_id": job.id})
         if changed_workers:
             self.topics.update(node_topic(worker.node) for worker in everyone)
         if changed_workers or changed.keys() - _PROGRESS_COLUMNS:
