@@ -131,6 +131,7 @@ class Node(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     BOOKED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
+    ADMINS_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -152,6 +153,8 @@ class Node(_message.Message):
     """Output only."""
     leased: _builtins.bool
     """Output only. A leased VM, which runs only the jobs that are pinned to it."""
+    admins_only: _builtins.bool
+    """It cannot keep users apart, and so takes only admins' jobs."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     def __init__(
@@ -169,10 +172,11 @@ class Node(_message.Message):
         memory_bytes: _builtins.int = ...,
         booked_memory_bytes: _builtins.int = ...,
         leased: _builtins.bool = ...,
+        admins_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

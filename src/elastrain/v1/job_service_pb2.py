@@ -28,15 +28,13 @@ from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"2\n\x05Sweep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07job_ids\x18\x03 \x03(\t\")\n\tSweepAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x8b\x01\n\x12\x43reateSweepRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12%\n\x04\x61xes\x18\x02 \x03(\x0b\x32\x17.elastrain.v1.SweepAxis\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"\"\n\x12\x43\x61ncelSweepRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x82\x01\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\x12\x10\n\x08sweep_id\x18\x05 \x01(\t\x12\x13\n\x0bname_prefix\x18\x06 \x01(\t\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\".\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\xce\x01\n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07inexact\x18\x02 \x01(\x08\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12<\n\x07secrets\x18\x04 \x03(\x0b\x32+.elastrain.v1.ResumeJobRequest.SecretsEntry\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"V\n\x14PrioritizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x08priority\x18\x02 \x01(\x0e\x32\x1e.elastrain.v1.JobSpec.Priority\"\xb7\x01\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x17\n\ntail_lines\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bworker_rank\x18\x05 \x01(\x05\x12\x13\n\x0b\x64\x61ta_worker\x18\x06 \x01(\x05\x12\x12\n\ntail_bytes\x18\x07 \x01(\x03\x12\x0b\n\x03run\x18\x08 \x01(\x05\x42\r\n\x0b_tail_lines\"P\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x11next_offset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\".\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"1\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"^\n\x0fSavedCheckpoint\x12#\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x14.elastrain.v1.Folder\x12\x18\n\x10manifest_digests\x18\x02 \x03(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\"\x1f\n\x0f\x43leanJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x95\x01\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\x03\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06newest\x18\x06 \x01(\x08\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xd1\x08\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x44\n\x0b\x43reateSweep\x12 .elastrain.v1.CreateSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x44\n\x0b\x43\x61ncelSweep\x12 .elastrain.v1.CancelSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12\x46\n\rPrioritizeJob\x12\".elastrain.v1.PrioritizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12R\n\rGetCheckpoint\x12\".elastrain.v1.GetCheckpointRequest\x1a\x1d.elastrain.v1.SavedCheckpoint\x12<\n\x08\x43leanJob\x12\x1d.elastrain.v1.CleanJobRequest\x1a\x11.elastrain.v1.Job\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"2\n\x05Sweep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07job_ids\x18\x03 \x03(\t\")\n\tSweepAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x8b\x01\n\x12\x43reateSweepRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12%\n\x04\x61xes\x18\x02 \x03(\x0b\x32\x17.elastrain.v1.SweepAxis\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"\"\n\x12\x43\x61ncelSweepRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x82\x01\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\x12\x10\n\x08sweep_id\x18\x05 \x01(\t\x12\x13\n\x0bname_prefix\x18\x06 \x01(\t\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\".\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"`\n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07inexact\x18\x02 \x01(\x08\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"V\n\x14PrioritizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x08priority\x18\x02 \x01(\x0e\x32\x1e.elastrain.v1.JobSpec.Priority\"\xb7\x01\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x17\n\ntail_lines\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bworker_rank\x18\x05 \x01(\x05\x12\x13\n\x0b\x64\x61ta_worker\x18\x06 \x01(\x05\x12\x12\n\ntail_bytes\x18\x07 \x01(\x03\x12\x0b\n\x03run\x18\x08 \x01(\x05\x42\r\n\x0b_tail_lines\"P\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x11next_offset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\".\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"1\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"^\n\x0fSavedCheckpoint\x12#\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x14.elastrain.v1.Folder\x12\x18\n\x10manifest_digests\x18\x02 \x03(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\"\x1f\n\x0f\x43leanJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x95\x01\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\x03\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06newest\x18\x06 \x01(\x08\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xd1\x08\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x44\n\x0b\x43reateSweep\x12 .elastrain.v1.CreateSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x44\n\x0b\x43\x61ncelSweep\x12 .elastrain.v1.CancelSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12\x46\n\rPrioritizeJob\x12\".elastrain.v1.PrioritizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12R\n\rGetCheckpoint\x12\".elastrain.v1.GetCheckpointRequest\x1a\x1d.elastrain.v1.SavedCheckpoint\x12<\n\x08\x43leanJob\x12\x1d.elastrain.v1.CleanJobRequest\x1a\x11.elastrain.v1.Job\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'elastrain.v1.job_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESUMEJOBREQUEST_SECRETSENTRY']._loaded_options = None
-  _globals['_RESUMEJOBREQUEST_SECRETSENTRY']._serialized_options = b'8\001'
   _globals['_CREATEJOBREQUEST']._serialized_start=157
   _globals['_CREATEJOBREQUEST']._serialized_end=250
   _globals['_SWEEP']._serialized_start=252
@@ -59,30 +57,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELJOBREQUEST']._serialized_end=889
   _globals['_PAUSEJOBREQUEST']._serialized_start=891
   _globals['_PAUSEJOBREQUEST']._serialized_end=937
-  _globals['_RESUMEJOBREQUEST']._serialized_start=940
-  _globals['_RESUMEJOBREQUEST']._serialized_end=1146
-  _globals['_RESUMEJOBREQUEST_SECRETSENTRY']._serialized_start=1100
-  _globals['_RESUMEJOBREQUEST_SECRETSENTRY']._serialized_end=1146
-  _globals['_RESIZEJOBREQUEST']._serialized_start=1148
-  _globals['_RESIZEJOBREQUEST']._serialized_end=1236
-  _globals['_PRIORITIZEJOBREQUEST']._serialized_start=1238
-  _globals['_PRIORITIZEJOBREQUEST']._serialized_end=1324
-  _globals['_READLOGREQUEST']._serialized_start=1327
-  _globals['_READLOGREQUEST']._serialized_end=1510
-  _globals['_READLOGRESPONSE']._serialized_start=1512
-  _globals['_READLOGRESPONSE']._serialized_end=1592
-  _globals['_GETOUTPUTSREQUEST']._serialized_start=1594
-  _globals['_GETOUTPUTSREQUEST']._serialized_end=1640
-  _globals['_GETCHECKPOINTREQUEST']._serialized_start=1642
-  _globals['_GETCHECKPOINTREQUEST']._serialized_end=1691
-  _globals['_SAVEDCHECKPOINT']._serialized_start=1693
-  _globals['_SAVEDCHECKPOINT']._serialized_end=1787
-  _globals['_CLEANJOBREQUEST']._serialized_start=1789
-  _globals['_CLEANJOBREQUEST']._serialized_end=1820
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1823
-  _globals['_LISTEVENTSREQUEST']._serialized_end=1972
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=1974
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=2056
-  _globals['_JOBSERVICE']._serialized_start=2059
-  _globals['_JOBSERVICE']._serialized_end=3164
+  _globals['_RESUMEJOBREQUEST']._serialized_start=939
+  _globals['_RESUMEJOBREQUEST']._serialized_end=1035
+  _globals['_RESIZEJOBREQUEST']._serialized_start=1037
+  _globals['_RESIZEJOBREQUEST']._serialized_end=1125
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_start=1127
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_end=1213
+  _globals['_READLOGREQUEST']._serialized_start=1216
+  _globals['_READLOGREQUEST']._serialized_end=1399
+  _globals['_READLOGRESPONSE']._serialized_start=1401
+  _globals['_READLOGRESPONSE']._serialized_end=1481
+  _globals['_GETOUTPUTSREQUEST']._serialized_start=1483
+  _globals['_GETOUTPUTSREQUEST']._serialized_end=1529
+  _globals['_GETCHECKPOINTREQUEST']._serialized_start=1531
+  _globals['_GETCHECKPOINTREQUEST']._serialized_end=1580
+  _globals['_SAVEDCHECKPOINT']._serialized_start=1582
+  _globals['_SAVEDCHECKPOINT']._serialized_end=1676
+  _globals['_CLEANJOBREQUEST']._serialized_start=1678
+  _globals['_CLEANJOBREQUEST']._serialized_end=1709
+  _globals['_LISTEVENTSREQUEST']._serialized_start=1712
+  _globals['_LISTEVENTSREQUEST']._serialized_end=1861
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=1863
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=1945
+  _globals['_JOBSERVICE']._serialized_start=1948
+  _globals['_JOBSERVICE']._serialized_end=3053
 # @@protoc_insertion_point(module_scope)

@@ -309,30 +309,9 @@ Global___PauseJobRequest: _TypeAlias = PauseJobRequest  # noqa: Y015
 class ResumeJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class SecretsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     NAME_FIELD_NUMBER: _builtins.int
     INEXACT_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_FIELD_NUMBER: _builtins.int
-    SECRETS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     inexact: _builtins.bool
     """Go on although libraries, the type of device or data have changed, or some state was not kept."""
@@ -340,21 +319,16 @@ class ResumeJobRequest(_message.Message):
     def time_limit(self) -> _duration_pb2.Duration:
         """A new limit, over all of its starts. With it, a job that ran out of time goes on."""
 
-    @_builtins.property
-    def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """For a job that has ended, whose secrets the cluster has forgotten."""
-
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         inexact: _builtins.bool = ...,
         time_limit: _duration_pb2.Duration | None = ...,
-        secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inexact", b"inexact", "name", b"name", "secrets", b"secrets", "time_limit", b"time_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inexact", b"inexact", "name", b"name", "time_limit", b"time_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

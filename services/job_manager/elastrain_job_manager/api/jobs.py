@@ -15,7 +15,7 @@ from elastrain_job_manager.api.submissions import Submissions, require_right_to
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.limits import Storage
-from elastrain_job_manager.records import ENDED, JobRecord
+from elastrain_job_manager.records import ENDED, JobRecord, State
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import OUTBOX_TOPIC, Transaction, job_topic
 
