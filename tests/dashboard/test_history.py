@@ -9,11 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from elastrain import job_spec
 from elastrain.v1 import history_service_pb2 as pb
+from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.job_pb2 import Job, JobSpec
 from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import history as api
 from elastrain_job_manager.dashboard import summaries
+from elastrain_job_manager.dashboard.size_limit import size_limit
 from elastrain_job_manager.records import DATA_RANK, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
@@ -218,3 +221,68 @@ def test_a_search_narrows_and_pages(store):
     assert found(query="%", user="ann", state=Job.STATE_SUCCEEDED) == ("71", "")
     assert found(query="4") == ("4", "")
     assert found(sweep_id="9") == ("76", "")
+
+
+@pytest.mark.parametrize(
+    ("query", "ids"),
+    [
+        ("#2", "2"),
+        ("2", "32"),
+        ("job 2", "2"),
+        ("jobs/2", "2"),
+        ("#2 resnet sweep-2", "2"),
+        ("#1 resnet", ""),
+        ("SWEEP-2", "2"),
+        ("[sweep-20]", "3"),
+        ("sweep-", "32"),
+        ("bob", "3"),
+    ],
+)
+def test_a_search_finds_a_job_by_whatever_its_row_prints(store, query, ids):
+    store.add("ann", name="bert")
+    store.add("ann", name="ResNet", sweep_id="sweep-2")
+    store.add("bob", name="gpt2", sweep_id="sweep-20")
+    assert "".join(job.id for job in store.ask("SearchJobs", query=query).jobs) == ids
+
+
+def test_the_oldest_wait_counts_from_the_return_to_the_queue_and_over_all_jobs(store, monkeypatch):
+    monkeypatch.setattr(api, "OVERVIEW_JOBS", 1)
+    assert not store.ask("GetOverview").HasField("oldest_queue_time")
+    store.add("ann", queue_place=1, waiting_since=900.0)
+    store.add("ann", queue_place=2, waiting_since=700.0)
+    store.add("ann", state=State.PAUSED, waiting_since=5.0)
+
+    assert store.ask("GetOverview").oldest_queue_time.seconds == 700
+
+
+def test_a_ranking_shows_a_stranger_neither_metrics_nor_their_order(store):
+    for user in ("ann", "bob"):
+        for loss in ("2", "1"):
+            store.add(user, sweep_id=user, state=State.SUCCEEDED, metrics={"loss": loss})
+
+    own, other = (store.ask("RankSweep", name=f"sweeps/{user}") for user in ("ann", "bob"))
+
+    assert ([job.id for job in own.jobs], own.best_job_id) == (["2", "1"], "2")
+    assert ([job.id for job in other.jobs], other.best_job_id) == (["3", "4"], "")
+    assert "loss" not in str(other)
+
+
+@pytest.mark.parametrize(
+    ("keys", "quota", "workers", "cause"),
+    [
+        ({}, None, 6, "room for 6"),
+        ({"gpus": 2}, None, 2, "room for 2"),
+        ({"gpu_types": ["A10"]}, None, 3, "room for 3"),
+        ({"gpus": 0, "cpus": 2}, 1, 8, "room for 8"),
+        ({}, 2, 2, "quota is 2"),
+        ({"resize_mode": JobSpec.RESIZE_MODE_LIVE, "logical_workers": 4}, None, 4, "4 logical workers"),
+    ],
+)
+def test_the_limit_of_a_size_is_the_tightest_one(keys, quota, workers, cause):
+    def node(kind, online=True):
+        return NodeRecord("n", "", "", 8, [Device(type=kind)] * 3 + [Device(type=kind, lost=True)], online)
+
+    spec = job_spec.complete(JobSpec(shell_command="true", **{"resize_mode": "RESIZE_MODE_RESTART"} | keys))
+    limit = size_limit(spec, quota, [node("A10"), node("A100"), node("A10", online=False)])
+
+    assert (limit.max_workers, cause in limit.cause) == (workers, True)

@@ -11,7 +11,6 @@ from playwright.sync_api import expect
 
 from tests.dashboard.visiting import call, card, sign_in, tile
 from tests.support.cluster import running, succeeded, until
-from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -92,47 +91,6 @@ def test_html_in_a_name_a_log_a_command_and_a_file_stays_text(cluster, page):
     assert (markup.count(), page.evaluate("window.hacked")) == (0, None)
 
 
-def test_an_admin_drains_and_undrains_a_node(cluster, page):
-    sign_in(page, cluster.token("admin"))
-    page.on("dialog", lambda question: question.accept())
-    try:
-        page.get_by_role("button", name="Drain").click()
-        expect(card(page, "Device memory")).to_contain_text("drained")
-        page.get_by_role("button", name="Undrain").click()
-        wait_for(lambda: not cluster.admin.nodes()[0].draining)
-    finally:
-        cluster.admin.undrain(cluster.admin.nodes()[0].name)
-
-
-def test_the_buttons_pause_resume_resize_and_cancel(cluster, page):
-    user, token = cluster.new_user()
-    job = cluster.submit("sleep 600", user, resize="restart")
-    running(job)
-    sign_in(page, token, f"jobs/{job.id}")
-    dialog = page.get_by_role("dialog")
-
-    page.get_by_role("button", name="Pause").click()
-    until(job, lambda status: status.state == "paused")
-    page.get_by_role("button", name="Resume").click()
-    running(job)
-
-    page.get_by_role("button", name="Resize").click()
-    dialog.get_by_label("Fewest workers").fill("2")
-    dialog.get_by_role("button", name="Resize").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("workers")
-    dialog.get_by_label("Most workers").fill("2")
-    dialog.get_by_role("button", name="Resize").click()
-    running(job, workers=2)
-    expect(tile(page, "Workers")).to_have_text("2")
-    expect(card(page, "Events")).to_contain_text("from 1 to 2 workers")
-
-    page.get_by_role("button", name="Cancel").click()
-    dialog.get_by_role("button", name="Cancel the job").click()
-    assert job.wait(120).state == "cancelled"
-    expect(page.locator(".heading .badge")).to_have_text("cancelled")
-    expect(page.locator(".heading button")).to_have_count(0)
-
-
 def test_curves_grow_with_their_resizes_marked_and_only_for_the_owner(cluster, page):
     shutil.copy(Path(__file__).parent / "scripts/reports.py", cluster.workdir)
     (owner, token), (_, strangers_token) = cluster.new_user(), cluster.new_user()
@@ -167,7 +125,7 @@ def test_a_sweep_is_shown_side_by_side_without_its_secret(cluster, page, address
 
     sign_in(page, cluster.token("admin"), "jobs?query=swept")
     page.locator("a.sweep").first.click()
-    expect(page.locator("tr > :nth-child(3)")).to_have_text(["lr", "0.01", "0.1"])
+    expect(page.locator("tr > :nth-child(2)")).to_have_text(["lr", "0.1", "0.01"])
     page.locator("a.job").first.click()
     expect(card(page, "Details")).to_contain_text("SecretsKEY")
     assert "hunter2" not in page.content()

@@ -5,6 +5,7 @@ import json
 from contextlib import closing
 from typing import NamedTuple
 
+PHONE = {"width": 360, "height": 740}
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -43,9 +44,10 @@ def call(address, token, method, headers=None, **request):
     return fetch(address, f"/api/{method}", json.dumps(request), headers)
 
 
-def sign_in(page, token, view=""):
+def sign_in(page, token, view="", stay=False):
     page.goto(f"/#/{view}")
     page.get_by_label("Token").fill(token)
+    page.get_by_label("Stay signed in").set_checked(stay)
     page.get_by_role("button", name="Sign in").click()
 
 
@@ -55,3 +57,18 @@ def card(page, title):
 
 def tile(page, label):
     return page.get_by_role("group", name=label, exact=True).locator("strong")
+
+
+def on_a_phone(page):
+    page.set_viewport_size(PHONE)
+
+
+def assert_fits_a_phone(page):
+    """Nothing pushes the page sideways, and whatever can be tapped is as large as a fingertip."""
+    too_small = page.evaluate(
+        """() => [...document.querySelectorAll("button, select, a:not(.track a), input:not([type=checkbox])")]
+            .map((each) => [each.outerHTML, each.getBoundingClientRect()])
+            .filter(([, box]) => box.width && Math.min(box.width, box.height) < 44)
+            .map(([html]) => html)"""
+    )
+    assert (page.evaluate("document.documentElement.scrollWidth"), too_small) == (PHONE["width"], [])

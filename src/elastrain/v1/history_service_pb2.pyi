@@ -332,6 +332,7 @@ class Overview(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    OLDEST_QUEUE_TIME_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___UserLoad]:
         """Users that have a token or a job that has not ended, by name."""
@@ -344,16 +345,21 @@ class Overview(_message.Message):
     def running(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]:
         """The newest 20."""
 
+    @_builtins.property
+    def oldest_queue_time(self) -> _timestamp_pb2.Timestamp:
+        """The earliest `queue_time` of all queued jobs. Unset if there are none."""
+
     def __init__(
         self,
         *,
         users: _abc.Iterable[Global___UserLoad] | None = ...,
         queue: _abc.Iterable[_job_pb2.Job] | None = ...,
         running: _abc.Iterable[_job_pb2.Job] | None = ...,
+        oldest_queue_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["oldest_queue_time", b"oldest_queue_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["queue", b"queue", "running", b"running", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["oldest_queue_time", b"oldest_queue_time", "queue", b"queue", "running", b"running", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -415,7 +421,7 @@ class SearchJobsRequest(_message.Message):
     """100 by default, 1000 at most."""
     page_token: _builtins.str
     query: _builtins.str
-    """A job's id, or a part of its name in any case."""
+    """Words, in any case. Each is a part of a job's name, its id ("10" or "#10"), its user or its sweep's id."""
     user: _builtins.str
     """Each of these narrows the search, if it is set."""
     state: _job_pb2.Job.State.ValueType
@@ -460,3 +466,121 @@ class SearchJobsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SearchJobsResponse: _TypeAlias = SearchJobsResponse  # noqa: Y015
+
+@_typing.final
+class RankSweepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    HIGHEST_FIRST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"sweeps/{id}"."""
+    by: _builtins.str
+    """A metric that some job has. Empty: val_loss, or else loss."""
+    highest_first: _builtins.bool
+    """Unset: as the metric's name tells."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        by: _builtins.str = ...,
+        highest_first: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first", "highest_first", b"highest_first"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first", "by", b"by", "highest_first", b"highest_first", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__highest_first: _TypeAlias = _typing.Literal["highest_first"]  # noqa: Y015
+    _WhichOneofArgType__highest_first: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__highest_first) -> _WhichOneofReturnType__highest_first | None: ...
+
+Global___RankSweepRequest: _TypeAlias = RankSweepRequest  # noqa: Y015
+
+@_typing.final
+class Ranking(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    HIGHEST_FIRST_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    BEST_JOB_ID_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    by: _builtins.str
+    """Empty if the caller sees no metric."""
+    highest_first: _builtins.bool
+    best_job_id: _builtins.str
+    """Empty until a job has succeeded with a finite value, and while it is unknown which way is better."""
+    summary: _builtins.str
+    """Sentences that say what the order means, and who won."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]:
+        """Those that succeeded, best first; then the unfinished; then the others; then those with no finite value.
+        Each has only its id, user, state, reason, steps and metrics, and its spec's name and parameters.
+        """
+
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """All that any job has, the most telling first."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[_job_pb2.Job] | None = ...,
+        by: _builtins.str = ...,
+        highest_first: _builtins.bool = ...,
+        metrics: _abc.Iterable[_builtins.str] | None = ...,
+        best_job_id: _builtins.str = ...,
+        summary: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_job_id", b"best_job_id", "by", b"by", "highest_first", b"highest_first", "jobs", b"jobs", "metrics", b"metrics", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ranking: _TypeAlias = Ranking  # noqa: Y015
+
+@_typing.final
+class GetSizeLimitRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"jobs/{id}"."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSizeLimitRequest: _TypeAlias = GetSizeLimitRequest  # noqa: Y015
+
+@_typing.final
+class SizeLimit(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_WORKERS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    max_workers: _builtins.int
+    cause: _builtins.str
+    """A clause that follows "since"."""
+    def __init__(
+        self,
+        *,
+        max_workers: _builtins.int = ...,
+        cause: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "max_workers", b"max_workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SizeLimit: _TypeAlias = SizeLimit  # noqa: Y015

@@ -60,6 +60,16 @@ class HistoryServiceStub:
                 request_serializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.FromString,
                 _registered_method=True)
+        self.RankSweep = channel.unary_unary(
+                '/elastrain.v1.HistoryService/RankSweep',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.RankSweepRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Ranking.FromString,
+                _registered_method=True)
+        self.GetSizeLimit = channel.unary_unary(
+                '/elastrain.v1.HistoryService/GetSizeLimit',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetSizeLimitRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.SizeLimit.FromString,
+                _registered_method=True)
 
 
 class HistoryServiceServicer:
@@ -100,6 +110,20 @@ class HistoryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RankSweep(self, request, context):
+        """All of a sweep's jobs, in the order of `elastrain compare`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSizeLimit(self, request, context):
+        """The most workers that a job could have, were the cluster otherwise idle.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HistoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +151,16 @@ def add_HistoryServiceServicer_to_server(servicer, server):
                     servicer.SearchJobs,
                     request_deserializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.SerializeToString,
+            ),
+            'RankSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.RankSweep,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.RankSweepRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Ranking.SerializeToString,
+            ),
+            'GetSizeLimit': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSizeLimit,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetSizeLimitRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.SizeLimit.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -265,6 +299,60 @@ class HistoryService:
             '/elastrain.v1.HistoryService/SearchJobs',
             elastrain_dot_v1_dot_history__service__pb2.SearchJobsRequest.SerializeToString,
             elastrain_dot_v1_dot_history__service__pb2.SearchJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RankSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/RankSweep',
+            elastrain_dot_v1_dot_history__service__pb2.RankSweepRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Ranking.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSizeLimit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/GetSizeLimit',
+            elastrain_dot_v1_dot_history__service__pb2.GetSizeLimitRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.SizeLimit.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class HistoryServiceStub:
     GetOverview: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetOverviewRequest, _history_service_pb2.Overview]
     SearchJobs: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.SearchJobsRequest, _history_service_pb2.SearchJobsResponse]
     """Newest first."""
+    RankSweep: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.RankSweepRequest, _history_service_pb2.Ranking]
+    """All of a sweep's jobs, in the order of `elastrain compare`."""
+    GetSizeLimit: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetSizeLimitRequest, _history_service_pb2.SizeLimit]
+    """The most workers that a job could have, were the cluster otherwise idle."""
 
 @_typing.type_check_only
 class HistoryServiceAsyncStub(HistoryServiceStub):
@@ -57,6 +61,10 @@ class HistoryServiceAsyncStub(HistoryServiceStub):
     GetOverview: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetOverviewRequest, _history_service_pb2.Overview]  # type: ignore[assignment]
     SearchJobs: _aio.UnaryUnaryMultiCallable[_history_service_pb2.SearchJobsRequest, _history_service_pb2.SearchJobsResponse]  # type: ignore[assignment]
     """Newest first."""
+    RankSweep: _aio.UnaryUnaryMultiCallable[_history_service_pb2.RankSweepRequest, _history_service_pb2.Ranking]  # type: ignore[assignment]
+    """All of a sweep's jobs, in the order of `elastrain compare`."""
+    GetSizeLimit: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetSizeLimitRequest, _history_service_pb2.SizeLimit]  # type: ignore[assignment]
+    """The most workers that a job could have, were the cluster otherwise idle."""
 
 class HistoryServiceServicer(metaclass=_abc_1.ABCMeta):
     """What happened over time, and summaries of many jobs. It takes a user's token."""
@@ -99,5 +107,21 @@ class HistoryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_history_service_pb2.SearchJobsResponse, _abc.Awaitable[_history_service_pb2.SearchJobsResponse]]:
         """Newest first."""
+
+    @_abc_1.abstractmethod
+    def RankSweep(
+        self,
+        request: _history_service_pb2.RankSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Ranking, _abc.Awaitable[_history_service_pb2.Ranking]]:
+        """All of a sweep's jobs, in the order of `elastrain compare`."""
+
+    @_abc_1.abstractmethod
+    def GetSizeLimit(
+        self,
+        request: _history_service_pb2.GetSizeLimitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.SizeLimit, _abc.Awaitable[_history_service_pb2.SizeLimit]]:
+        """The most workers that a job could have, were the cluster otherwise idle."""
 
 def add_HistoryServiceServicer_to_server(servicer: HistoryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

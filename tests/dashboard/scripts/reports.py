@@ -11,6 +11,8 @@ from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
 from elastrain.worker_settings import WorkerSettings
 
 settings = WorkerSettings.load(Path(os.environ["ELASTRAIN_WORKER_DIR"]))
+if not settings.is_chief:
+    time.sleep(600)  # it never finishes warming up
 stub = WorkerServiceStub(Connection(settings.job_manager, settings.token).channel)
 for step in itertools.count(10, 10):
     metrics = {"loss": 10 / step, "val_loss": 20 / step, "<b>odd</b>": float("nan")}

@@ -1,17 +1,21 @@
 """HistoryService."""
 
+import functools
 import itertools
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from elastrain.errors import InvalidInputError
+from elastrain.errors import InvalidInputError, NotFoundError
+from elastrain.job_status import job_status
+from elastrain.ranking import rank
 from elastrain.v1 import history_service_pb2 as pb
-from elastrain.v1.job_pb2 import Job
+from elastrain.v1.job_pb2 import Job, JobSpec
 from elastrain_job_manager import views
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.api import names
-from elastrain_job_manager.dashboard import summaries
-from elastrain_job_manager.records import State
+from elastrain_job_manager.dashboard import search, summaries
+from elastrain_job_manager.dashboard.size_limit import size_limit
+from elastrain_job_manager.records import JobRecord, State
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -19,6 +23,7 @@ from elastrain_job_manager.store.transaction import Transaction
 MAX_TIMELINE_WORKERS = 20_000
 MAX_PERIODS = 1000
 OVERVIEW_JOBS = 20
+MAX_QUERY_CHARACTERS = 500
 
 _DEFAULT_SPAN_SECONDS = 3600
 _STATES = {Job.State.Value(f"STATE_{state.upper()}"): state for state in State}
@@ -56,18 +61,25 @@ class HistoryApi:
         return await self._database.read(read)
 
     async def GetOverview(self, request: pb.GetOverviewRequest, caller: Caller) -> pb.Overview:
-        return await self._database.read(
-            lambda tx: pb.Overview(
+        def read(tx: Transaction) -> pb.Overview:
+            overview = pb.Overview(
                 users=_loads(tx),
                 queue=_shown(tx, history.head_of_queue(tx, OVERVIEW_JOBS), caller),
                 running=_shown(tx, history.search_jobs(tx, OVERVIEW_JOBS, state=State.RUNNING), caller),
             )
-        )
+            if (oldest := history.oldest_queue_time(tx)) is not None:
+                overview.oldest_queue_time.FromMilliseconds(round(oldest * 1000))
+            return overview
+
+        return await self._database.read(read)
 
     async def SearchJobs(self, request: pb.SearchJobsRequest, caller: Caller) -> pb.SearchJobsResponse:
         size, before = names.page_size(request.page_size), names.id_in_token(request.page_token)
         if request.state and request.state not in _STATES:
             raise InvalidInputError(f"state: {request.state} is not a job's state.")
+        if len(query := request.query.strip()) > MAX_QUERY_CHARACTERS:
+            raise InvalidInputError(f"query: give up to {MAX_QUERY_CHARACTERS} characters.")
+        wanted = functools.partial(search.matches, query) if query else None
         equal = {
             "user": _checked(request.user, "user"),
             "sweep_id": _checked(request.sweep_id, "sweep_id"),
@@ -75,11 +87,57 @@ class HistoryApi:
         }
 
         def read(tx: Transaction) -> pb.SearchJobsResponse:
-            found = history.search_jobs(tx, size + 1, before, request.query.strip(), **equal)
+            found = history.search_jobs(tx, size + 1, before, wanted, **equal)
             ids, token = names.page(found, size, lambda job_id: job_id)
             return pb.SearchJobsResponse(jobs=_shown(tx, list(ids), caller), next_page_token=token)
 
         return await self._database.read(read)
+
+    async def RankSweep(self, request: pb.RankSweepRequest, caller: Caller) -> pb.Ranking:
+        sweep_id = _checked(request.name.removeprefix("sweeps/"), "name")
+
+        def read(tx: Transaction) -> pb.Ranking:
+            if not (jobs := tx.jobs_of_sweep(sweep_id) if sweep_id else []):
+                raise NotFoundError(f'There is no sweep "{sweep_id[:40]}".')
+            return _ranking([_as_seen_by(caller, job) for job in jobs], request)
+
+        return await self._database.read(read)
+
+    async def GetSizeLimit(self, request: pb.GetSizeLimitRequest, caller: Caller) -> pb.SizeLimit:
+        def read(tx: Transaction) -> pb.SizeLimit:
+            job = tx.job(names.job_id(request.name))
+            owner = tx.user(job.user)
+            return size_limit(job.spec, owner.quota if owner else None, tx.nodes())
+
+        return await self._database.read(read)
+
+
+def _ranking(jobs: list[Job], request: pb.RankSweepRequest) -> pb.Ranking:
+    highest_first = request.highest_first if request.HasField("highest_first") else None
+    ranking = rank(map(job_status, jobs), request.by, highest_first)
+    with_id = {job.id: job for job in jobs}
+    return pb.Ranking(
+        jobs=[_in_brief(with_id[job.id]) for job in ranking.jobs],
+        by=ranking.by,
+        highest_first=ranking.highest_first,
+        metrics=ranking.metrics,
+        best_job_id=ranking.best.id if ranking.best else "",
+        summary=ranking.summary,
+    )
+
+
+def _in_brief(job: Job) -> Job:
+    """A thousand whole jobs, each with its environment and its traceback, would not fit a reply."""
+    return Job(
+        id=job.id,
+        user=job.user,
+        spec=JobSpec(display_name=job.spec.display_name, parameters=job.spec.parameters),
+        state=job.state,
+        reason=job.reason,
+        step=job.step,
+        last_step=job.last_step,
+        metrics=job.metrics,
+    )
 
 
 def _timeline(tx: Transaction, request: pb.GetTimelineRequest) -> pb.Timeline:
@@ -130,8 +188,11 @@ def _loads(tx: Transaction) -> list[pb.UserLoad]:
 
 
 def _shown(tx: Transaction, job_ids: list[int], caller: Caller) -> list[Job]:
-    jobs = history.jobs_with_ids(tx, job_ids)
-    return [views.owners_job(job) if caller.owns(job) else views.public_job(job) for job in jobs]
+    return [_as_seen_by(caller, job) for job in history.jobs_with_ids(tx, job_ids)]
+
+
+def _as_seen_by(caller: Caller, job: JobRecord) -> Job:
+    return views.owners_job(job) if caller.owns(job) else views.public_job(job)
 
 
 def _checked(text: str, field: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import posixpath
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from types import ModuleType
@@ -18,7 +19,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from elastrain.errors import ElastrainError, InvalidInputError, NotFoundError
 from elastrain.rpc import wire
-from elastrain.rpc.server import Guard
+from elastrain.rpc.server import Guard, WhileValid
 from elastrain.v1.blob_service_pb2 import ReadBlobsRequest
 from elastrain.v1.job_service_pb2 import GetOutputsRequest
 from elastrain_job_manager.dashboard import routes
@@ -43,8 +44,8 @@ _STATUS_OF_CODE = {
 
 
 class Gateway:
-    def __init__(self, apis: Mapping[ModuleType, object], guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, apis: Mapping[ModuleType, object], guard: Guard, while_valid: WhileValid) -> None:
+        self._guard, self._while_valid = guard, while_valid
         self._methods = {
             method.full_name: getattr(api, method.name)
             for module, api in apis.items()
@@ -62,7 +63,8 @@ class Gateway:
             return web.Response(body=body, content_type="application/json")
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         try:
-            await _stream(request, response, (_json_line(reply) async for reply in result))
+            async with self._while_valid(bearer_token(request)):
+                await _stream(request, response, (_json_line(reply) async for reply in result))
         except Exception as error:
             if isinstance(error, ConnectionError) or not response.prepared:
                 raise
@@ -76,7 +78,10 @@ class Gateway:
         form = dict(parse_qsl((await _body(request)).decode(errors="replace")))
         token, job, path = form.get("token", ""), f"jobs/{form.get('job', '')}", form.get("path", "")
         caller = await self._guard(routes.DOWNLOAD.open_to, token)
-        outputs = await self._methods[routes.DOWNLOAD.open_to](GetOutputsRequest(name=job), caller)
+        if not re.fullmatch(r"[0-9]{1,9}", run := form.get("run", "0")):
+            raise InvalidInputError("run: give the number of one of the job's runs.")
+        listing = GetOutputsRequest(name=job, run=int(run))
+        outputs = await self._methods[routes.DOWNLOAD.open_to](listing, caller)
         entry = next((entry for entry in outputs.entries if entry.path == path and entry.digest), None)
         if entry is None:
             raise NotFoundError(f'The job has no output file "{path[:200]}".')
@@ -91,7 +96,8 @@ class Gateway:
         reader = await self._guard(_READ_BLOBS, token)
         wanted = ReadBlobsRequest(parent=job, digests=[entry.digest])
         try:
-            async with aclosing(self._methods[_READ_BLOBS](wanted, reader)) as replies:
+            replies = self._methods[_READ_BLOBS](wanted, reader)
+            async with aclosing(replies), self._while_valid(token):
                 await _stream(request, response, (reply.chunk.data async for reply in replies))
         except Exception:
             if response.prepared and request.transport:
@@ -114,8 +120,7 @@ def error_response(error: Exception) -> web.Response:
 
 def _described(error: Exception) -> dict[str, str]:
     if isinstance(error, ElastrainError):
-        code = wire.CODE_OF_ERROR.get(type(error))
-        return {"code": code.name if code else "UNKNOWN", "message": str(error)}
+        return {"code": wire.code_of(error).name, "message": str(error)}
     # Its text can hold another user's data.
     log.error("A request to the dashboard failed", exc_info=error)
     return {"code": "INTERNAL", "message": "The job manager failed. Its log has the cause."}

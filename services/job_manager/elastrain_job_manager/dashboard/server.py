@@ -3,7 +3,7 @@
 import hashlib
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 
@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from elastrain.errors import ElastrainError, PermissionDeniedError
-from elastrain.rpc.server import Guard
+from elastrain.rpc.server import Guard, WhileValid
 from elastrain.rpc.wire import split_address
 from elastrain_job_manager.dashboard import gateway, routes
 
@@ -35,11 +35,12 @@ async def serving_dashboard(
     guard: Guard,
     tls: ssl.SSLContext | None,
     metrics: Callable[[str], Awaitable[bytes]],
+    while_valid: WhileValid = nullcontext,
 ) -> AsyncIterator[int]:
     """Yields the bound port. `metrics` takes a bearer token, and returns Prometheus's text for /metrics."""
     host, port = split_address(listen)
     runner = web.AppRunner(
-        _application(gateway.Gateway(apis, guard), metrics),
+        _application(gateway.Gateway(apis, guard, while_valid), metrics),
         access_log=None,
         auto_decompress=False,
         handler_cancellation=True,  # else a followed log would outlive its reader

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -151,21 +151,33 @@ def head_of_queue(tx: Transaction, size: int) -> list[int]:
     return list(tx.run(query).scalars())
 
 
+def oldest_queue_time(tx: Transaction) -> float | None:
+    entered = sa.func.coalesce(jobs.c.waiting_since, jobs.c.created_at)
+    return tx.run(sa.select(sa.func.min(entered)).where(jobs.c.state == State.QUEUED)).scalar_one()
+
+
 def search_jobs(
-    tx: Transaction, size: int, before_id: int | None = None, text: str = "", **equal: str
+    tx: Transaction,
+    size: int,
+    before_id: int | None = None,
+    wanted: Callable[[int, str, str, str], bool] | None = None,
+    **equal: str,
 ) -> list[int]:
-    """Ids, newest first. `equal` names columns, and an empty value matches any."""
+    """Ids, newest first. `equal` names columns, and an empty value matches any.
+
+    `wanted` takes a job's id, name, user and sweep.
+    """
     query = sa.select(jobs.c.id).order_by(jobs.c.id.desc())
     query = query.filter_by(**{column: value for column, value in equal.items() if value})
     if before_id is not None:
         query = query.where(jobs.c.id < before_id)
-    if not text:
+    if not wanted:
         return list(tx.run(query.limit(size)).scalars())
     # A name is inside the spec, beside text that only its owner may search.
-    found, wanted = [], text.casefold()
-    with tx.run(query.add_columns(jobs.c.spec).execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
-        for job_id, spec in rows:
-            if wanted in JobSpec.FromString(spec).display_name.casefold() or text == str(job_id):
+    found, query = [], query.add_columns(jobs.c.spec, jobs.c.user, jobs.c.sweep_id)
+    with tx.run(query.execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
+        for job_id, spec, user, sweep_id in rows:
+            if wanted(job_id, JobSpec.FromString(spec).display_name, user, sweep_id):
                 found.append(job_id)
                 if len(found) == size:
                     break

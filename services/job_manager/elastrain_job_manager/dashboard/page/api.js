@@ -1,6 +1,8 @@
 // Calls to the job manager, and the token that they carry.
 // The token is not a cookie: browsers send those to every port of a host, where users' own servers can listen.
 
+import { h } from "./dom.js";
+
 const KEY = "elastrain-token";
 const TIMEOUT_MS = 30_000;
 let clockOffset = 0;
@@ -62,17 +64,33 @@ export async function* stream(method, request) {
   }
 }
 
-async function post(method, request, bearer) {
-  const response = await fetch(`api/${method}`, {
-    method: "POST",
-    headers: { Authorization: `Bearer ${bearer ?? ""}`, "Content-Type": "application/json" },
-    body: JSON.stringify(request),
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  }).catch(unreachable);
+/** Only from a form does a browser write a large file straight to disk. */
+export async function download(file) {
+  const fields = new URLSearchParams({ ...file, token: token() });
+  // The reply to a form that is refused would replace the page, so the same request is tried here first.
+  await (await send("download", { body: fields }, token())).body.cancel();
+  const form = h("form", { method: "post", action: "download", hidden: true },
+    [...fields].map(([name, value]) => h("input", { type: "hidden", name, value })));
+  document.body.append(form);
+  form.submit();
+  form.remove();
+}
+
+function post(method, request, bearer) {
+  const headers = { Authorization: `Bearer ${bearer ?? ""}`, "Content-Type": "application/json" };
+  return send(`api/${method}`, { headers, body: JSON.stringify(request) }, bearer);
+}
+
+async function send(path, content, bearer) {
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  const response = await fetch(path, { method: "POST", signal, ...content }).catch(unreachable);
   const offset = Date.parse(response.headers.get("Date")) - Date.now();
   clockOffset = Math.abs(offset) > 2000 ? offset : 0; // the header has only whole seconds
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
+  if (error?.code === "UNAUTHENTICATED" && bearer && bearer === token()) {
+    dispatchEvent(new CustomEvent("refused", { detail: error.message }));
+  }
   throw new ApiError(error ?? { code: "UNKNOWN", message: `The server answered ${response.status}.` });
 }
 

@@ -1,11 +1,11 @@
 // The cluster's page: what runs, what waits and why, and who has how much.
 
 import { call, list } from "./api.js";
-import { devicesCard } from "./devices.js";
+import { devicesCard, nodeState } from "./devices.js";
 import { h, show } from "./dom.js";
 import { countOf, duration, range, span, tenths, whole } from "./format.js";
 import {
-  card, colourOf, jobLink, jobsAddress, nothing, progress, table, tile, trainingWorkers, userLink, width,
+  card, colourOf, jobLink, jobsAddress, nothing, progress, table, tile, userLink, width, workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
 import { timelineCard } from "./timeline.js";
@@ -24,18 +24,17 @@ export function clusterView({ root, signal, me }) {
     const [running, queued] = [total("runningJobs"), total("queuedJobs")];
     const online = nodes.filter((node) => node.online);
     const devices = online.flatMap((node) => node.devices).filter((device) => !device.lost);
-    const [lost, draining] = [nodes.length - online.length, online.filter((node) => node.draining).length];
+    const unwell = Object.entries(Object.groupBy(nodes.filter(nodeState), nodeState));
     const busyUsers = overview.users.filter((user) => user.runningJobs).length;
-    const oldest = overview.queue.map((job) => job.createTime).sort()[0];
 
     setDevices(nodes.flatMap((node) => (node.online ? node.devices : [])).map((device) => device.id));
     show(tiles,
       tile("Devices in use", `${devices.filter((device) => device.grants.length).length} of ${devices.length}`,
         [...new Set(devices.map((device) => (device.uuid ? device.type : "CPU slots")))].join(", ")),
       tile("Running", whole(running), running > 0 && `for ${countOf(busyUsers, "user")}`),
-      tile("Queued", whole(queued), oldest && queued === overview.queue.length && `oldest: ${span(oldest)}`),
+      tile("Queued", whole(queued), overview.oldestQueueTime && `oldest: ${span(overview.oldestQueueTime)}`),
       tile("Nodes online", `${online.length} of ${nodes.length}`,
-        [lost && `${lost} lost`, draining && `${draining} draining`].filter(Boolean).join(", ")));
+        unwell.map(([state, { length }]) => `${length} ${state}`).join(", ")));
     show(rest,
       h("div.columns",
         h("div.stack", runningCard(overview.running, running), queueCard(overview.queue, queued)),
@@ -50,13 +49,13 @@ function more(shown, count, state) {
 
 function runningCard(jobs, count) {
   function size(job) {
-    const [has, wants] = [String(trainingWorkers(job)), range(job.spec.minWorkers, job.spec.maxWorkers)];
-    return [has, has !== wants && h("span.quiet", ` of ${wants}`)];
+    const [[has, standby], wants] = [workerCounts(job), range(job.spec.minWorkers, job.spec.maxWorkers)];
+    return [has, has !== wants && h("span.quiet", standby ? `, ${standby}` : ` of ${wants}`)];
   }
   return card("Running", more(jobs, count, "running"), !jobs.length ? nothing("No job is running.") : table(jobs, [
     ["Job", jobLink, "name"],
     ["User", (job) => userLink(job.user)],
-    ["Workers", size],
+    ["Workers", size, "text"],
     ["Progress", progress, "wide"],
     ["Time a step", (job) => job.stepSeconds > 0 && duration(job.stepSeconds), "wide"],
     ["Ends in", (job) => job.expectedEndTime && span(null, job.expectedEndTime), "wide"],
@@ -67,7 +66,7 @@ function queueCard(jobs, count) {
   const entry = (job) => h("li",
     h("span.place", job.queuePlace || "·"),
     h("div",
-      h("div.line", jobLink(job), userLink(job.user), h("small", `submitted ${span(job.createTime)} ago`)),
+      h("div.line", jobLink(job), userLink(job.user), h("small", `has waited ${span(job.queueTime)}`)),
       h("p.quiet", job.reason)));
   return card("Queue", more(jobs, count, "queued"),
     jobs.length ? h("ol.queue", jobs.map(entry)) : nothing("No job is waiting."));

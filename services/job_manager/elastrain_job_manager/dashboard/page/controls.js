@@ -1,50 +1,90 @@
 // The buttons that steer a job.
 
+import { actionButton, ask } from "./actions.js";
 import { call } from "./api.js";
 import { h } from "./dom.js";
+import { duration } from "./format.js";
 import { hasEnded } from "./parts.js";
 
 export function controls(job, refresh) {
-  if (hasEnded(job)) return null;
-  const { minWorkers, maxWorkers, logicalWorkers, resizeMode } = job.spec;
-  const send = (verb, fields) => call(`JobService/${verb}Job`, { name: job.name, ...fields }).then(refresh);
-  const button = (label, onclick, style = "") => h(`button${style}`, { onclick, "data-key": label }, label);
-  const atOnce = (verb) => button(verb, () => send(verb).catch((error) => alert(error.message)));
-
-  function resize() {
-    const field = (value) => h("input", { type: "number", min: 1, required: true, value });
-    const [fewest, most] = [field(minWorkers), field(maxWorkers)];
-    const note = resizeMode === "RESIZE_MODE_LIVE"
-      ? `It trains on meanwhile, and can use up to ${logicalWorkers}.`
-      : "It starts again at each new size.";
-    ask(`Resize job ${job.id}`,
-      [h("label.field", "Fewest workers", fewest), h("label.field", "Most workers", most), h("small", note)],
-      h("button.primary", "Resize"),
-      () => send("Resize", { minWorkers: fewest.valueAsNumber, maxWorkers: most.valueAsNumber }));
+  const send = (verb, fields) => call(`JobService/${verb}Job`, { name: job.name, ...fields }).finally(refresh);
+  if (hasEnded(job)) {
+    return job.outOfTime && !job.filesExpired && actionButton("more time", "Resume", () => giveTime(job, send));
   }
-
-  function cancel() {
-    ask(`Cancel job ${job.id}?`, h("p", "It ends for good. To free its devices and go on later, pause it instead."),
-      h("button.danger", "Cancel the job"), () => send("Cancel"));
-  }
-
-  return h("div.line",
-    atOnce(job.state === "STATE_PAUSED" ? "Resume" : "Pause"),
-    button("Resize", resize),
-    button("Cancel", cancel, ".danger"));
+  const [label, toggle] = job.state === "STATE_PAUSED" ? ["Resume", resume] : ["Pause", pause];
+  return h("div.line", { "data-key": "controls" },
+    actionButton("pause", label, () => toggle(job, send)),
+    actionButton("resize", "Resize", () => resize(job, send)),
+    actionButton("cancel", "Cancel", () => cancel(job, send), ".danger"));
 }
 
-/** A dialog that stays open, with the reason, if its action is refused. */
-function ask(title, content, confirmation, action) {
-  const problem = h("p.problem", { role: "alert" });
-  function onsubmit(event) {
-    event.preventDefault();
-    action().then(() => dialog.close(), (error) => (problem.textContent = error.message));
+/** The job manager decides whether work would be lost, since what the page shows may be seconds old. */
+async function pause(job, send) {
+  const insist = (cause) => ask(`Pause job ${job.id}, and lose work?`, h("p", cause),
+    h("button.danger", "Pause and lose work"), () => send("Pause", { force: true }));
+  if (job.pauseRequested) return insist("It is saving a checkpoint, and pauses by itself after that.");
+  if (job.checkpointError) return insist(`Its latest checkpoint could not be saved: ${job.checkpointError}`);
+  try {
+    await send("Pause");
+  } catch (error) {
+    const { pauseLosesWork, inexactResumeReason } = await call("JobService/GetJob", { name: job.name });
+    if (error.code !== "FAILED_PRECONDITION" || !(pauseLosesWork || inexactResumeReason)) throw error;
+    insist(inexactResumeReason || "It has nothing to resume from, so Resume would start it again from the top.");
   }
-  const dialog = h("dialog.card", { "aria-label": title }, h("form.stack", { onsubmit },
-    h("h2", title), content, problem,
-    h("div.line", h("button.end", { type: "button", onclick: () => dialog.close() }, "Back"), confirmation)));
-  dialog.addEventListener("close", () => dialog.remove());
-  document.querySelector("main").append(dialog);
-  dialog.showModal();
+}
+
+async function resume(job, send) {
+  // The cause of a hold may have been put right, so the exact way stays open.
+  const { held, reason } = job.held ? job : await send("Resume");
+  if (!held) return;
+  const inexact = h("input", { type: "checkbox" });
+  ask(`Resume job ${job.id}?`, [
+    h("p", reason),
+    h("label", inexact, " Resume inexactly: its weights may then differ from those of a run that never stopped."),
+  ], h("button.primary", "Resume the job"), async () => {
+    const after = await send("Resume", { inexact: inexact.checked });
+    if (after.held) throw new Error("It cannot go on exactly, and is still paused.");
+  });
+}
+
+function giveTime(job, send) {
+  const hours = h("input", { type: "number", min: 0, step: "any" });
+  const used = duration(parseFloat(job.spec.timeLimit));
+  ask(`Resume job ${job.id}?`,
+    [h("label.field", "New time limit, in hours", hours), h("small", `It counts the ${used} that the job has had.`)],
+    h("button.primary", "Resume the job"), () => {
+      if (!(hours.valueAsNumber > 0)) throw new Error("Give a number of hours, such as 8 or 0.5.");
+      return send("Resume", { timeLimit: `${Math.ceil(hours.valueAsNumber * 3600)}s` });
+    });
+}
+
+async function resize(job, send) {
+  const { minWorkers, maxWorkers, resizeMode } = job.spec;
+  const limit = await call("HistoryService/GetSizeLimit", { name: job.name });
+  const theLimit = `It can have up to ${limit.maxWorkers}, since ${limit.cause}.`;
+  const field = (value) => h("input", { type: "number", min: 1, max: Math.max(limit.maxWorkers, value), value });
+  const fields = [field(minWorkers), field(maxWorkers)];
+
+  function submit() {
+    const [fewest, most] = fields.map((each) => each.valueAsNumber);
+    if (![fewest, most].every((count) => Number.isInteger(count) && count >= 1)) {
+      throw new Error("Give whole numbers of workers, from 1.");
+    }
+    if (fewest > most) throw new Error(`The fewest workers, ${fewest}, cannot be more than the most, ${most}.`);
+    // A range that was submitted for nodes still to come may keep its top.
+    const asked = most > maxWorkers ? most : fewest;
+    if (asked > limit.maxWorkers) throw new Error(`${asked} is too many workers. ${theLimit}`);
+    return send("Resize", { minWorkers: fewest, maxWorkers: most });
+  }
+
+  const meanwhile = resizeMode === "RESIZE_MODE_LIVE" ? "It trains on meanwhile." : "It starts again at each new size.";
+  ask(`Resize job ${job.id}`,
+    [h("label.field", "Fewest workers", fields[0]), h("label.field", "Most workers", fields[1]),
+      h("small", `${theLimit} ${meanwhile}`)],
+    h("button.primary", "Resize"), submit);
+}
+
+function cancel(job, send) {
+  ask(`Cancel job ${job.id}?`, h("p", "It ends for good. To free its devices and go on later, pause it instead."),
+    h("button.danger", "Cancel the job"), () => send("Cancel"));
 }

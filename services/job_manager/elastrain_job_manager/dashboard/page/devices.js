@@ -1,9 +1,16 @@
 // Each device's memory: what is granted to whom, what is used, and what is not the cluster's.
 
+import { actionButton, ask } from "./actions.js";
 import { call } from "./api.js";
 import { h } from "./dom.js";
 import { percent, size } from "./format.js";
 import { card, colourOf, nothing, width } from "./parts.js";
+
+/** Null for a node that takes jobs. */
+export function nodeState({ online, draining, bookedCpus }) {
+  if (!online) return "lost";
+  return draining ? (bookedCpus ? "draining" : "drained") : null;
+}
 
 export function devicesCard(nodes, me, refresh) {
   const key = h("small.key",
@@ -14,20 +21,19 @@ export function devicesCard(nodes, me, refresh) {
 }
 
 function node(shown, me, refresh) {
-  async function onclick() {
-    if (!shown.draining && !confirm(`Move jobs off ${shown.id}, and start none there?`)) return;
-    const method = shown.draining ? "UndrainNode" : "DrainNode";
-    await call(`ClusterService/${method}`, { name: shown.name }).catch((error) => alert(error.message));
-    refresh();
-  }
-  return h("div.node",
+  const send = (verb) => call(`ClusterService/${verb}Node`, { name: shown.name }).then(refresh);
+  const drain = () => ask(`Drain ${shown.id}?`,
+    h("p", "No job starts there, and those that can move without losing work leave it."),
+    h("button.primary", "Drain the node"), () => send("Drain"));
+  const toggle = () => (shown.draining ? send("Undrain") : drain());
+  return h("div.node", { "data-key": shown.id },
     h("div.line",
       h("h3", shown.id),
-      !shown.online && h("span.badge.failed", "lost"),
-      shown.draining && h("span.badge.paused", shown.bookedCpus ? "draining" : "drained"),
-      shown.leased && h("span.badge", "leased"),
-      h("small", `${shown.bookedCpus} of ${shown.cpus} CPUs booked`),
-      me.admin && h("button.plain.end", { onclick }, shown.draining ? "Undrain" : "Drain")),
+      h("div.line", // its own, so that the button keeps its place, and so the focus, when a badge comes
+        nodeState(shown) && h(shown.online ? "span.badge.paused" : "span.badge.failed", nodeState(shown)),
+        shown.leased && h("span.badge", "leased"),
+        h("small", `${shown.bookedCpus} of ${shown.cpus} CPUs booked`)),
+      me.admin && actionButton(shown.id, shown.draining ? "Undrain" : "Drain", toggle, ".plain.end")),
     shown.online && h("div.devices", shown.devices.map(device)));
 }
 

@@ -4,41 +4,41 @@ import { call } from "./api.js";
 import { controls } from "./controls.js";
 import { curveCards } from "./curves.js";
 import { h, show } from "./dom.js";
+import { errorCard } from "./error.js";
 import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
-import { logCard } from "./log.js";
-import { outputsCard } from "./outputs.js";
 import {
-  card, hasEnded, nothing, stateBadge, sweepLink, table, tile, trainingWorkers, userLink,
+  card, hasEnded, nothing, queuePlace, stateBadge, sweepLink, table, tile, userLink, workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
+import { runCards } from "./runs.js";
 
 const SHOWN_EVENTS = 200;
+const ENDED_MS = 5000; // an ended job can still be cleaned or resumed
 
 export function jobView({ root, signal, me }, id) {
   const name = `jobs/${id}`;
   const [summary, curves, log, outputs] = [h("div.stack"), h("div.curves"), h("div"), h("div")];
-  const [eventList, details] = [h("div"), h("div.stack")];
-  root.append(summary, curves, log, h("div.columns.even", h("div.stack", outputs, eventList), details));
+  const [failure, chooser, eventList, details] = [h("div"), h("div"), h("div"), h("div.stack")];
+  const [showError, showRuns] = [errorCard(failure), runCards({ chooser, log, outputs }, signal)];
+  root.append(summary, failure, curves, chooser, log, h("div.columns.even", h("div.stack", outputs, eventList), details));
   let events = [];
   let curvesAt = null;
-  let showPrivateParts = null;
 
   const refresh = poll(signal, async () => {
     const job = await call("JobService/GetJob", { name }).catch((error) => {
       if (error.code !== "NOT_FOUND") throw error;
-      show(root, card("Not found", null, nothing(error.message)));
+      show(summary, card("Not found", null, nothing(error.message)));
     });
-    if (!job || signal.aborted) return Infinity;
+    if (!job || signal.aborted) return ENDED_MS;
     const isOwner = me.admin || me.id === job.user;
     document.title = `${id} ${job.spec.displayName} · Elastrain`;
-    show(summary, heading(job, isOwner && controls(job, refresh)), tiles(job),
-      job.errorOutput && card("Error", null, h("pre.terminal", job.errorOutput)),
+    show(summary, heading(job, isOwner && controls(job, refresh)), notices(job), tiles(job),
       !isOwner && h("p.card.nothing", `Its metrics, log and outputs are for ${job.user} and admins.`));
+    showError(job.errorOutput);
     show(details, workersCard(job), settingsCard(job));
 
     if (isOwner) {
-      showPrivateParts ??= [logCard(log, signal), outputsCard(outputs)];
-      for (const showPart of showPrivateParts) showPart(job);
+      showRuns(job);
       if (curvesAt !== `${job.step} ${job.etag}`) {
         show(curves, curveCards(job, await call("HistoryService/GetCurves", { name })));
         curvesAt = `${job.step} ${job.etag}`;
@@ -47,7 +47,7 @@ export function jobView({ root, signal, me }, id) {
     const request = { parent: name, afterId: events.at(-1)?.id, newest: true, pageSize: SHOWN_EVENTS };
     events = [...events, ...(await call("JobService/ListEvents", request)).events].slice(-SHOWN_EVENTS);
     show(eventList, eventsCard(events));
-    return hasEnded(job) ? Infinity : undefined;
+    return hasEnded(job) ? ENDED_MS : undefined;
   });
 }
 
@@ -58,17 +58,37 @@ function heading(job, buttons) {
       h("div.line", stateBadge(job), userLink(job.user),
         sweepLink(job),
         job.idleTime && h("span.badge.paused", `idle for ${span(job.idleTime)}`),
-        h("span.quiet", job.reason))),
+        !job.held && h("span.quiet", job.reason))),
     buttons);
+}
+
+/** What its owner should not miss. */
+function notices(job) {
+  const { inexactSinceStep, checkpointError, silentNodes } = job;
+  return [
+    job.held && `The cluster holds it paused. ${job.reason}`,
+    checkpointError && `Its latest checkpoint could not be saved: ${checkpointError}`,
+    inexactSinceStep !== undefined &&
+      `From step ${whole(inexactSinceStep)} on, it may differ from a run that never stopped: it resumed inexactly.`,
+    silentNodes.length > 0 && `A copy may still run on ${silentNodes.join(", ")}, until the cluster hears from there.`,
+  ].filter(Boolean).map((text) => h("p.card.notice", { role: "status" }, text));
 }
 
 function tiles(job) {
   const { spec, input, stepSeconds } = job;
   const longestPause = Math.max(...job.resizes.map((resize) => parseFloat(resize.pause)));
   const dataWorkers = job.dataWorkers.length > 0 && `with ${countOf(job.dataWorkers.length, "data worker")}`;
+  const [workers, standby] = workerCounts(job);
+  const asked = `asked for ${range(spec.minWorkers, spec.maxWorkers)}`;
+  const inQueue = job.queueTime && [
+    tile("Place in the queue", queuePlace(job) || "–"),
+    tile("Has waited", span(job.queueTime), `since ${moment(job.queueTime)}`),
+  ];
+  if (inQueue && !job.startTime) return h("div.tiles", inQueue, tile("Workers", workers, standby || asked));
   return h("div.tiles",
+    inQueue,
     tile("Step", whole(job.step), job.lastStep > 0 && `of ${whole(job.lastStep)}`),
-    tile("Workers", trainingWorkers(job), `asked for ${range(spec.minWorkers, spec.maxWorkers)}`),
+    tile("Workers", workers, standby || asked),
     tile("Speed", stepSeconds ? duration(stepSeconds) : "–", stepSeconds > 0 && "a step"),
     tile("Input wait", input ? percent(input.waitFraction) : "–", dataWorkers),
     tile("Resizes", job.resizes.length, job.resizes.length > 0 && `longest pause ${duration(longestPause)}`),

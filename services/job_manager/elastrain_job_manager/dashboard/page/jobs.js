@@ -1,64 +1,60 @@
-// The list of jobs, a page at a time. Its filters are in the address, so that it can be linked to.
+// The list of jobs, a page at a time. Its filters and its page are in the address, for links and for Back.
 
 import { call } from "./api.js";
 import { h, show } from "./dom.js";
 import { moment, number, span, word } from "./format.js";
-import { card, jobLink, jobsAddress, nothing, progress, stateBadge, sweepLink, table, userLink } from "./parts.js";
+import {
+  card, jobLink, keepInAddress, nothing, options, progress, stateBadge, sweepLink, table, userLink,
+} from "./parts.js";
 import { poll } from "./polling.js";
 
 const PAGE_SIZE = 50;
 const STATES = ["queued", "running", "paused", "succeeded", "failed", "cancelled"];
-const SWEEP_METRICS = 6;
 
 export function jobsView({ root, signal, users }, filters) {
-  const results = h("div");
-  let pageTokens = [];
+  const [results, userMenu] = [h("div"), menu("user", [])];
 
-  function turnTo(tokens) {
-    pageTokens = tokens;
+  function change(changes) {
+    keepInAddress(filters, changes);
     refresh();
   }
 
-  function filterBy(name, value) {
-    if (value) filters.set(name, value);
-    else filters.delete(name);
-    history.replaceState(null, "", jobsAddress(filters));
-    turnTo([]);
+  const turnTo = (tokens) => change({ pages: tokens.join("-") });
+
+  function menu(name, values) {
+    const onchange = (event) => change({ [name]: event.target.value, pages: "" });
+    return h("select", { "aria-label": name, onchange }, choices(name, values));
   }
 
-  function menu(name, everything, values) {
-    const options = [...new Set([...values, filters.get(name)])].filter(Boolean);
-    return h("select", { "aria-label": name, onchange: (event) => filterBy(name, event.target.value) },
-      h("option", { value: "" }, everything),
-      options.map((value) => h("option", { value, selected: filters.get(name) === value }, value)));
+  function choices(name, values) {
+    const known = [...new Set([...values, filters.get(name)])].filter(Boolean);
+    return options([["", `Any ${name}`], ...known.map((value) => [value, value])], filters.get(name));
   }
 
-  const sweepId = filters.get("sweep") ?? "";
-  const title = sweepId || "Jobs";
-  document.title = `${title} · Elastrain`;
-  root.append(card(title,
+  document.title = "Jobs · Elastrain";
+  root.append(card("Jobs",
     h("div.filters",
       h("input", {
         type: "search", placeholder: "Name or id", "aria-label": "Name or id", value: filters.get("query"),
-        oninput: (event) => filterBy("query", event.target.value),
+        maxlength: 500, oninput: (event) => change({ query: event.target.value, pages: "" }),
       }),
-      menu("state", "Any state", STATES),
-      menu("user", "Any user", users)),
+      menu("state", STATES),
+      userMenu),
     results));
 
   const refresh = poll(signal, async () => {
-    const [state, tokens] = [filters.get("state"), pageTokens];
+    show(userMenu, choices("user", users()));
+    const [state, tokens] = [filters.get("state"), filters.get("pages")?.match(/\d{1,18}/g) ?? []];
     const { jobs, nextPageToken } = await call("HistoryService/SearchJobs", {
       pageSize: PAGE_SIZE,
       pageToken: tokens.at(-1),
       query: filters.get("query"),
       user: filters.get("user"),
       state: STATES.includes(state) ? `STATE_${state.toUpperCase()}` : null,
-      sweepId,
     });
     const empty = filters.size ? "No job matches." : "No job has been submitted yet.";
     show(results,
-      jobs.length ? table(jobs, sweepId ? sweepColumns(jobs) : COLUMNS) : nothing(empty),
+      jobs.length ? table(jobs, COLUMNS) : nothing(empty),
       (tokens.length > 0 || nextPageToken) && h("div.line.pages",
         h("button", { disabled: !tokens.length, onclick: () => turnTo(tokens.slice(0, -1)) }, "Newer"),
         h("small", `Page ${tokens.length + 1}`),
@@ -66,25 +62,17 @@ export function jobsView({ root, signal, users }, filters) {
   });
 }
 
+function time(job) {
+  if (job.queueTime) return h("span.quiet", `has waited ${span(job.queueTime)}`);
+  return job.startTime && span(job.startTime, job.endTime);
+}
+
 const COLUMNS = [
-  ["Job", (job) => [jobLink(job), sweepLink(job)], "name"],
+  ["Job", (job) => [jobLink(job), " ", sweepLink(job)], "name"],
   ["User", (job) => userLink(job.user)],
   ["State", stateBadge],
   ["Submitted", (job) => moment(job.createTime), "wide"],
-  ["Duration", (job) => job.startTime && span(job.startTime, job.endTime), "wide"],
+  ["Duration", time, "wide"],
   ["Loss", (job) => "loss" in job.metrics && number(job.metrics.loss), "wide"],
   ["Status", (job) => (word(job.state) === "running" && progress(job)) || h("span.quiet", job.reason), "wide.text"],
 ];
-
-/** A sweep's jobs side by side: what tells them apart, and how they did. */
-function sweepColumns(jobs) {
-  const names = (of) => [...new Set(jobs.flatMap((job) => Object.keys(of(job))))].sort();
-  const metric = (name) => (job) => Object.hasOwn(job.metrics, name) && number(job.metrics[name]);
-  const parameter = (name) => (job) => Object.hasOwn(job.spec.parameters, name) && job.spec.parameters[name];
-  return [
-    ["Job", jobLink, "name"],
-    ["State", stateBadge],
-    ...names((job) => job.spec.parameters).map((name) => [name, parameter(name)]),
-    ...names((job) => job.metrics).slice(0, SWEEP_METRICS).map((name) => [name, metric(name)]),
-  ];
-}

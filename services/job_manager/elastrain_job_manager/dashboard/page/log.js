@@ -3,21 +3,21 @@
 import { stream } from "./api.js";
 import { h, show } from "./dom.js";
 import { size } from "./format.js";
-import { card, hasEnded } from "./parts.js";
+import { card } from "./parts.js";
 import { poll } from "./polling.js";
 
+const ENDED_MS = 10_000; // a job that ran out of time can go on
 const TAIL_BYTES = 256 * 1024;
 const MOST_LINES = 2000;
 const MOST_LINE_CHARACTERS = 4000;
 const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))/g;
 const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f]/g;
 
-/** Returns a function that takes the job whenever that has been read again. */
-export function logCard(root, signal) {
+/** `isOver` tells whether the run has ended. */
+export function logCard(root, signal, job, run, isOver) {
   const [note, finished, unfinished] = [h("small"), h("span"), h("span")];
   const screen = h("pre.terminal", { tabindex: 0 }, finished, unfinished);
   root.append(card("Log", note, screen));
-  let job;
   let offset = 0;
   let decoder = new TextDecoder();
   let rest = "";
@@ -40,13 +40,9 @@ export function logCard(root, signal) {
   }
 
   poll(signal, async () => {
-    const isLast = hasEnded(job);
-    if (job.filesExpired) {
-      note.textContent = "deleted for its age";
-      return Infinity;
-    }
+    const isLast = isOver();
     let received = 0;
-    const request = { name: job.name, offsetBytes: offset, tailBytes: TAIL_BYTES };
+    const request = { name: job.name, run, offsetBytes: offset, tailBytes: TAIL_BYTES };
     for await (const reply of stream("JobService/ReadLog", request)) {
       const bytes = Uint8Array.from(atob(reply.data), (character) => character.charCodeAt(0));
       write(bytes, Number(reply.offsetBytes), Number(reply.nextOffsetBytes));
@@ -55,10 +51,8 @@ export function logCard(root, signal) {
     }
     const command = h("code", `elastrain logs ${job.id}`);
     show(note, isWhole ? size(offset) : [`The end of ${size(offset)}. `, command, " prints more."]);
-    return isLast ? Infinity : 1000;
+    return isLast ? ENDED_MS : 1000;
   });
-
-  return (latest) => (job = latest);
 }
 
 /** What a terminal would be left showing: a progress bar's last state, and no colour codes. */

@@ -8,8 +8,10 @@ import { jobsView } from "./jobs.js";
 import { loginView } from "./login.js";
 import { colourOf } from "./parts.js";
 import { poll } from "./polling.js";
+import { sweepView } from "./sweep.js";
 
 const THEME_KEY = "elastrain-theme";
+const SESSION_CHECK_MS = 5000;
 
 let leaving = new AbortController();
 let session = null;
@@ -21,19 +23,26 @@ function navigate(complaint = "") {
   // Each view gets a root of its own, so that a late reply to the last view changes nothing in sight.
   const root = h("div.stack");
   document.querySelector("main").replaceChildren(root);
+  if (session && session.token !== token()) session = null;
   document.title = "Elastrain";
   const [, path, query] = location.hash.match(/^([^?]*)\??(.*)$/s);
   showBar(path.startsWith("#/jobs"));
 
   if (!token()) return loginView(root, complaint, () => navigate());
-  if (!session) return poll(signal, startSession);
-  const context = { ...session, root, signal };
+  poll(signal, checkSession);
+  if (!session) return undefined;
+  restoreScrolling(root);
+  const context = { me: session.me, users: () => session?.users ?? [], root, signal };
+  const filters = new URLSearchParams(query);
   const jobId = path.match(/^#\/jobs\/(\d+)$/)?.[1];
   if (jobId) return jobView(context, jobId);
-  return path === "#/jobs" ? jobsView(context, new URLSearchParams(query)) : clusterView(context);
+  if (path !== "#/jobs") return clusterView(context);
+  return filters.get("sweep") ? sweepView(context, filters) : jobsView(context, filters);
 }
 
-async function startSession() {
+/** Every view runs this, so even one with nothing to refresh notices an outage, a revocation or a new user. */
+async function checkSession() {
+  const bearer = token();
   const [cluster, users] = await Promise.all([
     call("ClusterService/GetCluster"),
     list("ClusterService/ListUsers", "users"),
@@ -41,8 +50,23 @@ async function startSession() {
   // By name, so that everyone sees the same colours. Those who seldom run jobs get the ones left over.
   const seldom = (user) => user.revoked || user.id === "admin";
   for (const user of users.toSorted((one, other) => seldom(one) - seldom(other))) colourOf(user.id);
-  session = { me: cluster.user, users: users.map((user) => user.id) };
-  navigate();
+  if (bearer !== token()) return SESSION_CHECK_MS;
+  const isSame = session?.token === bearer && session.me.admin === cluster.user.admin;
+  session = { token: bearer, me: cluster.user, users: users.map((user) => user.id) };
+  if (!isSame) navigate();
+  return SESSION_CHECK_MS;
+}
+
+/** Back returns to where the user left. A view is empty at first, so it is given the height that it had. */
+function restoreScrolling(root) {
+  const { top = 0, height = 0 } = history.state ?? {};
+  root.style.minHeight = `${top && height}px`;
+  scrollTo(0, top);
+}
+
+function noteScrolling({ target }) {
+  const height = document.querySelector("main > div").offsetHeight;
+  if (target.closest("a")) history.replaceState({ top: scrollY, height }, "");
 }
 
 function signOut(complaint) {
@@ -73,10 +97,11 @@ function applyTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem(THEME_KEY) ?? "";
 }
 
-addEventListener("hashchange", () => {
-  navigate();
-  scrollTo(0, 0);
-});
-addEventListener("refused", (event) => (session || token()) && signOut(event.detail));
+history.scrollRestoration = "manual";
+addEventListener("click", noteScrolling);
+addEventListener("hashchange", () => navigate());
+addEventListener("refused", (event) => signOut(event.detail));
+// Another tab has signed in or out. What the last user could see must not stay on this one.
+addEventListener("storage", () => (session?.token ?? null) !== token() && navigate());
 applyTheme();
 navigate();

@@ -1,55 +1,67 @@
-// A job's output files, as downloads.
+// The files that one run of a job left, as downloads.
 
-import { call, token } from "./api.js";
+import { actionButton } from "./actions.js";
+import { call, download } from "./api.js";
 import { h, show } from "./dom.js";
 import { countOf, size } from "./format.js";
-import { card, hasEnded, nothing, table } from "./parts.js";
+import { card, nothing, table } from "./parts.js";
+import { poll } from "./polling.js";
 
 const SHOWN_FILES = 200;
 
-/** Returns a function that takes the job whenever that has been read again. */
-export function outputsCard(root) {
-  let job;
-  let hasFinalFiles = false;
-
-  // Listing a running job's files makes its node store them, so that is done only on request.
-  async function load() {
-    draw(nothing("Listing its files…"));
-    try {
-      const { entries } = await call("JobService/GetOutputs", { name: job.name });
-      const files = entries.filter((entry) => entry.digest);
-      const total = files.reduce((sum, file) => sum + Number(file.sizeBytes), 0);
-      draw(!files.length ? nothing("It has written no file.") : [
-        h("div.files", table(files.slice(0, SHOWN_FILES), [
-          ["File", (file) => h("button.link", { onclick: () => download(job, file) }, file.path), "text"],
-          ["Size", (file) => size(file.sizeBytes), "figure"],
-        ])),
-        h("small", `${countOf(files.length, "file")}, ${size(total)}. `,
-          h("code", `elastrain outputs ${job.id} DIR`), " fetches all."),
-      ]);
-    } catch (error) {
-      draw(h("p.problem", error.message));
-    }
-  }
+/** Listing a running job's files makes its node store them, so unless `areSettled` that waits for a request. */
+export function outputsCard(root, signal, job, run, areSettled) {
+  let isWanted = areSettled;
 
   function draw(content) {
-    show(root, card("Outputs", !hasEnded(job) && h("button.plain", { onclick: load }, "List its files"), content));
+    const onclick = () => {
+      isWanted = true;
+      refresh();
+    };
+    if (signal.aborted) return;
+    show(root, card("Outputs", h("div", !areSettled && h("button.plain", { onclick }, "List its files")), content));
   }
 
-  return (latest) => {
-    job = latest;
-    if (job.filesExpired) draw(nothing("They were deleted for their age."));
-    else if (hasEnded(job) && !hasFinalFiles) load();
-    else if (!root.firstChild) draw(nothing("They are listed here when it ends."));
-    hasFinalFiles = hasEnded(job);
-  };
+  function name(entry) {
+    const fetchIt = () => download({ job: job.id, run, path: entry.path });
+    if (entry.digest) return actionButton(`file ${entry.path}`, readable(entry.path), fetchIt, ".link", "Download");
+    return [readable(entry.path), h("span.quiet", ` → ${readable(entry.linkTarget)}`)];
+  }
+
+  function listing(entries) {
+    const files = entries.filter((entry) => entry.digest || entry.linkTarget);
+    const total = files.reduce((sum, file) => sum + Number(file.sizeBytes), 0);
+    const command = `elastrain outputs ${job.id} DIR`;
+    return !files.length ? nothing("It has written no file.") : [
+      h("div.files", table(files.slice(0, SHOWN_FILES), [
+        ["File", name, "text"],
+        ["Size", (file) => (file.digest ? size(file.sizeBytes) : "link"), "figure"],
+      ])),
+      h("p", h("small", `${countOf(files.length, "file")}, ${size(total)}. `,
+        files.length > SHOWN_FILES && `These are the first ${SHOWN_FILES}. `, h("code", command), " fetches all.")),
+    ];
+  }
+
+  draw(nothing(areSettled ? "Listing its files…" : "They are listed here when it ends."));
+  const refresh = poll(signal, async () => {
+    if (!isWanted) return Infinity;
+    const request = { name: job.name, run };
+    try {
+      const [{ entries }, saved] = await Promise.all([
+        call("JobService/GetOutputs", request),
+        call("JobService/GetCheckpoint", request),
+      ]);
+      const hasCheckpoint = saved.manifestDigests.length > 0 || saved.files?.entries.length > 0;
+      const command = h("code", `elastrain outputs ${job.id} DIR --checkpoint`);
+      draw([listing(entries), hasCheckpoint && h("p", h("small", command, " fetches its last checkpoint."))]);
+    } catch (error) {
+      draw(h("p.problem", `${error.message} The page tries again.`));
+      throw error;
+    }
+    isWanted = false;
+    return Infinity;
+  });
 }
 
-function download(job, file) {
-  const fields = Object.entries({ token: token(), job: job.id, path: file.path });
-  const form = h("form", { method: "post", action: "download", hidden: true },
-    fields.map(([name, value]) => h("input", { type: "hidden", name, value })));
-  document.body.append(form);
-  form.submit();
-  form.remove();
-}
+/** In the API, a byte of a name that is not UTF-8 stands as U+EF00 plus its value. */
+const readable = (path) => path.replace(/[\uef80-\uefff]/g, (each) => `\\x${each.charCodeAt(0).toString(16).slice(2)}`);

@@ -4,11 +4,35 @@ import { h } from "./dom.js";
 import { percent, whole, word } from "./format.js";
 
 const COLOURS = 10; // --colour-0 to --colour-9
+const EXACT_PLACES = 49; // the scheduler keeps later ones within a tenth
 const colourIndexes = new Map();
 
 export const hasEnded = (job) => ["succeeded", "failed", "cancelled"].includes(word(job.state));
-export const trainingWorkers = (job) => job.workers.filter((worker) => worker.state === "STATE_RUNNING").length;
 export const jobsAddress = (filters) => `#/jobs?${new URLSearchParams(filters)}`;
+export const queuePlace = ({ queuePlace: place }) =>
+  place > 0 && `${place > EXACT_PLACES ? "about " : ""}${whole(place)}`;
+
+/** Changes `filters`, and the address with them, without adding a step to the history. An empty value is left out. */
+export function keepInAddress(filters, changes) {
+  for (const [name, value] of Object.entries(changes)) {
+    if (value) filters.set(name, value);
+    else filters.delete(name);
+  }
+  history.replaceState(null, "", jobsAddress(filters));
+}
+
+/** From [value, label] pairs. An option that a user has chosen ignores `selected`, so the key has it replaced. */
+export const options = (pairs, chosen) => pairs.map(([value, label]) => {
+  const selected = value === (chosen ?? "");
+  return h("option", { value, selected, "data-key": `${selected} ${value}` }, label);
+});
+
+/** How many workers work, and what the others do: ["1 of 2", "1 warming up"]. */
+export function workerCounts({ workers }) {
+  const { running = [], ...others } = Object.groupBy(workers, (worker) => word(worker.state));
+  const standby = Object.entries(others).map(([state, { length }]) => `${length} ${state}`).join(", ");
+  return [standby ? `${running.length} of ${workers.length}` : `${running.length}`, standby];
+}
 
 /** Users get colours in the order in which they are first asked for. */
 export function colourOf(user) {
@@ -20,12 +44,12 @@ export const userLink = (user) =>
   h("a.user", { href: jobsAddress({ user }), style: { "--colour": colourOf(user) } }, user);
 
 export const jobLink = (job) =>
-  h("a.job", { href: `#/jobs/${job.id}`, title: job.spec.displayName },
+  h("a.job", { href: `#/jobs/${job.id}`, title: job.spec.displayName, "data-key": job.id },
     h("span.quiet", `#${job.id} `), h("bdi", job.spec.displayName));
 
 export const sweepLink = ({ sweepId }) => sweepId && h("a.sweep", { href: jobsAddress({ sweep: sweepId }) }, sweepId);
 
-export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, word(job.state));
+export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, job.held ? "paused, held" : word(job.state));
 
 export const card = (title, aside, ...content) =>
   h("section.card", { "aria-label": title }, h("header", h("h2", title), aside), content);
@@ -45,10 +69,11 @@ export function progress(job) {
     percent(Math.floor((100 * step) / last) / 100));
 }
 
-/** `columns` are [heading, what a row shows there, classes]. The class "wide" hides one on a phone. */
+/** `columns` are [heading, what a row shows there, classes, order]. The class "wide" hides one on a phone. */
 export function table(rows, columns) {
-  const cell = (tag, classes, content) => h(classes ? `${tag}.${classes}` : tag, content);
+  const cell = (tag, classes, ...content) => h(classes ? `${tag}.${classes}` : tag, ...content);
+  const headingCell = ([heading, , classes, order]) => cell("th", classes, { "aria-sort": order }, heading);
   return h("div.scrolls", h("table",
-    h("thead", h("tr", columns.map(([heading, , classes]) => cell("th", classes, heading)))),
+    h("thead", h("tr", columns.map(headingCell))),
     h("tbody", rows.map((row) => h("tr", columns.map(([, of, classes]) => cell("td", classes, of(row))))))));
 }

@@ -26,7 +26,6 @@ export function poll(signal, refresh) {
       report(run, null);
     } catch (error) {
       if (!error.code) reportError(error); // a fault of the page's own
-      if (error.code === "UNAUTHENTICATED") dispatchEvent(new CustomEvent("refused", { detail: error.message }));
       if (!signal.aborted) report(run, error.message);
     }
     isRunning = false;
