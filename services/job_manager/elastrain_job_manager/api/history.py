@@ -118,7 +118,7 @@ def _ranking(jobs: list[Job], request: pb.RankSweepRequest) -> pb.Ranking:
     with_id = {job.id: job for job in jobs}
     return pb.Ranking(
         jobs=[_in_brief(with_id[job.id]) for job in ranking.jobs],
-        by=ranking.by,
+        by=ranking.by or "",
         highest_first=ranking.highest_first,
         metrics=ranking.metrics,
         best_job_id=ranking.best.id if ranking.best else "",

@@ -153,7 +153,10 @@ def head_of_queue(tx: Transaction, size: int) -> list[int]:
 
 def oldest_queue_time(tx: Transaction) -> float | None:
     entered = sa.func.coalesce(jobs.c.waiting_since, jobs.c.created_at)
-    return tx.run(sa.select(sa.func.min(entered)).where(jobs.c.state == State.QUEUED)).scalar_one()
+    oldest: float | None = tx.run(
+        sa.select(sa.func.min(entered)).where(jobs.c.state == State.QUEUED)
+    ).scalar()
+    return oldest
 
 
 def search_jobs(
@@ -174,8 +177,8 @@ def search_jobs(
     if not wanted:
         return list(tx.run(query.limit(size)).scalars())
     # A name is inside the spec, beside text that only its owner may search.
-    found, query = [], query.add_columns(jobs.c.spec, jobs.c.user, jobs.c.sweep_id)
-    with tx.run(query.execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
+    found, described = [], query.add_columns(jobs.c.spec, jobs.c.user, jobs.c.sweep_id)
+    with tx.run(described.execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
         for job_id, spec, user, sweep_id in rows:
             if wanted(job_id, JobSpec.FromString(spec).display_name, user, sweep_id):
                 found.append(job_id)
