@@ -1,11 +1,15 @@
 """A worker's three folders, and what the job has changed in them."""
 
+import contextlib
+import errno
+import io
 import json
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from elastrain.files.listing import Listing, list_folder
+from elastrain.files.listing import Listing, list_folder, on_disk
 from elastrain.v1.folder_pb2 import FolderEntry
 
 WORK, OUTPUT, CHECKPOINT = "work", "output", "checkpoint"
@@ -42,22 +46,50 @@ class JobFolders:
         stamps: dict[str, list[int]] = {entry.path: [] for entry in listing.entries}
         for path, status in listing.files.items():
             # File times tick in milliseconds, so a rewrite right after unpacking could keep its stamp.
-            os.utime(self.root / path, ns=(status.st_atime_ns, status.st_mtime_ns - 2 * 10**9))
-            stamps[path] = stamp_of((self.root / path).stat())
+            os.utime(self.root / on_disk(path), ns=(status.st_atime_ns, status.st_mtime_ns - 2 * 10**9))
+            stamps[path] = stamp_of((self.root / on_disk(path)).stat())
         self._uploaded.write_text(json.dumps(stamps))
 
     def changes(self) -> Listing:
-        # The job can have replaced it, and a node daemon reads it: a pipe or a device must not hold that up.
-        with open(os.open(self._uploaded, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        with self.open(self._uploaded.name) as file:
             uploaded = json.loads(file.read(_MAX_STAMPS_BYTES) or b"{}")
         listing = self._list()
         listing.files = {
             path: status for path, status in listing.files.items() if uploaded.get(path) != stamp_of(status)
         }
         listing.entries = [
-            entry for entry in listing.entries if entry.path in listing.files or entry.path not in uploaded
+            entry
+            for entry in listing.entries
+            if entry.path in listing.files or (entry.path not in uploaded and self._holds(entry.path))
         ]
         return listing
+
+    def open(self, path: str) -> io.BufferedReader:
+        """A regular file, by an entry's path. The daemon can read much that the job cannot, and a running job
+        can swap any part of the path for a link or a pipe. So no link is followed, at any level."""
+        with self._pinned(path) as descriptor:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise PermissionError(errno.EACCES, "it is not a regular file", path)
+            return open(f"/proc/self/fd/{descriptor}", "rb")
+
+    def _holds(self, path: str) -> bool:
+        """False for a name that was listed through a link which the job swapped in meanwhile."""
+        try:
+            with self._pinned(path):
+                return True
+        except OSError:
+            return False
+
+    @contextlib.contextmanager
+    def _pinned(self, path: str) -> Iterator[int]:
+        expected = self.root.parent.resolve() / self.root.name / on_disk(path)
+        descriptor = os.open(expected, os.O_PATH | os.O_NOFOLLOW)
+        try:
+            if os.readlink(f"/proc/self/fd/{descriptor}") not in (str(expected), f"{expected} (deleted)"):
+                raise PermissionError(errno.EACCES, "it lies behind a link", path)
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     def _list(self) -> Listing:
         def skip(path: str, is_folder: bool) -> bool:
