@@ -1,6 +1,7 @@
 """Text files in whichever encoding an editor or a spreadsheet saved them."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from elastrain.errors import InvalidInputError
@@ -8,20 +9,15 @@ from elastrain.units import format_size
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, or else Windows-1252. Lines end in `\\n`."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """Unicode, told apart by its first bytes as JSON and YAML specify. Lines end in `\\n`."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # Excel's plain CSV. A statistical detector would misread short UTF-8 files.
+        text = data.decode("cp1252", errors="replace")
+    return io.StringIO(text, newline=None).read()
 
 
-def read_text(path: Path, max_bytes: int) -> str:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -29,4 +25,8 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InvalidInputError(f"{path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise InvalidInputError(f"{path} is larger than the limit of {format_size(max_bytes)}.")
-    return decode_text(data)
+    return data
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    return decode_text(read_bytes(path, max_bytes))

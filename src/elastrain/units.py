@@ -37,6 +37,11 @@ def format_size(size_bytes: float) -> str:
     return f"{round(size_bytes, 1):g}TiB"
 
 
+def format_excess(size_bytes: int, limit_bytes: int) -> str:
+    """By the difference, since a size just past its limit would be rounded to the limit itself."""
+    return f"{format_size(size_bytes - limit_bytes)} more than the limit of {format_size(limit_bytes)}"
+
+
 def parse_duration(text: str) -> float:
     """Seconds in `90s`, `5h30m` or `2 days`."""
     lowered = text.strip().lower()

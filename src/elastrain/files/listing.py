@@ -1,5 +1,6 @@
 """From a folder on disk to entries."""
 
+import contextlib
 import hashlib
 import io
 import os
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from elastrain.v1.folder_pb2 import FolderEntry
+
+PERMISSIONS = 0o777  # setuid and the like are never carried to another account
 
 _ESCAPE, _SURROGATE = 0xEF00, 0xDC00
 _ESCAPED = re.compile("[\uef80-\uefff]")
@@ -26,7 +29,7 @@ Source = Openable | bytes
 
 
 def in_entry(name: str) -> str:
-    """A path of this machine as a FolderEntry holds it. A name on Linux is any bytes, and a field is UTF-8."""
+    """A path as a FolderEntry holds it. A name on Linux is any bytes, but a proto's text is UTF-8."""
     if name.isascii():
         return name
     text = os.fsencode(name).decode(errors="surrogateescape")
@@ -52,62 +55,68 @@ def digest_of(source: Source) -> str:
 
 @dataclass
 class Listing:
-    """Entries without digests, so that nothing large has been read yet."""
+    """Entries without digests, so that nothing large has been read yet. Paths are as in the entries."""
 
     entries: list[FolderEntry] = field(default_factory=list)
     files: dict[str, os.stat_result] = field(default_factory=dict)
-    unusable: dict[str, str] = field(default_factory=dict)  # path -> why
+    unreadable: dict[str, str] = field(default_factory=dict)  # path -> why
+    special: list[str] = field(default_factory=list)  # pipes, sockets and devices
+
+    def add_file(self, path: str, status: os.stat_result) -> None:
+        executable, mode = bool(status.st_mode & stat.S_IXUSR), status.st_mode & PERMISSIONS
+        self.entries.append(
+            FolderEntry(path=path, size_bytes=status.st_size, executable=executable, mode=mode)
+        )
+        self.files[path] = status
 
 
 def list_folder(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder: False) -> Listing:
-    """Files, folders and the links that stay inside `root`. No link is followed."""
-    listing = Listing()
-    for path, status in _walk(root, skip, listing.unusable):
+    """Files, folders and links. No link is followed. `skip` is told each path, and whether it is a folder."""
+    listing, root = Listing(), root.resolve()
+    for path, status in _walk(root, skip, listing.unreadable):
         if stat.S_ISDIR(status.st_mode):
-            listing.entries.append(FolderEntry(path=path))
+            listing.entries.append(FolderEntry(path=path, mode=status.st_mode & PERMISSIONS))
         elif stat.S_ISREG(status.st_mode):
-            executable = bool(status.st_mode & stat.S_IXUSR)
-            listing.entries.append(FolderEntry(path=path, size_bytes=status.st_size, executable=executable))
-            listing.files[path] = status
+            listing.add_file(path, status)
         elif stat.S_ISLNK(status.st_mode):
-            link, target = root.resolve() / path, Path(os.path.realpath(root / path))
-            if not os.path.exists(link):
-                listing.unusable[path] = "a link to nothing"
-            elif not target.is_relative_to(root.resolve()):
-                listing.unusable[path] = "a link out of the folder"
-            else:
-                listing.entries.append(
-                    FolderEntry(path=path, link_target=os.path.relpath(target, link.parent))
-                )
+            with contextlib.suppress(FileNotFoundError):
+                target = _portable_target(root / on_disk(path), root)
+                listing.entries.append(FolderEntry(path=path, link_target=in_entry(target)))
         else:
-            listing.unusable[path] = "not a file"
+            listing.special.append(path)
     return listing
 
 
+def _portable_target(link: Path, root: Path) -> str:
+    """A link to something in `root` must work wherever that is unpacked. Any other keeps its text."""
+    if os.path.exists(link) and (target := link.resolve()).is_relative_to(root):
+        return os.path.relpath(target, link.parent)
+    return os.readlink(link)
+
+
 def _walk(
-    root: Path, skip: Callable[[str, bool], bool], unusable: dict[str, str]
+    root: Path, skip: Callable[[str, bool], bool], unreadable: dict[str, str]
 ) -> Iterator[tuple[str, os.stat_result]]:
     pending = [""]
     while pending:
         prefix = pending.pop()
         try:
-            names = sorted(os.listdir(root / prefix))
+            with os.scandir(root / on_disk(prefix)) as scan:
+                found = sorted(scan, key=lambda each: each.name)
         except OSError as error:
-            unusable[prefix or "."] = str(error.strerror).lower()
+            unreadable[prefix.rstrip("/") or "."] = str(error.strerror).lower()
             continue
-        for name in names:
-            path = prefix + name
+        for each in found:
+            path = prefix + in_entry(each.name)
             try:
-                path.encode()
-                status = (root / path).lstat()
-            except UnicodeError:
-                unusable[os.fsencode(path).decode(errors="replace")] = "a name that is not UTF-8"
+                if skip(path, each.is_dir(follow_symlinks=False)):
+                    continue
+                status = os.lstat(each.path)
+            except FileNotFoundError:
                 continue
             except OSError as error:
-                unusable[path] = str(error.strerror).lower()
+                unreadable[path] = str(error.strerror).lower()
                 continue
-            is_folder = stat.S_ISDIR(status.st_mode)
-            if not skip(path, is_folder):
-                yield path, status
-                if is_folder:
-                    pending.append(path + "/")
+            yield path, status
+            if stat.S_ISDIR(status.st_mode):
+                pending.append(path + "/")

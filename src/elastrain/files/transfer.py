@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from elastrain.errors import ElastrainError
-from elastrain.files.listing import Source
+from elastrain.files.listing import PERMISSIONS, Source, on_disk
 from elastrain.rpc.connection import Connection
 from elastrain.v1 import blob_service_pb2 as pb
 from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
@@ -71,7 +71,7 @@ class Blobs:
         return Folder.FromString(self.read(digest)).entries if digest else []
 
     def unpack(self, entries: Sequence[FolderEntry], root: Path) -> None:
-        """Write `entries` under `root`, and never outside it."""
+        """Write `entries` under `root`, and never outside it. What is in their way is replaced."""
         root.mkdir(parents=True, exist_ok=True)
         root = root.resolve()
         files: dict[str, list[FolderEntry]] = {}
@@ -79,23 +79,23 @@ class Blobs:
             if entry.digest:
                 files.setdefault(entry.digest, []).append(entry)
             elif not entry.link_target:
-                _inside(root, root / entry.path).mkdir(parents=True, exist_ok=True)
+                inside(root, root / on_disk(entry.path)).mkdir(mode_of(entry), parents=True, exist_ok=True)
         chunks = self._counted(self._stream(files), sum(copies[0].size_bytes for copies in files.values()))
-        for digest, copies in files.items():
-            first, *others = paths = [_cleared(root, entry.path) for entry in copies]
-            with first.open("wb") as file:
-                _copy_blob(digest, chunks, file)
-            for path in others:
-                shutil.copyfile(first, path)
-            for entry, path in zip(copies, paths, strict=True):
-                if entry.executable:
-                    path.chmod(path.stat().st_mode | 0o111)
+        for digest, (first, *others) in files.items():
+            with _created(root, first) as original:
+                _copy_blob(digest, chunks, original)
+                for entry in others:
+                    original.seek(0)
+                    with _created(root, entry) as copy:
+                        shutil.copyfileobj(original, copy)
         for entry in entries:
             if entry.link_target:
-                link = _cleared(root, entry.path)
-                # A normalised target has `..` only at its start, so no later link can change where it leads.
-                target = os.path.normpath(entry.link_target)
-                _inside(root, link.parent / target)
+                link, target = _cleared(root, entry), on_disk(entry.link_target)
+                # A job gets back whichever links it made. An upload's must not lead a daemon astray.
+                if not self._parent.startswith("jobs/"):
+                    # Once normalised it has `..` only at its start, so no later link changes where it leads.
+                    target = os.path.normpath(target)
+                    inside(root, link.parent / target)
                 link.symlink_to(target)
 
     def _counted(self, chunks: Iterator[pb.BlobChunk], total_bytes: int) -> Iterator[pb.BlobChunk]:
@@ -132,17 +132,30 @@ def _copy_blob(digest: str, chunks: Iterator[pb.BlobChunk], file: BinaryIO) -> N
         raise CorruptBlobError(f"The stored file {digest[:12]} is damaged.")
 
 
-def _inside(root: Path, path: Path) -> Path:
+def mode_of(entry: FolderEntry) -> int:
+    """To create it with, so the umask still applies. Its owner can always read it, and fill a folder."""
+    if not entry.HasField("mode"):
+        return 0o666 if entry.digest and not entry.executable else 0o777
+    return entry.mode & PERMISSIONS | (0o400 if entry.digest else 0o700)
+
+
+def inside(root: Path, path: Path) -> Path:
+    """Where `path` really is. `root` must be resolved."""
     real = Path(os.path.realpath(path))
     if not real.is_relative_to(root):
         raise ElastrainError(f"Refused to write {path}, which leads out of {root}.")
     return real
 
 
-def _cleared(root: Path, relative: str) -> Path:
+def _created(root: Path, entry: FolderEntry) -> BinaryIO:
+    """It has its mode from the start, so that nobody else can open a private file while it is written."""
+    return open(_cleared(root, entry), "x+b", opener=lambda path, flags: os.open(path, flags, mode_of(entry)))
+
+
+def _cleared(root: Path, entry: FolderEntry) -> Path:
     """The place for a file or link, with its folders made and anything that was there removed."""
-    path = root / relative
-    folder = _inside(root, path.parent)
+    path = root / on_disk(entry.path)
+    folder = inside(root, path.parent)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / path.name).unlink(missing_ok=True)
     return folder / path.name
