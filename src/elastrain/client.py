@@ -1,8 +1,9 @@
 """The Python SDK. The command line is built on it."""
 
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain import job_spec, tracing
-from elastrain.errors import InvalidInputError
+from elastrain.errors import InvalidInputError, NotFoundError
 from elastrain.handles import Job, Sweep, choose_by_name
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
 from elastrain.rpc.connection import Connection, patiently
 from elastrain.rpc.wire import join_address, split_address
+from elastrain.units import is_sweep
 from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
 from elastrain.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from elastrain.v1.event_pb2 import Event
@@ -56,6 +58,7 @@ class Client:
         self._jobs = JobServiceStub(self._connection.channel)
         self._cluster = ClusterServiceStub(self._connection.channel)
         self._patience = _SHORT_PATIENCE_SECONDS
+        self._restart_seconds = _LONG_PATIENCE_SECONDS
         self._on_transfer: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
 
     def __enter__(self) -> Self:
@@ -84,15 +87,11 @@ class Client:
         `keys` are those of a job file, such as `workers="1..4"`, and override the ones in `job_file`.
         A second submit with the same `request_id` returns the first one's job.
         """
-        from elastrain.job_file import as_values, read_submission
-
-        values = as_values({"command": command, **keys})
-        submission = read_submission(Path(job_file) if job_file else None, values)
-        return self._submit(submission, request_id, _warn)
+        return self._submit(_submission(job_file, {"command": command, **keys}), request_id, _warn)
 
     def submit_sweep(
         self,
-        axes: Mapping[str, Sequence[object]],
+        axes: Mapping[str, Iterable[object]],
         command: str | Sequence[str] | None = None,
         *,
         job_file: str | os.PathLike[str] | None = None,
@@ -100,15 +99,8 @@ class Client:
         **keys: object,
     ) -> Sweep:
         """Like `submit`, with a job for each combination of `axes`, such as `{"lr": [0.1, 0.01]}`."""
-        from elastrain.job_file import as_values, read_submission
-
-        submission = read_submission(
-            Path(job_file) if job_file else None, as_values({"command": command, **keys})
-        )
-        texts = {
-            name: [values] if isinstance(values, str) else list(map(str, values))
-            for name, values in axes.items()
-        }
+        submission = _submission(job_file, {"command": command, **keys})
+        texts = {name: _texts_of(name, values) for name, values in axes.items()}
         return self._submit_sweep(submission, texts, request_id, _warn)
 
     def _submit(self, submission: "Submission", request_id: str | None, remark: Callable[[str], None]) -> Job:
@@ -147,6 +139,7 @@ class Client:
 
         request.request_id = request.request_id or os.urandom(16).hex()  # so that a retry makes no second job
         with tracing.span("client", "submit"):
+            spec.after[:] = dict.fromkeys(job_id for text in spec.after for job_id in self._ids_of(text))
             request.validate_only = True  # a refusal should not come after a long upload
             self._call(create, request)
             upload = select_upload(workdir)
@@ -156,6 +149,13 @@ class Client:
             self._call(Blobs(self._connection, "users/me", self._on_transfer).send, sources)
             request.validate_only = False
             return str(self._call(create, request).id)
+
+    def _ids_of(self, text: str) -> list[str]:
+        """For `after`, which takes what `wait` takes."""
+        try:
+            return [job.id for job in self.sweep(text).jobs()] if is_sweep(text) else [self.job(text).id]
+        except (NotFoundError, InvalidInputError) as error:
+            raise InvalidInputError(f"after: {error}") from None
 
     def job(self, job_id: str | int) -> Job:
         """By its id, or by the name of one of your jobs, or the start of that name."""
@@ -187,9 +187,12 @@ class Client:
                 break
         return found[:limit]
 
-    def events(self, job_id: str | int | None = None) -> list[JobEvent]:
-        """Oldest first."""
+    def events(self, job_id: str | int | None = None, *, last: int | None = None) -> list[JobEvent]:
+        """Oldest first: all of them, or the `last` ones, which can be 1,000 at most."""
         request = job_service_pb2.ListEventsRequest(parent=f"jobs/{job_id}" if job_id else "", page_size=1000)
+        if last:
+            request.page_size, request.newest = last, True
+            return list(map(_event, self._call(self._jobs.ListEvents, request).events))
         return [
             _event(event) for page in self._pages(self._jobs.ListEvents, request) for event in page.events
         ]
@@ -279,7 +282,7 @@ class Client:
 
     def _call(self, method: Callable[[Any], T], request: Any) -> T:
         reply = patiently(lambda: method(request), self._patience)
-        self._patience = _LONG_PATIENCE_SECONDS
+        self._patience = self._restart_seconds
         return reply
 
     def _pages(self, method: Callable[[Any], Any], request: Any) -> Iterator[Any]:
@@ -289,6 +292,31 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def _submission(job_file: str | os.PathLike[str] | None, keys: dict[str, object]) -> "Submission":
+    from elastrain.job_file import as_values, read_submission
+
+    if (after := keys.get("after")) is not None:
+        earlier = after if isinstance(after, list | tuple) else [after]
+        keys["after"] = [each.id if isinstance(each, Job | Sweep | JobStatus) else each for each in earlier]
+    return read_submission(Path(job_file) if job_file else None, as_values(keys))
+
+
+def _texts_of(axis: str, values: object) -> list[str]:
+    """A single text is read as `--sweep` reads it."""
+    from elastrain import sweep
+
+    if isinstance(values, str):
+        return sweep.read_values(axis, values)
+    if not isinstance(values, Iterable):
+        raise InvalidInputError(f"sweep: {axis} needs a list of values.")
+    some = list(itertools.islice(values, sweep.MAX_JOBS + 1))
+    if len(some) > sweep.MAX_JOBS:
+        raise InvalidInputError(f"sweep: {axis} has more values than the limit of {sweep.MAX_JOBS} jobs.")
+    for value in (each for each in some if callable(each) or type(each).__repr__ is object.__repr__):
+        raise InvalidInputError(f"sweep: {axis}: a {type(value).__name__} has no text that a job could read.")
+    return list(map(str, some))
 
 
 def _user(user: cluster_pb2.User) -> User:

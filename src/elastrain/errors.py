@@ -1,5 +1,9 @@
 """The errors that users see. Each message names the cause and, where there is one, the way out."""
 
+import errno
+import os
+from pathlib import Path
+
 
 class ElastrainError(Exception):
     """The base of every error that Elastrain raises on purpose."""
@@ -31,3 +35,15 @@ class LimitError(ElastrainError):
 
 class UnavailableError(ElastrainError):
     """No cluster answers."""
+
+
+def explained(error: OSError, place: str | os.PathLike[str] = "") -> str:
+    """The file and the cause, and for a full disk which one it is. `place` stands in for an unknown file."""
+    path = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes | os.PathLike) else place
+    if not (path and error.strerror):
+        return f"{error.strerror or error}."
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return f"{path}: {error.strerror}."
+    real = Path(os.path.realpath(path))
+    disk = next(folder for folder in [real, *real.parents] if os.path.ismount(folder))
+    return f"{path}: {error.strerror}. Make room on the disk at {disk}."

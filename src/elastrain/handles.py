@@ -2,19 +2,31 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from elastrain import job_spec
-from elastrain.errors import InvalidInputError, NotFoundError, PermissionDeniedError, UnavailableError
+from elastrain.errors import (
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnavailableError,
+    explained,
+)
 from elastrain.job_status import JobStatus, job_status
 from elastrain.v1 import job_pb2, job_service_pb2
 
 if TYPE_CHECKING:
-    from elastrain.client import Client
+    from datetime import timedelta
 
-_RISING_METRICS = ("acc", "auc", "precision", "recall", "f1", "iou", "r2", "score", "similarity")
+    from elastrain.client import Client
+    from elastrain.files.download import Origin
+    from elastrain.files.transfer import Blobs
+    from elastrain.v1.folder_pb2 import FolderEntry
+
+_Path = str | os.PathLike[str]
 
 
 class Job:
@@ -30,31 +42,51 @@ class Job:
         return f"<Job {self.id} at {self._client.address}>"
 
     def status(self) -> JobStatus:
-        return job_status(
-            self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
-        )
+        return job_status(self._get())
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Wait until the job has ended, whichever way. Raises TimeoutError after `timeout` seconds."""
-        return self._wait_until(lambda status: status.ended, timeout)
+        """Wait until the job has ended, whichever way. Raises TimeoutError after `timeout` seconds.
+
+        Raises ConflictError if the cluster has paused the job, since it then needs someone to resume it.
+        """
+        return _unless_held(self._wait_until(lambda status: status.ended or _is_held(status), timeout))
 
     def cancel(self, *, wait: bool = True) -> JobStatus:
         job = self._client._call(self._stub.CancelJob, job_service_pb2.CancelJobRequest(name=self._name))
-        return self.wait() if wait else job_status(job)
+        return self._wait_until(lambda status: status.ended, None) if wait else job_status(job)
 
-    def pause(self, *, wait: bool = True) -> JobStatus:
-        """Stop the job and free its devices. A job inside `fit` saves a checkpoint first."""
-        job = self._client._call(self._stub.PauseJob, job_service_pb2.PauseJobRequest(name=self._name))
+    def pause(self, *, wait: bool = True, force: bool = False) -> JobStatus:
+        """Stop the job and free its devices. A job inside `fit` saves a checkpoint first.
+
+        Raises ConflictError if that would lose work, unless `force` is given.
+        """
+        request = job_service_pb2.PauseJobRequest(name=self._name, force=force)
+        job = self._client._call(self._stub.PauseJob, request)
         if not wait:
             return job_status(job)
         stopping = {worker.id for worker in job.workers}
+        while job.pause_requested:
+            job = self._next_version(job.etag, 10)
+        is_stopping = any(worker.state == job_pb2.Worker.STATE_STOPPING for worker in job.workers)
+        if job.checkpoint_error and job.state == job_pb2.Job.STATE_RUNNING and not is_stopping:
+            raise ConflictError(
+                f"Job {self.id} was not paused, and runs on: its checkpoint failed. {job.checkpoint_error}"
+            )
         while stopping & {worker.id for worker in job.workers}:
             job = self._next_version(job.etag, 10)
         return job_status(job)
 
-    def resume(self) -> JobStatus:
-        request = job_service_pb2.ResumeJobRequest(name=self._name)
-        return job_status(self._client._call(self._stub.ResumeJob, request))
+    def resume(self, *, inexact: bool = False, time_limit: "str | timedelta | None" = None) -> JobStatus:
+        """`inexact` goes on although libraries, the type of device or data have changed.
+
+        `time_limit`, such as `"8h"`, counts over all of its starts, and revives a job that ran out of time.
+        """
+        request = job_service_pb2.ResumeJobRequest(name=self._name, inexact=inexact)
+        if time_limit is not None:
+            from elastrain.job_file import as_value, read_duration
+
+            request.time_limit.CopyFrom(read_duration(as_value(time_limit, "time_limit")))
+        return _unless_held(job_status(self._client._call(self._stub.ResumeJob, request)))
 
     def resize(self, workers: int | str) -> JobStatus:
         """Set the job's size, or its range such as `"1..4"`. The change follows in the background."""
@@ -70,7 +102,7 @@ class Job:
         from elastrain.job_file import read_workers
         from elastrain.yaml_file import Value
 
-        original = self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
+        original = self._get()
         if original.user != self._client.whoami().name:
             raise PermissionDeniedError(f"Job {self.id} belongs to {original.user}, and so do its files.")
         request = job_service_pb2.CreateJobRequest(job=original, request_id=os.urandom(16).hex())
@@ -91,20 +123,32 @@ class Job:
         return job_status(self._client._call(self._stub.PrioritizeJob, request))
 
     def logs(
-        self, *, follow: bool = False, tail: int | None = None, worker: int = 0, data_worker: int = 0
+        self,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        worker: int = 0,
+        data_worker: int = 0,
+        run: int = 0,
     ) -> Iterator[bytes]:
         """The job's output in chunks. `follow` goes on until the job ends, and `tail` counts lines.
 
         `worker` is a rank, and `data_worker` counts from 1. Without them it is the chief's.
+        `run` counts from 1, and picks one of the times that the job started from the top.
         """
         request = job_service_pb2.ReadLogRequest(
-            name=self._name, follow=follow, tail_lines=tail, worker_rank=worker, data_worker=data_worker
+            name=self._name,
+            follow=follow,
+            tail_lines=tail,
+            worker_rank=worker,
+            data_worker=data_worker,
+            run=run,
         )
         while True:
             self.status()  # waits for a job manager that is restarting
             try:
                 for reply in self._stub.ReadLog(request):
-                    request.offset_bytes = reply.next_offset_bytes or request.offset_bytes + len(reply.data)
+                    request.offset_bytes = reply.next_offset_bytes
                     request.ClearField("tail_lines")
                     yield reply.data
                 return
@@ -117,19 +161,55 @@ class Job:
             self._client._call(self._stub.CleanJob, job_service_pb2.CleanJobRequest(name=self._name))
         )
 
-    def download_outputs(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the job's outputs under `folder`, and return the files' paths. It works while it runs."""
+    def download_outputs(self, folder: _Path, *, run: int = 0, overwrite: bool = False) -> list[Path]:
+        """Write the job's outputs under `folder`, and return the files' paths. It works while it runs.
+
+        Raises ConflictError rather than replace a file that no download wrote, unless `overwrite` is given.
+        """
+        request = job_service_pb2.GetOutputsRequest(name=self._name, run=run)
+        entries = self._client._call(self._stub.GetOutputs, request).entries
+        job = self._get()
+        return self._download(entries, self._name, folder, _origin(job, "outputs", run or job.run), overwrite)
+
+    def download_checkpoint(self, folder: _Path, *, run: int = 0, overwrite: bool = False) -> list[Path]:
+        """Likewise, the job's last checkpoint. The list is empty if it has saved none."""
+        request = job_service_pb2.GetCheckpointRequest(name=self._name, run=run)
+        saved = self._client._call(self._stub.GetCheckpoint, request)
+        job = self._get()
+        origin = _origin(job, "checkpoint", run or job.run)
+        return self._download(saved.files.entries, self._name, folder, origin, overwrite)
+
+    def download_code(self, folder: _Path, *, overwrite: bool = False) -> list[Path]:
+        """Likewise, the files that the job was given."""
+        job, caller = self._get(), self._client.whoami()
+        if job.user != caller.name and not caller.admin:
+            raise PermissionDeniedError(f"Job {self.id} belongs to {job.user}, and so do its files.")
+        if job.files_expired:
+            raise NotFoundError(f"The files of job {self.id} have been deleted. {job.files_removal}".strip())
+        uploads = f"users/{job.user}"
+        entries = self._client._call(self._blobs(uploads).read_folder, job.spec.workdir_digest)
+        return self._download(entries, uploads, folder, _origin(job, "code", 0), overwrite)
+
+    def _download(
+        self, entries: "Sequence[FolderEntry]", parent: str, folder: _Path, origin: "Origin", overwrite: bool
+    ) -> list[Path]:
+        from elastrain.files.download import download
+
+        def fetch(files: "Sequence[FolderEntry]", place: Path) -> None:
+            self._client._call(lambda root: self._blobs(parent).unpack(files, root), place)
+
+        try:
+            return download(entries, Path(folder), fetch, origin, overwrite=overwrite)
+        except OSError as error:
+            raise InvalidInputError(f"Cannot write {explained(error, folder)}") from None
+
+    def _blobs(self, parent: str) -> "Blobs":
         from elastrain.files.transfer import Blobs
 
-        request = job_service_pb2.GetOutputsRequest(name=self._name)
-        entries = self._client._call(self._stub.GetOutputs, request).entries
-        blobs = Blobs(self._client._connection, self._name, self._client._on_transfer)
-        try:
-            if entries:
-                self._client._call(lambda root: blobs.unpack(entries, root), Path(folder))
-        except OSError as error:
-            raise InvalidInputError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
-        return [Path(folder, entry.path) for entry in entries if entry.digest]
+        return Blobs(self._client._connection, parent, self._client._on_transfer)
+
+    def _get(self) -> job_pb2.Job:
+        return self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
 
     def _wait_until(self, done: Callable[[JobStatus], bool], timeout: float | None) -> JobStatus:
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
@@ -177,26 +257,26 @@ class Sweep:
 
     def compare(self, by: str | None = None, *, highest_first: bool | None = None) -> list[JobStatus]:
         """Best first. By default by val_loss or loss; accuracies and scores count as better when higher."""
-        return ranked(self.jobs(), by, highest_first)
+        from elastrain.ranking import rank
+
+        return rank(self.jobs(), by, highest_first).jobs
 
 
-def ranked(jobs: list[JobStatus], by: str | None, highest_first: bool | None) -> list[JobStatus]:
-    known = sorted({name for job in jobs for name in job.metrics})
-    if by and known and by not in known:
-        raise InvalidInputError(f'No job has a metric "{by}". They have: {", ".join(known)}.')
-    metric = by or ("val_loss" if "val_loss" in known else "loss")
-    if highest_first is None:
-        highest_first = "loss" not in metric and any(word in metric.lower() for word in _RISING_METRICS)
+def _is_held(job: JobStatus) -> bool:
+    return job.held and job.state == "paused"
 
-    def place(job: JobStatus) -> tuple[bool, bool, float]:
-        value = job.metrics.get(metric, float("nan"))
-        return (
-            value != value,
-            job.state != "succeeded",
-            0 if value != value else -value if highest_first else value,
-        )
 
-    return sorted(jobs, key=place)
+def _unless_held(job: JobStatus) -> JobStatus:
+    if _is_held(job):
+        raise ConflictError(f"Job {job.id} is paused until someone resumes it. {job.reason}")
+    return job
+
+
+def _origin(job: job_pb2.Job, part: str, run: int) -> "Origin":
+    """With the time, since every cluster has a job 1."""
+    from elastrain.files.download import Origin
+
+    return Origin(f"{part} of job {job.id} at {job.create_time.ToJsonString()}", run)
 
 
 def choose_by_name(text: str, candidates: list[JobStatus]) -> JobStatus:

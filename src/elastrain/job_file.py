@@ -1,23 +1,28 @@
 """Job files, flags and SDK arguments. All three are read as text, by the same rules."""
 
+import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
+from google.protobuf.duration_pb2 import Duration
+
 from elastrain import job_spec
+from elastrain.errors import InvalidInputError
 from elastrain.units import parse_duration, parse_range, parse_size
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain.yaml_file import Value, read_yaml
+from elastrain.yaml_file import MAX_DEPTH, Value, read_yaml
 
 T = TypeVar("T")
 
 KEYS = (
     "name", "command", "workdir", "requirements", "env", "workers", "logical_workers", "resize", "seed",
     "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
-    "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets",
+    "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets", "resumable", "allow_cloud",
 )  # fmt: skip
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
@@ -49,7 +54,7 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
         except UnicodeError:
             raise value.error("it holds bytes that are not UTF-8.") from None
     try:
-        spec = job_spec.complete(spec)
+        spec = job_spec.complete_new(spec)
     except job_spec.SpecError as error:
         missing_from = f"{job_file}: {error.key}" if job_file else ""
         raise error.at(values[error.key].place if error.key in values else missing_from) from None
@@ -64,16 +69,27 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
 
 def as_values(options: Mapping[str, object], place_of: Callable[[str], str] = str) -> dict[str, Value]:
     """Python values as if they had been typed. None stands for a key that was left out."""
-    given = {key: _as_value(option, place_of(key)) for key, option in options.items() if option is not None}
+    given = {key: as_value(option, place_of(key)) for key, option in options.items() if option is not None}
     return Value(given, "").mapping(KEYS)
 
 
-def _as_value(option: object, place: str) -> Value:
-    if isinstance(option, Mapping):
-        return Value({str(key): _as_value(each, place) for key, each in option.items()}, place)
-    if isinstance(option, list | tuple):
-        return Value([_as_value(each, place) for each in option], place)
-    return Value(str(option), place)
+def as_value(option: object, place: str, depth: int = 0) -> Value:
+    """Only what has a text of its own: the `repr` of a function must never become a command."""
+    if depth > MAX_DEPTH:
+        raise InvalidInputError(f"{place}: it nests deeper than the limit of {MAX_DEPTH} levels.")
+    match option:
+        case Mapping():
+            return Value({str(key): as_value(each, place, depth + 1) for key, each in option.items()}, place)
+        case list() | tuple():
+            return Value([as_value(each, place, depth + 1) for each in option], place)
+        case str() | numbers.Number():
+            return Value(str(option), place)
+        case os.PathLike():
+            return Value(os.fsdecode(option), place)
+        case timedelta():
+            return Value(f"{option.total_seconds():f}s", place)
+    hint = " A job runs a command: put the code in a script, and give `python train.py`." * callable(option)
+    raise InvalidInputError(f"{place}: expected text or a number, found a {type(option).__name__}.{hint}")
 
 
 def _set(spec: JobSpec, key: str, value: Value) -> None:
@@ -102,8 +118,8 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.resize_mode = _choice(value, _RESIZE_MODES)
         case "priority":
             spec.priority = _choice(value, job_spec.PRIORITIES)
-        case "exact":
-            spec.exact = _choice(value, _BOOLEANS)
+        case "exact" | "resumable" | "allow_cloud":
+            setattr(spec, key, _choice(value, _BOOLEANS))
         case "gpu_memory" if value.text().strip().lower() == "auto":
             spec.auto_gpu_memory = True
         case "gpu_memory":
@@ -115,10 +131,16 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
         case "secrets":
             spec.secrets.update(_secrets(value))
         case "time_limit" | "checkpoint_interval":
-            seconds = value.parse(parse_duration)
-            if not 1 <= seconds <= job_spec.MAX_DURATION_SECONDS:
-                raise value.error(f'"{value.text()}" is out of range. It must be from 1s to 3650d.')
-            getattr(spec, key).FromMilliseconds(round(seconds * 1000))
+            getattr(spec, key).CopyFrom(read_duration(value))
+
+
+def read_duration(value: Value) -> Duration:
+    seconds = value.parse(parse_duration)
+    if not 1 <= seconds <= job_spec.MAX_DURATION_SECONDS:
+        raise value.error(f'"{value.text()}" is out of range. It must be from 1s to 3650d.')
+    duration = Duration()
+    duration.FromMilliseconds(round(seconds * 1000))
+    return duration
 
 
 def read_workers(value: Value) -> tuple[int, int]:

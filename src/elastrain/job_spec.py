@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from elastrain.errors import InvalidInputError
-from elastrain.units import format_duration, format_range, format_size
+from elastrain.units import format_duration, format_excess, format_range, format_size
 from elastrain.v1.job_pb2 import JobSpec
 
 MAX_WORKERS = 1024
 MAX_NAME_CHARACTERS = 100
 MAX_SPEC_BYTES = 128 * 1024
+MIN_SECRET_BYTES = 4
 MAX_DURATION_SECONDS = 3650 * 86400
 DEFAULT_CHECKPOINT_SECONDS = 30
 PRIORITIES = {
@@ -41,7 +42,8 @@ def complete(given: JobSpec) -> JobSpec:
     spec.min_workers = spec.min_workers or 1
     spec.max_workers = spec.max_workers or spec.min_workers
     spec.resize_mode = spec.resize_mode or JobSpec.RESIZE_MODE_LIVE
-    spec.logical_workers = spec.logical_workers or spec.max_workers
+    if not spec.logical_workers:
+        spec.logical_workers, spec.logical_workers_defaulted = spec.max_workers, True
     spec.priority = spec.priority or JobSpec.PRIORITY_NORMAL
     spec.threads = spec.threads or 1
     spec.display_name = spec.display_name or _default_name(spec)
@@ -56,8 +58,30 @@ def complete(given: JobSpec) -> JobSpec:
     return spec
 
 
+def complete_new(given: JobSpec) -> JobSpec:
+    """With the checks for a submit alone: a stored job's secrets are encrypted, and its files were sent."""
+    if given.ByteSize() > MAX_SPEC_BYTES:
+        key = "env" if given.env or given.secrets else "command"
+        raise SpecError(key, f"the job's settings take {format_excess(given.ByteSize(), MAX_SPEC_BYTES)}.")
+    for name, value in given.secrets.items():
+        if max(len(line.strip()) for line in value.encode().split(b"\n")) < MIN_SECRET_BYTES:
+            problem = f"is too short to be masked in logs. It needs {MIN_SECRET_BYTES} bytes in one line."
+            raise SpecError("secrets", f"{name} {problem if value else 'has no value.'}")
+    if given.requirements.lower().endswith((".yml", ".yaml")):
+        problem = "is a conda file. List its pip packages in a requirements.txt."
+        raise SpecError("requirements", f"{given.requirements} {problem}")
+    return complete(given)
+
+
 def is_live(spec: JobSpec) -> bool:
     return spec.resize_mode == JobSpec.RESIZE_MODE_LIVE
+
+
+def command_line(spec: JobSpec) -> list[str]:
+    """What a worker runs."""
+    from elastrain import shell_line
+
+    return list(spec.argv) or shell_line.strict_argv(spec.shell_command)
 
 
 def cpus_of_worker(spec: JobSpec) -> int:
@@ -98,6 +122,8 @@ def describe(spec: JobSpec) -> dict[str, object]:
         "priority": JobSpec.Priority.Name(spec.priority).removeprefix("PRIORITY_").lower(),
         "time_limit": format_duration(limit) if limit else None,
         "retries": spec.retries,
+        "resumable": spec.resumable,
+        "allow_cloud": spec.allow_cloud,
         "after": list(spec.after),
         "checkpoint_interval": format_duration(spec.checkpoint_interval.ToMilliseconds() / 1000),
     }
@@ -122,9 +148,15 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
         yield "command", "it holds a NUL character."
     if len(spec.display_name) > MAX_NAME_CHARACTERS or re.search(r"[\x00-\x1f\x7f-\x9f]", spec.display_name):
         yield "name", f"use one line of at most {MAX_NAME_CHARACTERS} characters."
+    for key, least, most in [
+        ("workers", spec.min_workers, spec.max_workers),
+        ("data_workers", spec.min_data_workers, spec.max_data_workers),
+    ]:
+        if least > most:
+            yield key, f"the least, {least}, is more than the most, {most}."
     for key, value, low, high in [
         ("workers", spec.min_workers, 1, MAX_WORKERS),
-        ("workers", spec.max_workers, spec.min_workers, MAX_WORKERS),
+        ("workers", spec.max_workers, 1, MAX_WORKERS),
         ("logical_workers", spec.logical_workers, 1, MAX_WORKERS),
         ("threads", spec.threads, 1, 1024),
         ("cpus", spec.cpus, 0, 4096),
@@ -132,7 +164,7 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
         ("gpus", spec.gpus, 0, 64),
         ("gpu_memory", spec.gpu_memory_bytes, 0, 2**50),
         ("data_workers", spec.min_data_workers, 0, MAX_WORKERS),
-        ("data_workers", spec.max_data_workers, spec.min_data_workers, MAX_WORKERS),
+        ("data_workers", spec.max_data_workers, 0, MAX_WORKERS),
         ("time_limit", spec.time_limit.seconds, 0, MAX_DURATION_SECONDS),
         ("checkpoint_interval", spec.checkpoint_interval.seconds, 1, MAX_DURATION_SECONDS),
         ("retries", spec.retries, 0, 100),
@@ -160,8 +192,3 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
     requirements = PurePosixPath(spec.requirements)
     if requirements.is_absolute() or ".." in requirements.parts or "\0" in spec.requirements:
         yield "requirements", "name a file inside the working directory, as in requirements.txt."
-    for job_id in spec.after:
-        if not re.fullmatch(r"[0-9]{1,18}", job_id):
-            yield "after", f'"{job_id}" is not a job id.'
-    if spec.ByteSize() > MAX_SPEC_BYTES:
-        yield "env", f"with the command, it is larger than the limit of {format_size(MAX_SPEC_BYTES)}."

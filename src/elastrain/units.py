@@ -1,4 +1,4 @@
-"""Sizes, durations and ranges as people type them, and back."""
+"""Sizes, durations, ranges and ids as people type them, and back."""
 
 import re
 
@@ -79,6 +79,10 @@ def parse_range(text: str) -> tuple[int, int]:
 
 def format_range(low: int, high: int) -> str:
     return str(low) if low == high else f"{low}..{high}"
+
+
+def is_sweep(text: str) -> bool:
+    return bool(re.fullmatch(r"sweep-[0-9]{1,18}", text))
 
 
 def count_of(count: int, noun: str) -> str:

@@ -4,19 +4,23 @@ No value is converted: `no`, `3.10` and `010` stay as they are, and each key's r
 """
 
 import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import yaml
 
 from elastrain.errors import InvalidInputError
 from elastrain.text_file import read_text
+from elastrain.units import format_size
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 20
-MAX_VALUES = 200_000  # counted after aliases are expanded
+MAX_VALUES = 200_000  # this and the next are counted after aliases are expanded
+MAX_EXPANDED_BYTES = 16 * 1024 * 1024
+
+_LONGEST_MESSAGE = 600
 
 T = TypeVar("T")
 
@@ -29,7 +33,10 @@ class Value:
     place: str
 
     def error(self, message: str) -> InvalidInputError:
-        return InvalidInputError(f"{self.place}: {message}")
+        text, half = f"{self.place}: {message}", _LONGEST_MESSAGE // 2
+        return InvalidInputError(
+            f"{text[:half]} ... {text[-half:]}" if len(text) > _LONGEST_MESSAGE else text
+        )
 
     def text(self) -> str:
         if not isinstance(self.content, str):
@@ -66,7 +73,7 @@ class Value:
             if key in values:
                 raise value.error("this key is given twice.")
             if key not in known_keys:
-                close = difflib.get_close_matches(key, list(known_keys), n=1)
+                close = difflib.get_close_matches(key[:100], list(known_keys), n=1)
                 hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(known_keys)}."
                 raise value.error(f"unknown key. {hint}")
             values[key] = value
@@ -76,54 +83,85 @@ class Value:
 def read_yaml(path: Path) -> Value:
     text = read_text(path, MAX_BYTES)
     try:
-        documents = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.value != ""]
+        _require_within_limits(yaml.parse(text, Loader=yaml.CSafeLoader), path)
+        documents = [node for node in yaml.compose_all(text, Loader=yaml.CSafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit first
+            raise _too_deep(path) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = " Indent with spaces, not tabs." if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
         if "\N{NO-BREAK SPACE}" in text:
             hint += " The file has no-break spaces, as from a web page. Replace them with plain ones."
         raise InvalidInputError(f"{path}:{line}: this is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InvalidInputError(f"{path} is not a text file.") from None
-    except RecursionError:
-        raise InvalidInputError(f"{path} nests deeper than the limit of {MAX_DEPTH} levels.") from None
     if len(documents) > 1:
         raise InvalidInputError(f"{path} holds {len(documents)} YAML documents. Keep one in each file.")
-    return _Converter(path).convert(documents[0], str(path), 0) if documents else Value("", str(path))
+    return _Converter(path).convert(documents[0], str(path)) if documents else Value("", str(path))
+
+
+class _Size(NamedTuple):
+    values: int
+    bytes: int
+    levels: int
+
+
+def _require_within_limits(events: Iterable[yaml.Event], path: Path) -> None:
+    """While the file is scanned, so that nothing is built for one that is too large or too deep."""
+    values = size = deepest = 0
+    anchors: dict[str | None, _Size] = {}
+    opened: list[tuple[str | None, _Size]] = []  # each collection's anchor, and the counts before it
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, _Size(values, size, deepest)))
+            anchors[event.anchor] = _Size(0, 0, MAX_DEPTH + 1)  # an alias to it from within has no end
+            values, deepest = values + 1, len(opened)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchors[anchor] = _Size(values - before.values, size - before.bytes, deepest - len(opened))
+            deepest = max(deepest, before.levels)
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = _Size(1, len(event.value.encode()), 0)
+            added = anchors.get(event.anchor, _Size(0, 0, 0))
+            values, size = values + added.values, size + added.bytes
+            deepest = max(deepest, len(opened) + added.levels)
+        if deepest > MAX_DEPTH:
+            raise _too_deep(path)
+        if values > MAX_VALUES or size > MAX_EXPANDED_BYTES:
+            limit = f"{MAX_VALUES:,} values" if values > MAX_VALUES else format_size(MAX_EXPANDED_BYTES)
+            raise InvalidInputError(f"{path} expands to more than the limit of {limit}.")
+
+
+def _too_deep(path: Path) -> InvalidInputError:
+    return InvalidInputError(f"{path} nests deeper than the limit of {MAX_DEPTH} levels.")
 
 
 class _Converter:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._values = 0
 
-    def convert(self, node: yaml.Node, place: str, depth: int) -> Value:
-        self._values += 1
-        if depth > MAX_DEPTH:
-            raise InvalidInputError(f"{self._path} nests deeper than the limit of {MAX_DEPTH} levels.")
-        if self._values > MAX_VALUES:
-            raise InvalidInputError(f"{self._path} expands to more than the limit of {MAX_VALUES} values.")
+    def convert(self, node: yaml.Node, place: str) -> Value:
         if isinstance(node, yaml.SequenceNode):
-            items = [self.convert(item, self._item_place(item, place), depth + 1) for item in node.value]
-            return Value(items, place)
+            return Value([self.convert(item, self._item_place(item, place)) for item in node.value], place)
         if isinstance(node, yaml.MappingNode):
-            return Value(self._pairs(node, depth), place)
+            return Value(self._pairs(node), place)
         return Value(node.value, place)
 
     def _item_place(self, item: yaml.Node, list_place: str) -> str:
         return list_place if isinstance(item, yaml.ScalarNode) else f"{self._path}:{item.start_mark.line + 1}"
 
-    def _pairs(self, node: yaml.MappingNode, depth: int) -> dict[str, Value]:
+    def _pairs(self, node: yaml.MappingNode) -> dict[str, Value]:
         merged: dict[str, Value] = {}
         own: dict[str, Value] = {}
         for key, content in node.value:
             line = f"{self._path}:{key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
                 raise InvalidInputError(f"{line}: a key must be plain text.")
-            value = self.convert(content, f"{line}: {key.value}", depth + 1)
+            value = self.convert(content, f"{line}: {key.value}")
             if key.tag == "tag:yaml.org,2002:merge":
                 for source in value.content if isinstance(value.content, list) else [value]:
-                    merged = source.mapping() | merged
+                    merged |= {name: each for name, each in source.mapping().items() if name not in merged}
             elif key.value in own:
                 raise value.error("this key is given twice.")
             else:

@@ -75,7 +75,7 @@ def test_a_sweep_is_one_upload_that_is_listed_waited_for_and_compared(cluster, t
     jobs = cluster.json("jobs", "--sweep", sweep)
     cluster.cli("outputs", sweep, tmp_path / "out")
 
-    assert (again, len(jobs), len({job["seed"] for job in jobs})) == (sweep, 4, 1)
+    assert (again, len(jobs), len({job["seed"] for job in jobs})) == (sweep, 4, 4)
     assert (tmp_path / "out" / jobs[2]["id"] / "arguments").read_text() == "--lr=0.01 --batch=32"
     assert cluster.cli("compare", sweep).stdout.splitlines()[1].split()[:4] == [
         jobs[3]["id"],

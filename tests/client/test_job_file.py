@@ -29,6 +29,8 @@ checkpoint_interval: 5m
 cpus: 6
 memory: 8Gi
 secrets: [PATH]
+resumable: true
+allow_cloud: yes
 """
 
 
@@ -66,6 +68,8 @@ def test_every_key_is_read(read):
         "cpus": 6,
         "memory": "8GiB",
         "secrets": ["PATH"],
+        "resumable": True,
+        "allow_cloud": True,
     }
 
 
@@ -107,7 +111,11 @@ def test_the_working_directory_is_relative_to_the_file(tmp_path):
         ("threads: 1.5", "not a whole number"),
         ("seed: 99999999999", "more than the limit"),
         ("resize: sometimes", "not one of live, restart"),
-        ("after: [first]", "not a job id"),
+        ("requirements: environment.yml", "is a conda file"),
+        ("env: &itself [*itself]", "nests deeper"),
+        ("a: &a " + "[" * 15 + "]" * 15 + "\nb: " + "[" * 15 + "*a" + "]" * 15, "nests deeper"),
+        ("a: &a " + "x" * 100_000 + "\nb: [" + "*a," * 200 + "]", "expands to more than the limit of 16MiB"),
+        ("env: {A: " + "x" * 140_000 + "}", "more than the limit of 128KiB"),
         ("workdir: nowhere", "is not a folder"),
         ("command: again", "given twice"),
         ("workers:\xa02\nseed: 1", "no-break spaces"),
@@ -115,6 +123,7 @@ def test_the_working_directory_is_relative_to_the_file(tmp_path):
         ('name: "two\\nlines"', "use one line"),
         ("env: " + "[" * 5000, "nests deeper"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_mistake_is_named_with_its_place(read, line, message):
     with pytest.raises(InvalidInputError, match=re.escape(message)):

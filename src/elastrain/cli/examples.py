@@ -18,7 +18,7 @@ EXAMPLES = {
     "status": ["status 12", "status fashion --watch"],
     "compare": ["compare sweep-20 --by val_accuracy"],
     "logs": ["logs 12 -f --tail 20", "logs 12 --worker 1"],
-    "outputs": ["outputs 12 results"],
+    "outputs": ["outputs 12 results", "outputs 12 weights --checkpoint"],
     "events": ["events 12", "events -f --json"],
     "top": ["top", "top --json"],
     "usage": ["usage", "usage --since 2026-01 --by month --csv"],

@@ -1,5 +1,6 @@
 """Commands that show jobs."""
 
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,9 +14,12 @@ from elastrain.units import format_duration, format_size
 if TYPE_CHECKING:
     from elastrain.client import Client
     from elastrain.job_status import JobStatus
+    from elastrain.ranking import Ranking
 
 _TABLE_ROWS = 50
+_EVENT_ROWS = 200
 _COMPARED_METRICS = 6
+_VALUE_CHARACTERS = 60
 
 
 def jobs(
@@ -31,9 +35,11 @@ def jobs(
 
     def draw() -> None:
         found = client.jobs(user=user, active=active, limit=limit, sweep=sweep)
-        if len(found) == limit:  # a job that has not ended is listed however old it is
-            found += [job for job in client.jobs(user=user, active=True) if int(job.id) < int(found[-1].id)]
-            say(f"Showing the newest {limit}, and all that have not ended. --all shows the rest.")
+        if len(found) == limit:
+            older = [job for job in client.jobs(user=user, active=True) if int(job.id) < int(found[-1].id)]
+            found += (added := _most_telling(older))
+            more = f", and {len(added)} of {len(older):,} older ones that have not ended" if older else ""
+            say(f"Showing the newest {limit}{more}. --all shows every job.")
         if sweep and not found:
             client.sweep(sweep).jobs()
         if as_json:
@@ -46,6 +52,14 @@ def jobs(
 
     with connect() as client:
         show(draw, watch)
+
+
+def _most_telling(unended: "list[JobStatus]") -> "list[JobStatus]":
+    """Those that run or are paused, and then the head of the queue. Newest first."""
+    by_interest = sorted(
+        unended, key=lambda job: (job.state == "queued", job.queue_place or math.inf, int(job.id))
+    )
+    return sorted(by_interest[:_TABLE_ROWS], key=lambda job: -int(job.id))
 
 
 def _row(job: "JobStatus") -> list[str]:
@@ -84,6 +98,9 @@ def _print_status(job: "JobStatus") -> None:
         "Job": f"{job.id} ({job.name}), of {job.user}",
         "Sweep": job.sweep and " ".join([job.sweep, *_parameters(job)]),
         "State": f"{job.state}. {job.reason.split(' Its last line:')[0]}",
+        "Run": job.run > 1 and f"{job.run}. `logs` and `outputs` show an earlier one with --run.",
+        "Inexact": job.inexact_since_step is not None and f"since step {job.inexact_since_step}",
+        "Unsaved": job.checkpoint_error and f"Its latest checkpoint failed. {job.checkpoint_error}",
         "Idle": job.idle_since and f"It has not used its devices since {_time(job.idle_since)}.",
         "Queue": job.queue_place and f"place {job.queue_place}",
         "Workers": "{workers}, with {logical_workers} logical, and resize: {resize}".format(**job.spec),
@@ -98,7 +115,7 @@ def _print_status(job: "JobStatus") -> None:
         "Started": _time(job.started_at),
         "Should end": _time(job.expected_end_at),
         "Ended": _time(job.ended_at),
-        "Files": job.files_expired and "deleted",
+        "Files": job.files_expired and (job.files_removal or "deleted"),
     }
     for label, fact in facts.items():
         if fact:
@@ -142,35 +159,39 @@ def compare(
     watch: WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank a sweep's jobs by their latest metrics, best first."""
+    """Rank a sweep's jobs by their metrics, best first."""
+    from elastrain.ranking import rank
+
     if not is_sweep(sweep):
         raise InvalidInputError(
             f'"{sweep}" is not a sweep\'s id, such as sweep-12. `submit --sweep` prints one.'
         )
 
     def draw() -> bool:
-        ranking = client.sweep(sweep).compare(by, highest_first=highest)
-        print_json(ranking) if as_json else _print_ranking(ranking, by)
-        return all(job.ended for job in ranking)
+        found = client.sweep(sweep).jobs()
+        have_ended = all(job.ended for job in found)
+        may_come = watch and not have_ended and not any(by in job.metrics for job in found)
+        ranking = rank(found, None if may_come else by, highest)
+        print_json(ranking.jobs) if as_json else _print_ranking(ranking)
+        say(ranking.summary)
+        return have_ended
 
     with connect() as client:
         show(draw, watch)
 
 
-def _print_ranking(ranking: "list[JobStatus]", by: str | None) -> None:
-    names = sorted({name for job in ranking for name in job.metrics})
-    names.sort(key=lambda name: (name != by, name != "val_loss", not name.startswith("val_")))
-    metrics, axes = names[:_COMPARED_METRICS], list(ranking[0].parameters)
+def _print_ranking(ranking: "Ranking") -> None:
+    metrics, axes = ranking.metrics[:_COMPARED_METRICS], list(ranking.jobs[0].parameters)
     rows = [
         [
             job.id,
-            *(job.parameters[axis] for axis in axes),
+            *(_short(job.parameters[axis]) for axis in axes),
             *(f"{job.metrics[name]:.4g}" if name in job.metrics else "-" for name in metrics),
             job.state,
         ]
-        for job in ranking
+        for job in ranking.jobs
     ]
-    print_table(["ID", *axes, *map(plain, metrics), "STATE"], rows)
+    print_table(["ID", *axes, *metrics, "STATE"], rows)
 
 
 def events(
@@ -178,6 +199,7 @@ def events(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="The last ten, and then each new one.")
     ] = False,
+    everything: Annotated[bool, typer.Option("--all", help=f"Not only the last {_EVENT_ROWS}.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With -f, one object a line.")] = False,
 ) -> None:
     """List what has happened to a job, or in the whole cluster."""
@@ -185,9 +207,11 @@ def events(
         job_id = job_id and one_job(client, job_id).id
         if follow:
             return _follow_events(client, job_id, as_json)
-        found = client.events(job_id)
+        found = client.events(job_id, last=(last := None if everything or as_json else _EVENT_ROWS))
     if as_json:
         return print_json(found)
+    if len(found) == last:
+        say(f"Showing the last {last}. --all shows every event.")
     return print_table(["TIME", "JOB", "EVENT"], [[_time(e.time), e.job or "-", e.message] for e in found])
 
 
@@ -206,7 +230,15 @@ def steps(job: "JobStatus") -> str:
 
 
 def _parameters(job: "JobStatus") -> list[str]:
-    return [f"{name}={value}" for name, value in job.parameters.items()]
+    return [f"{name}={_short(value)}" for name, value in job.parameters.items()]
+
+
+def _short(value: str) -> str:
+    """Every row of a table is as wide as its widest."""
+    half = _VALUE_CHARACTERS // 2
+    return (
+        value if len(value) <= _VALUE_CHARACTERS else f"{value[:half]}\N{HORIZONTAL ELLIPSIS}{value[-half:]}"
+    )
 
 
 def _time(stamp: str | None) -> str:

@@ -121,7 +121,7 @@ def up(
         ]
         # Not as flags: a URL can hold a password, and any account can read a command line.
         os.environ.update({settings.variable_of(flag): text for flag, text in given.items()})
-        return announce(_start(home.home(), words, outlives_us=True)[1])
+        return announce(start_cluster(home.home(), words, outlives_us=True)[1])
     from elastrain.cli.embedded import ServiceOptions, embedded_cluster
     from elastrain.cli.lifetime import run_until_signalled
 
@@ -184,7 +184,7 @@ def temporary_cluster(flags: Sequence[str]) -> Iterator[home.Login]:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="temporary-", dir=home.private_folder(home.home())) as folder:
-        process, cluster = _start(Path(folder), ["--port=0", *flags], outlives_us=False)
+        process, cluster = start_cluster(Path(folder), ["--port=0", *flags], outlives_us=False)
         try:
             yield home.Login(cluster.address, Path(folder, "cluster", "admin-token").read_text().strip())
         finally:
@@ -192,7 +192,9 @@ def temporary_cluster(flags: Sequence[str]) -> Iterator[home.Login]:
             process.wait()
 
 
-def _start(its_home: Path, flags: Sequence[str], *, outlives_us: bool) -> "tuple[Popen[bytes], LocalCluster]":
+def start_cluster(
+    its_home: Path, flags: Sequence[str], *, outlives_us: bool
+) -> "tuple[Popen[bytes], LocalCluster]":
     import subprocess
 
     from elastrain.cli.lifetime import ends_with_parent

@@ -13,12 +13,13 @@ import typer
 import elastrain
 from elastrain.cli.examples import epilog_of
 from elastrain.cli.output import say
-from elastrain.errors import ElastrainError, InvalidInputError
+from elastrain.errors import ElastrainError, InvalidInputError, explained
 
 # Each command, and the module that has a function or a Typer group of its name.
 _COMMANDS = {
     "Run jobs": {
-        **dict.fromkeys(["submit", "run"], "submit"),
+        "submit": "submit",
+        "run": "run",
         **dict.fromkeys(["wait", "cancel", "pause", "resume", "resize", "priority"], "steering"),
         "clean": "job_files",
     },
@@ -102,7 +103,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except OSError as error:
-        say(f"error: {error}")
+        say(f"error: {explained(error)}")
         sys.exit(1)
     except Exception as error:
         if os.getenv("ELASTRAIN_DEBUG"):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import re
 import shutil
 import sys
@@ -18,16 +19,24 @@ if TYPE_CHECKING:
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _NARROWEST = 5
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Controls, marks that turn the direction of text or take no room, and bytes that were not UTF-8.
+# Joiners stay: Persian and emoji are written with them.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f"
+    r"\ud800-\udfff\ufeff\ufff9-\ufffb\U000e0000-\U000e007f]"
+)
 
 
 def plain(text: str) -> str:
-    """Text that cannot steer a terminal."""
-    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+    """Text that cannot steer a terminal, or pass for other text."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1].replace("\\udc", "\\x"), text)
 
 
 def say(message: str) -> None:
-    print(plain(message), file=sys.stderr, flush=True)
+    try:
+        print(plain(message), file=sys.stderr, flush=True)
+    except OSError:  # the terminal or the pipe is gone, and the command may still have files to save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def print_json(value: object) -> None:
@@ -52,7 +61,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns. In a terminal that is too narrow, the last one wraps and the widest are cut."""
-    cells = [list(header), *([_one_line(cell) for cell in row] for row in rows)]
+    cells = [[_one_line(cell) for cell in row] for row in [header, *rows]]
     widths = [max(_width(row[column]) for row in cells) for column in range(len(header))]
     if sys.stdout.isatty():
         widths = fitted(widths, shutil.get_terminal_size().columns)

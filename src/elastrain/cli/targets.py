@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from elastrain.errors import ElastrainError, InvalidInputError
+from elastrain.units import is_sweep as is_sweep
 
 if TYPE_CHECKING:
     from elastrain.client import Client
@@ -42,10 +43,6 @@ JobIds = Annotated[
         metavar="ID...", show_default=False, help=f"{_HELP} Or a sweep.", autocompletion=_complete
     ),
 ]
-
-
-def is_sweep(text: str) -> bool:
-    return bool(re.fullmatch(r"sweep-[0-9]{1,18}", text))
 
 
 def one_job(client: "Client", text: str) -> "Job":

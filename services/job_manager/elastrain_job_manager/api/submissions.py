@@ -2,8 +2,9 @@
 
 import asyncio
 import posixpath
+import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from elastrain import job_spec, sweep
 from elastrain.errors import ConflictError, InvalidInputError, LimitError, PermissionDeniedError
@@ -20,6 +21,8 @@ from elastrain_job_manager.store.transaction import Transaction
 
 MAX_REQUEST_ID_CHARACTERS = 128
 
+_SEEDS = 2**31
+
 
 class Submissions:
     def __init__(self, database: Database, blobs: BlobStore, storage: Storage, jobs_per_user: int) -> None:
@@ -34,7 +37,7 @@ class Submissions:
         axes = {axis.name: list(axis.values) for axis in request.axes}
         if len(axes) < len(request.axes):
             raise InvalidInputError("sweep: a name is given twice.")
-        specs = [accepted(spec) for spec in sweep.expand(accepted(request.spec), axes)]
+        specs = await asyncio.to_thread(_accepted_sweep, request.spec, axes)
         jobs = await self._create(specs, request, caller)
         if not (jobs[0].sweep_id or request.validate_only):
             raise ConflictError(f"That request id already made job {jobs[0].id}, which is not a sweep.")
@@ -96,15 +99,28 @@ def new_job(tx: Transaction, user: str, spec: JobSpec) -> JobRecord:
 
 
 def accepted(given: JobSpec) -> JobSpec:
+    spec = _checked(given)
+    spec.seed_was_given = spec.HasField("seed")
+    if not spec.seed_was_given:
+        spec.seed = secrets.randbelow(_SEEDS)
+    return spec
+
+
+def _accepted_sweep(given: JobSpec, axes: Mapping[str, Sequence[str]]) -> list[JobSpec]:
+    specs = [accepted(spec) for spec in sweep.expand(_checked(given), axes)]
+    if not given.HasField("seed"):  # drawn together, so that no two are alike
+        for spec, seed in zip(specs, secrets.SystemRandom().sample(range(_SEEDS), len(specs)), strict=True):
+            spec.seed = seed
+    return specs
+
+
+def _checked(given: JobSpec) -> JobSpec:
+    for job_id in (each for each in given.after if not re.fullmatch(r"[0-9]{1,18}", each)):
+        raise InvalidInputError(f'after: "{job_id[:80]}" is not a job id.')
     try:
-        spec = job_spec.complete(given)
+        return job_spec.complete_new(given)
     except job_spec.SpecError as error:
         raise error.at() from None
-    for name in (name for name, value in spec.secrets.items() if not value):
-        raise InvalidInputError(f"secrets: {name} has no value.")
-    if not spec.HasField("seed"):
-        spec.seed = secrets.randbelow(2**31)
-    return spec
 
 
 def require_right_to(priority: int, caller: Caller) -> None:

@@ -1,0 +1,32 @@
+import subprocess
+
+import pytest
+
+from elastrain import job_spec
+from elastrain.v1.job_pb2 import JobSpec
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "printed"),
+    [
+        ("echo a\nfalse\necho b", 1, "a"),
+        ("true && sh -c 'exit 3' && echo a  # a remark\necho b", 3, ""),
+        ("true &&\n  false &&\n  echo a\necho b", 1, ""),
+        ("sh -c 'exit 3' | tee /dev/null", 3, ""),
+        ("./missing.py 2>&1 | wc -l\necho b", 127, "1"),
+        # What the author has dealt with, or means as a condition:
+        ("false; echo a\n", 0, "a"),
+        ("false || true\necho a", 0, "a"),
+        ("set +e\nfalse && true\nfalse\necho a", 0, "a"),
+        ("[ -e missing ] && rm missing\necho a", 0, "a"),
+        ("if\n true && false\nthen echo a\nelse echo b\nfi", 0, "b"),
+        ("f() {\n false && true\n}\nf || echo a", 0, "a"),
+        ("cat <<'END'\nx && y\nEND\necho 'a && b\nc'", 0, "x && y a && b c"),
+        ("yes | head -1 | tee /dev/null\necho a", 0, "y a"),
+        ("grep x /dev/null | wc -l", 0, "0"),
+    ],
+)
+def test_a_line_fails_where_one_of_its_commands_does(line, code, printed, tmp_path):
+    argv = job_spec.command_line(JobSpec(shell_command=line))
+    result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()) == (code, printed.split())
