@@ -85,6 +85,7 @@ def carried_out(snapshot, changes, now=NOON):
                 each = replace(each, device_type=place.devices[0].type)
         if each.workers and not workers:
             each = replace(each, waiting_since=now, device_seconds=1.0)
+        each = replace(each, claim=change.claim)
         jobs.append(replace(each, workers=tuple(workers), data_workers=tuple(data_workers)))
     return replace(snapshot, jobs=tuple(jobs))
 

@@ -70,7 +70,7 @@ def test_a_worker_that_is_being_replaced_is_read_with_its_successors_grant():
 
 @pytest.mark.parametrize(
     ("told", "place", "is_sent"),
-    [(49, 48, True), (102, 100, False), (103, 100, True), (0, 100, True), (100, 0, True)],
+    [(49, 48, True), (110, 100, False), (111, 100, True), (0, 100, True), (100, 0, True)],
 )
 def test_only_a_place_far_back_in_the_queue_may_lag(told, place, is_sent):
     waiting = demand("1")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import count, islice
 
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ STEP_TIMES = st.dictionaries(st.sampled_from([1, 2, 3, 4, (2, 2), (4, 2)]), st.s
 
 @st.composite
 def histories(draw):
-    """Half are of whole devices alone. The others add shares, foreign memory, pins and data workers."""
+    """Half are of whole devices alone. The others add shares, foreign memory, pins, bars and data workers."""
     is_mixed = draw(st.booleans())
 
     def maybe(plain, *others):
@@ -50,8 +51,10 @@ def histories(draw):
             draw(st.sampled_from("xyz")),
             low := draw(st.integers(1, 3)),
             low + draw(st.integers(0, 4)),
-            live=(live := draw(st.booleans())),
-            resumable=not live or draw(st.booleans()),
+            live=draw(st.booleans()),
+            resumable=draw(st.sampled_from([True, True, False])),
+            urgent=draw(st.sampled_from([False] * 5 + [True])),
+            barred_nodes=maybe(frozenset(), frozenset(), frozenset(), frozenset({"n0"})),
             gpus=draw(st.sampled_from([1, 1, 1, 0, 2])),
             cpus=draw(st.integers(1, 2)),
             exact=draw(st.booleans()),
@@ -96,7 +99,8 @@ def never_gives_too_much(before, changes, after):
             assert sum(worker.grant_bytes for _, worker in tenants) <= device.offered_bytes
             assert len(tenants) == 1 or all(worker.shared for _, worker in tenants)
             assert len(tenants) == len(dict(tenants)) <= after.jobs_per_card
-    for name, user in after.users.items():
+    for name in {each.user for each in after.jobs if each.gpus and changes[each.id].start}:
+        user = after.users[name]
         total = sum(portion(after, worker) for each, worker in held if each.user == name)
         assert user.quota is None or total <= user.quota
 
@@ -108,9 +112,10 @@ def keeps_the_rules(before, changes, after):
     for old, new in zip(before.jobs, after.jobs, strict=True):
         change = changes[new.id]
         has, had = kept(new), kept(old)
-        assert not has or new.min_workers <= len(has) <= new.max_workers
+        assert not has or old.floor <= len(has) <= new.max_workers
         assert not has or not had or has[0] == had[0]
-        assert has or not had or new.resumable
+        assert has or not had or new.resumable or change.is_eviction
+        assert not change.is_eviction or not old.urgent
         assert new.live or not had or has in ([], had)
         assert not new.exact or len({kinds[d] for worker in new.workers for d in worker.device_ids}) <= 1
         assert bool(change.start) + bool(change.stop) + bool(change.regrants) <= 1
@@ -118,7 +123,7 @@ def keeps_the_rules(before, changes, after):
         assert not change.regrants or not all(each.workers for each in before.jobs)
         assert all(place.cap_bytes >= new.needed_bytes for place in change.start if place.devices)
         nodes = {*(place.node for place in change.start), *change.start_data_workers}
-        assert drained.isdisjoint(nodes)
+        assert nodes.isdisjoint(drained | new.barred_nodes)
         assert not new.pinned_node or nodes <= {new.pinned_node}
         assert len(new.data_workers) <= max(new.min_data_workers, new.wanted_data_workers)
         assert change.reason.endswith(".") or old.workers != old.staying
@@ -149,7 +154,8 @@ def fits(snapshot, waiting):
 
     room = Counter()
     for machine in snapshot.nodes:
-        if machine.draining or waiting.pinned_node not in ("", machine.name):
+        is_closed = machine.draining or machine.name in waiting.barred_nodes
+        if is_closed or waiting.pinned_node not in ("", machine.name):
             continue
         here = [each for each, worker in held if worker.node == machine.name]
         workers = (machine.cpus - sum(each.cpus for each in here)) // waiting.cpus
@@ -174,9 +180,20 @@ def learnt(snapshot):
 
 
 def at_rest(snapshot, now):
-    snapshot = settled(learnt(snapshot), now, keeps_the_rules)
+    short = {each.id for each in snapshot.jobs if each.urgent and len(each.staying) < each.min_workers}
+    evicted = set()
+
+    def check(before, changes, after):
+        keeps_the_rules(before, changes, after)
+        evicted.update(job_id for job_id, change in changes.items() if change.is_eviction)
+        short.update(each.id for each in after.jobs if each.urgent and not each.staying)
+
+    snapshot = settled(learnt(snapshot), now, check)
+    assert not evicted or any(
+        len(each.workers) >= each.min_workers for each in snapshot.jobs if each.id in short
+    )
     changes = decide(snapshot, now)
-    if not any("is reserved for it" in change.reason for change in changes.values()):
+    if not any("is reserved for" in change.reason for change in changes.values()):
         assert [each.id for each in snapshot.jobs if not each.workers and fits(snapshot, each)] == []
     return snapshot
 
@@ -193,9 +210,37 @@ def test_as_jobs_come_and_go_and_a_node_drains_the_rules_hold_and_no_device_idle
     first, *others = snapshot.nodes
     snapshot = at_rest(replace(snapshot, nodes=(replace(first, draining=True), *others)), now)
     assert not any(w.node == first.name for each in snapshot.jobs if each.resumable for w in each.workers)
+    late = job("late", "z", 2, urgent=True, waiting_since=now)
+    snapshot = at_rest(replace(snapshot, jobs=(*snapshot.jobs, late)), now)
     while snapshot.jobs:
         now += gap
         snapshot = at_rest(replace(snapshot, jobs=snapshot.jobs[1:]), now)
+
+
+@EXAMPLES
+@given(histories(), st.integers(0, 2))
+def test_a_lowered_quota_is_met_as_far_as_that_loses_no_work(history, quota):
+    snapshot, jobs = history
+    snapshot = settled(replace(snapshot, jobs=tuple(jobs)), NOON + 60)  # so that they are on their turns
+    snapshot = at_rest(replace(snapshot, users=dict.fromkeys("xyz", User(quota=quota))), NOON + 90)
+    for name in "xyz":
+        holders = [each for each in snapshot.jobs if each.user == name and each.gpus and each.workers]
+        if sum(portion(snapshot, worker) for each in holders for worker in each.workers) > quota:
+            assert not any(each.resumable for each in holders)
+            assert all(len(each.workers) == each.min_workers for each in holders if each.live)
+
+
+@EXAMPLES
+@given(histories())
+def test_jobs_that_fell_below_their_minimums_grow_back_within_the_rules(history):
+    snapshot, jobs = history
+    alone = tuple(replace(each, min_workers=1, max_workers=1) if each.live else each for each in jobs)
+    snapshot = settled(replace(snapshot, jobs=alone))
+    asked = [
+        replace(now, min_workers=then.min_workers, max_workers=then.max_workers)
+        for now, then in zip(snapshot.jobs, jobs, strict=True)
+    ]
+    settled(replace(snapshot, jobs=tuple(asked)), NOON + 60, keeps_the_rules)
 
 
 @EXAMPLES
@@ -231,3 +276,29 @@ def test_no_job_that_fits_the_empty_cluster_starves_under_a_stream_of_newcomers(
         unfinished = (each for each in snapshot.jobs if turns_had[each.id] < 1 + ord(each.id[0]) % 3)
         snapshot = replace(snapshot, jobs=tuple(unfinished))
     assert not owed
+
+
+@settings(EXAMPLES, max_examples=60)
+@given(histories(), st.booleans(), st.sampled_from([None, 20]), st.sampled_from([5, 60]))
+def test_a_job_that_fits_starts_though_others_have_older_backlogs_without_end(
+    history, resumable, limit, tick
+):
+    """Each job of the backlogs lasts one to three ticks. Those that have claims already may go first."""
+    snapshot, (first, *_) = history
+    wanted = replace(first, user="z", urgent=False)
+    if not fits(snapshot, wanted):
+        return
+    fields = {"resumable": resumable, "seconds_allowed": limit, "waiting_since": NOON - 600}
+    backlog = (job(f"{user}{n}", user, **fields) for n in count() for user in "xy")
+    ticks_had = Counter()
+    snapshot = settled(replace(snapshot, jobs=tuple(islice(backlog, 24))))
+    snapshot = replace(snapshot, jobs=(*snapshot.jobs, wanted))
+    for turn in range(50):
+        snapshot = settled(snapshot, NOON + turn * tick, keeps_the_rules)
+        *others, wanted = snapshot.jobs
+        if wanted.workers:
+            return
+        ticks_had.update(each.id for each in others if each.workers)
+        left = [each for each in others if ticks_had[each.id] < 1 + int(each.id[1:]) % 3]
+        snapshot = replace(snapshot, jobs=(*left, *islice(backlog, len(others) - len(left)), wanted))
+    raise AssertionError(decide(snapshot, NOON + 50 * tick)[wanted.id].reason)

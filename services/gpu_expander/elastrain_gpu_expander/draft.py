@@ -29,6 +29,8 @@ class Draft:
         self.room = Room(survey.open_nodes, survey.cluster.jobs, survey.holdings, pack=survey.cluster.pack)
         self.planned = {job.id: list(job.staying) for job in survey.cluster.jobs}
         """Workers that are yet to start have the id 0."""
+        self.evicted: set[str] = set()
+        """The jobs that are stopped for urgent ones."""
         self.devices_of: defaultdict[str, float] = defaultdict(float)
         for job in survey.cluster.jobs:
             for worker in job.staying:
@@ -46,6 +48,9 @@ class Draft:
         added = self.room.take(job, layout, pool)
         self.devices_of[job.user] += self._portion(added)
         self.planned[job.id] = self.planned[job.id] + added
+
+    def has_minimum(self, job: Job) -> bool:
+        return len(self.planned[job.id]) >= job.min_workers
 
     def is_untouched(self, job: Job) -> bool:
         planned = self.planned[job.id]
@@ -161,13 +166,28 @@ class Draft:
         if best.layout and job.shares and self.quota_left(job.user) < -ROUNDING:
             self.assign(job, planned)
 
+    def grow_towards_minimum(self, job: Job) -> None:
+        """A live job that runs below its minimum takes what there is, without waiting for all of it."""
+        planned = self.planned[job.id]
+        if self.has_minimum(job):
+            return
+        pool = tuple(sorted(set(map(self.survey.type_under, planned)))) if job.gpus else ()
+        near = list(dict.fromkeys(worker.node for worker in planned))
+        for size in range(min(job.min_workers, self.most_by_quota(job, pool)), len(planned), -1):
+            if layout := self.room.find(job, size - len(planned), pool, near):
+                self.add(job, layout, pool)
+                if job.shares and self.quota_left(job.user) < -ROUNDING:
+                    self.assign(job, planned)
+                return
+
     def may_restart(self, job: Job) -> bool:
         """Of its own accord, or for the sake of packing. A live job needs measured speeds as a cause."""
         planned = self.planned[job.id]
         if not planned or not planned[0].id:
             return True
         has_rested = self.survey.now - job.sized_at >= _RESTARTS_OF_REST * job.start_seconds
-        return job.resumable and has_rested and bool(job.speeds.measured or not job.live)
+        would_return = job.resumable and not self.survey.cluster.users[job.user].revoked
+        return would_return and has_rested and bool(job.speeds.measured or not job.live)
 
     def worth(self, job: Job, workers: Sequence[Worker]) -> float:
         outlook = self.survey.outlook(job)

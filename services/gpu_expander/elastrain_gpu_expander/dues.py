@@ -43,12 +43,22 @@ def due_sizes(survey: Survey, shares: Shares) -> dict[str, Due]:
     """
     dealer = _Dealer(survey, shares)
     for job in survey.jobs:
-        if job.staying and (not job.resumable or job.id in shares.on_turn):
+        if job.staying and not job.resumable:
             dealer.pin(job)
-    for job in [job for job in survey.jobs if job.urgent] + ([shares.reserved] if shares.reserved else []):
-        dealer.give(job, job.floor)
+    for job in survey.jobs:
+        if job.id in shares.on_turn and job.resumable and dealer.has_quota_for(job):
+            dealer.pin(job)
+    for job in survey.jobs:
+        if job.urgent:
+            dealer.give(job, job.floor)
+    if overdue := shares.first_overdue:
+        dealer.give(overdue, overdue.min_workers)
     dealer.deal()
     return dealer.dues
+
+
+def _is_confined(job: Job) -> bool:
+    return bool(job.barred_nodes) and not job.shares
 
 
 class _Dealer:
@@ -58,6 +68,9 @@ class _Dealer:
         self._cpus = sum(node.cpus for node in survey.open_nodes)
         self._memory_bytes = sum(node.memory_bytes or math.inf for node in survey.open_nodes)
         self._quota_left: dict[str, float] = {name: survey.quota(name) for name in survey.cluster.users}
+        barred = frozenset().union(*{job.barred_nodes for job in survey.jobs})
+        self._unbarred = sum(len(node.sound_devices) for node in survey.open_nodes if node.name not in barred)
+        """The devices left for jobs that are barred from some nodes. Shares are not counted."""
         self._refused: dict[str, int] = {}
         """The smallest size for which a job's shares found no cards."""
         self._accounts = {
@@ -70,6 +83,12 @@ class _Dealer:
         for job in survey.cluster.jobs:
             if job.id not in self.dues:
                 self._charge_for_holding(job, len(job.staying))
+
+    def has_quota_for(self, job: Job) -> bool:
+        """For its floor. A quota can be lowered while the job runs."""
+        return (
+            not job.gpus or self._survey.devices_at(job, job.floor) <= self._quota_left[job.user] + ROUNDING
+        )
 
     def pin(self, job: Job) -> None:
         held = self._charge_for_holding(job, job.floor)
@@ -93,6 +112,7 @@ class _Dealer:
         due.workers, due.pool = size, pool
         for name, count in taken.items():
             due.by_type[name] = due.by_type.get(name, 0) + count
+        self._unbarred -= workers * job.gpus * _is_confined(job)
         self._cpus -= workers * job.cpus
         self._memory_bytes -= workers * job.memory_bytes
         self._quota_left[job.user] -= step * bool(job.gpus)
@@ -195,6 +215,8 @@ class _Dealer:
             count = int(self._memory_bytes) // job.memory_bytes
         if not job.gpus:
             return count
+        if _is_confined(job):
+            count = min(count, self._unbarred // job.gpus)
         by_quota = survey.workers_within(job, self._quota_left[job.user], pool)
         if not survey.is_plain(job):  # those that it has may count for less than new ones
             by_quota += max(len(job.staying) - self.dues[job.id].workers, 0)
@@ -211,6 +233,7 @@ class _Dealer:
         for worker in self._survey.most_missed_first(job)[:workers]:
             self._quota_left[job.user] -= self._survey.portion(worker)
             if self._survey.is_open(worker):
+                self._unbarred -= job.gpus * (_is_confined(job) and job.may_use(worker.node))
                 self._cpus -= job.cpus
                 self._memory_bytes -= job.memory_bytes
                 self._stock.hold(job, worker)

@@ -1,7 +1,9 @@
 """Between the API's messages and the policy's types."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from statistics import median
+from types import MappingProxyType
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -22,6 +24,20 @@ def seconds(time: Timestamp | Duration) -> float:
     return time.seconds + time.nanos / 1e9
 
 
+def completed(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> pb.Snapshot:
+    """A partial snapshot, with the jobs that have not changed since the `earlier` one."""
+    if not snapshot.partial:
+        return snapshot
+    jobs = {demand.job.id: demand for each in (earlier, snapshot) for demand in each.jobs}
+    return pb.Snapshot(
+        users=snapshot.users,
+        nodes=snapshot.nodes,
+        jobs=[jobs[job_id] for job_id in sorted(jobs.keys() - set(snapshot.gone_job_ids), key=int)],
+        read_time=snapshot.read_time,
+        cursor=snapshot.cursor,
+    )
+
+
 def grants_request(snapshot: pb.Snapshot) -> ComputeGrantsRequest:
     jobs = [demand.job for demand in snapshot.jobs]
     return ComputeGrantsRequest(
@@ -32,11 +48,21 @@ def grants_request(snapshot: pb.Snapshot) -> ComputeGrantsRequest:
 
 
 def read_snapshot(
-    snapshot: pb.Snapshot, grants: ComputeGrantsResponse, *, pack: bool = False, jobs_per_card: int = 4
+    snapshot: pb.Snapshot,
+    grants: ComputeGrantsResponse,
+    *,
+    claims: Mapping[str, int] = MappingProxyType({}),
+    pack: bool = False,
+    jobs_per_card: int = 4,
 ) -> Snapshot:
     """Where `grants` has no word on a device or a job, its nominal size or its own request stands in."""
     users = {
-        user.id: User(user.weight or 1.0, user.quota if user.HasField("quota") else None, user.recent_devices)
+        user.id: User(
+            user.weight or 1.0,
+            user.quota if user.HasField("quota") else None,
+            user.recent_devices,
+            user.revoked,
+        )
         for user in snapshot.users
     }
     nodes = tuple(
@@ -57,7 +83,18 @@ def read_snapshot(
         for node in snapshot.nodes
         if node.online
     )
-    jobs = tuple(_job(demand, grants, has_crowded_slots) for demand in snapshot.jobs)
+    for_admins = frozenset(node.id for node in snapshot.nodes if node.online and node.admins_only)
+    barred = {user.id: frozenset() if user.admin else for_admins for user in snapshot.users}
+    jobs = tuple(
+        _job(
+            demand,
+            grants,
+            has_crowded_slots,
+            claims.get(demand.job.id, 0),
+            barred.get(demand.job.user, for_admins),
+        )
+        for demand in snapshot.jobs
+    )
     return Snapshot({job.user: User() for job in jobs} | users, nodes, jobs, pack, jobs_per_card)
 
 
@@ -79,7 +116,13 @@ def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
     )
 
 
-def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots: bool) -> Job:
+def _job(
+    demand: pb.JobDemand,
+    grants: ComputeGrantsResponse,
+    has_crowded_slots: bool,
+    claim: int,
+    barred_nodes: frozenset[str],
+) -> Job:
     job, spec = demand.job, demand.job.spec
     live, held, limit = job_spec.is_live(spec), seconds(demand.held), seconds(spec.time_limit)
     measured = {
@@ -108,6 +151,7 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         may_share=has_controller,
         auto=spec.auto_gpu_memory and has_controller,
         pinned_node=demand.pinned_node,
+        barred_nodes=barred_nodes,
         exact=spec.exact,
         device_type=demand.device_type,
         workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),
@@ -120,6 +164,7 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
         start_seconds=Job.start_seconds + (0 if live else pause),
         pause_seconds=max(pause, Job.pause_seconds) if live and measured else Job.pause_seconds,
         waiting_since=seconds(demand.wait_time),
+        claim=claim,
         held_since=seconds(demand.hold_time),
         # Rests are against thrashing, which one shrink and one growth are not.
         sized_at=seconds(demand.size_time) if live or len(job.resizes) >= 2 else 0.0,
@@ -131,8 +176,8 @@ def _job(demand: pb.JobDemand, grants: ComputeGrantsResponse, has_crowded_slots:
 
 
 def _is_near(told: int, place: int) -> bool:
-    """Within 2%. Otherwise each start would rewrite every job in a long queue."""
-    return abs(place - told) <= place // 50
+    """Exact up to 49, and within 10% beyond. Otherwise each start would rewrite every job in a long queue."""
+    return abs(place - told) <= (place // 10 if place >= 50 else 0)
 
 
 def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
@@ -158,6 +203,7 @@ def write_plan(snapshot: pb.Snapshot, changes: dict[str, Change]) -> pb.Plan:
                 etag=job.etag,
                 start=start,
                 stop_worker_ids=change.stop,
+                eviction=change.is_eviction,
                 reason=change.reason,
                 queue_place=change.queue_place,
                 regrants=[pb.Regrant(**asdict(regrant)) for regrant in change.regrants],

@@ -1,20 +1,19 @@
 """The decision: how many workers each job gets, and where. It is a pure function of a snapshot and a time."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from elastrain_gpu_expander import data_workers, hindsight, reasons, tightening
 from elastrain_gpu_expander.draft import Draft
 from elastrain_gpu_expander.dues import Due, due_sizes
 from elastrain_gpu_expander.holdings import Holdings
+from elastrain_gpu_expander.preemption import clear_room
 from elastrain_gpu_expander.repacking import repack
-from elastrain_gpu_expander.reservation import Reservation, clear_room, reserve
+from elastrain_gpu_expander.reservation import Reservation, holding_back, nodes_of, serve_claims
 from elastrain_gpu_expander.shares import PATIENCE_SECONDS, Shares, fair_shares
 from elastrain_gpu_expander.snapshot import Change, Job, Regrant, Snapshot, User
 from elastrain_gpu_expander.starts import changes_now
 from elastrain_gpu_expander.survey import Survey
 
-_MOST_CLEARINGS = 8  # each looks at every job; the rest follow in the next decision
 _MOST_SECOND_THOUGHTS = 3
 
 
@@ -22,7 +21,7 @@ _MOST_SECOND_THOUGHTS = 3
 class _Plan:
     draft: Draft
     shares: Shares
-    reservation: Reservation | None
+    reservations: list[Reservation]
     queue: list[Job]
 
 
@@ -43,16 +42,16 @@ def _apart(cluster: Snapshot) -> list[Snapshot]:
     for job in cluster.jobs:
         jobs.setdefault(job.pinned_node if job.pinned_node in leased else "", []).append(job)
     own = tuple(node for node in cluster.nodes if not node.leased)
+    users = {name: User(revoked=user.revoked) for name, user in cluster.users.items()}
     return [replace(cluster, nodes=own, jobs=tuple(jobs.pop("")))] + [
-        replace(
-            cluster, users={job.user: User() for job in pinned}, nodes=(leased[name],), jobs=tuple(pinned)
-        )
+        replace(cluster, users=users, nodes=(leased[name],), jobs=tuple(pinned))
         for name, pinned in jobs.items()
     ]
 
 
 def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
     holdings, under_way = Holdings(cluster.jobs, cluster.jobs_per_card), tightening.under_way(cluster)
+    cluster = replace(cluster, jobs=tuple(map(_without_losses, cluster.jobs)))
     # A plan with every grant tight shows which ones are in the way. The others stay as they are.
     grants = tightening.possible(cluster)
     while True:
@@ -69,8 +68,25 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
             change.regrants = [
                 Regrant(w.id, w.grant_bytes, job.needed_bytes) for w in job.staying if w.id in grants
             ]
-    reasons.explain(changes, plan.draft, plan.shares, plan.reservation, plan.queue, takers)
+    reasons.explain(changes, plan.draft, plan.shares, plan.reservations, plan.queue, takers)
+    _hand_on_claims(changes, plan)
     return changes
+
+
+def _without_losses(job: Job) -> Job:
+    """A restart job that has saved nothing would start from the top at any other size."""
+    if job.live or job.resumable or not (job.staying and job.max_workers):
+        return job
+    return replace(job, min_workers=len(job.staying), max_workers=len(job.staying))
+
+
+def _hand_on_claims(changes: dict[str, Change], plan: _Plan) -> None:
+    """A job keeps its claim while it runs, to show whom it overtook, and loses it when it is stopped."""
+    for job in plan.draft.survey.jobs:
+        change = changes[job.id]
+        if not job.workers or len(change.stop) < len(job.staying):
+            drawn = plan.shares.next_claim if change.start and not job.workers else 0
+            change.claim = job.claim or plan.shares.claims.get(job.id, drawn)
 
 
 def _lasting_plan(cluster: Snapshot, now: float, holdings: Holdings) -> _Plan:
@@ -90,14 +106,15 @@ def _plan(survey: Survey) -> _Plan:
     for job in survey.jobs:
         if job.staying:
             draft.cut_to(job, dues[job.id])
-    reservation = _serve_first(draft, shares)
-    placer = _Placer(draft, reservation)
+    _serve_urgent(draft, shares)
+    reservations = serve_claims(draft, shares)
+    placer = _Placer(draft, reservations)
     placer.place_dues(dues)
     _undo_needless_cuts(draft)
-    placer.fill_idle_devices(queue := _queue(draft, shares))
+    placer.fill_idle_devices(queue := _queue(draft, shares, reservations))
     for job in survey.jobs:
         draft.keep_instead_of_replacing(job)
-    return _Plan(draft, shares, reservation, queue)
+    return _Plan(draft, shares, reservations, queue)
 
 
 def _undo_needless_cuts(draft: Draft) -> None:
@@ -108,21 +125,20 @@ def _undo_needless_cuts(draft: Draft) -> None:
         draft.put_back(job)
 
 
-def _serve_first(draft: Draft, shares: Shares) -> Reservation | None:
-    urgent = [job for job in draft.survey.jobs if job.urgent and not job.staying][:_MOST_CLEARINGS]
-    for job in urgent:
-        clear_room(draft, job, shares.on_turn)
-    overdue = shares.reserved
-    if overdue is None or draft.planned[overdue.id] or clear_room(draft, overdue, shares.on_turn):
-        return None
-    return reserve(draft, overdue)
+def _serve_urgent(draft: Draft, shares: Shares) -> None:
+    hopeless: set[tuple[object, ...]] = set()
+    for job in (job for job in draft.survey.jobs if job.urgent):
+        lacks_workers = not job.staying or (job.live and len(job.staying) < job.min_workers)
+        kind = job.user, job.needs
+        if lacks_workers and kind not in hopeless and not clear_room(draft, job, shares):
+            hopeless.add(kind)
 
 
 class _Placer:
-    def __init__(self, draft: Draft, reservation: Reservation | None) -> None:
+    def __init__(self, draft: Draft, reservations: list[Reservation]) -> None:
         self._draft = draft
         self._survey = draft.survey
-        self._reservation = reservation
+        self._reservations = reservations
         self._no_room_for: set[tuple[object, ...]] = set()
 
     def place_dues(self, dues: dict[str, Due]) -> None:
@@ -142,7 +158,7 @@ class _Placer:
 
         for job in sorted(jobs, key=turn):
             self._improve(job, dues[job.id].workers, [dues[job.id].pool])
-        if not self._reservation:
+        if not any(each.is_firm for each in self._reservations):
             repack(self._draft, dues, place_again)
 
     def fill_idle_devices(self, queue: list[Job]) -> None:
@@ -150,6 +166,9 @@ class _Placer:
         self._no_room_for.clear()
         planned = self._draft.planned
         holders = [job for job in self._survey.jobs if planned[job.id]]
+        for job in holders:
+            if job.live and job.staying and self._draft.is_untouched(job):
+                self._draft.grow_towards_minimum(job)
         for job in queue:
             self._improve(job, job.min_workers, self._survey.pools(job))
         for job in holders + [job for job in queue if planned[job.id]]:
@@ -167,21 +186,21 @@ class _Placer:
         return is_recent or bool(job.workers)
 
     def _improve(self, job: Job, most: int, pools: list[tuple[str, ...]]) -> None:
-        draft, reservation = self._draft, self._reservation
+        draft = self._draft
         before = draft.planned[job.id]
         if before and job.max_workers == 1 and len(pools) == 1:
             return
-        closed: Collection[str] = ()
-        if reservation and not job.staying and job is not reservation.job and not reservation.lets_in(job):
-            closed = reservation.nodes
-            if job.user == reservation.job.user and job.gpus:  # keep its room in the quota too
-                kept = self._survey.devices_at(reservation.job, reservation.job.min_workers)
-                most = min(
-                    most, len(before) + self._survey.workers_within(job, draft.quota_left(job.user) - kept)
-                )
+        reservations = holding_back(job, self._reservations, draft)
+        closed = nodes_of(reservations)
+        if job.gpus and (own := [each.job for each in reservations if each.job.user == job.user]):
+            # Their room in the quota is kept too.
+            kept = sum(self._survey.devices_at(each, each.min_workers) for each in own)
+            most = min(
+                most, len(before) + self._survey.workers_within(job, draft.quota_left(job.user) - kept)
+            )
         # Whether a share is within a quota depends on the device.
         has_quota = job.shares and self._survey.cluster.users[job.user].quota is not None
-        key = job.needs, bool(closed), has_quota and job.user, *pools
+        key = job.needs, closed, has_quota and job.user, *pools
         if (not before and key in self._no_room_for) or min(most, draft.most_by_quota(job)) < job.min_workers:
             return
         had = list(before)
@@ -192,14 +211,13 @@ class _Placer:
             self._no_room_for.clear()
 
 
-def _queue(draft: Draft, shares: Shares) -> list[Job]:
+def _queue(draft: Draft, shares: Shares, reservations: list[Reservation]) -> list[Job]:
     """The jobs without workers, in the order in which devices would reach them."""
     level = draft.devices_of.copy()
+    first = {each.job.id for each in reservations if each.is_firm}
     turns = []
     waiting = (job for job in draft.survey.jobs if not draft.planned[job.id])
     for job in sorted(waiting, key=lambda job: -job.priority):
         level[job.user] += job.min_workers * draft.survey.new_portion(job)
-        turns.append(
-            ((not job.urgent, job is not shares.reserved, level[job.user] / shares.weights[job.user]), job)
-        )
+        turns.append(((not job.urgent, job.id not in first, level[job.user] / shares.weights[job.user]), job))
     return [job for _, job in sorted(turns, key=lambda turn: turn[0])]

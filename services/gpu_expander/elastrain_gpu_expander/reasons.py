@@ -2,29 +2,32 @@
 
 import bisect
 import heapq
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from elastrain.units import count_of, format_size
 from elastrain_gpu_expander.draft import Draft
-from elastrain_gpu_expander.reservation import Reservation
+from elastrain_gpu_expander.reservation import Reservation, holding_back
 from elastrain_gpu_expander.shares import Shares
 from elastrain_gpu_expander.snapshot import Change, Job
 from elastrain_gpu_expander.survey import ROUNDING, Survey
 
 _MOST_NAMED = 3
+# Further back, a reason names no other job. Otherwise each start would rewrite every job of a long queue.
+_PLACES_IN_DETAIL = 20
 
 
 def explain(
     changes: dict[str, Change],
     draft: Draft,
     shares: Shares,
-    reservation: Reservation | None,
+    reservations: list[Reservation],
     queue: list[Job],
     tightened_for: dict[int, Job],
 ) -> None:
     """Fill in each change's reason and place in the queue. No reason holds a figure that ticks."""
-    teller = _Teller(draft, shares, reservation)
+    teller = _Teller(draft, shares, reservations)
     about_to_start = []
     for job in draft.survey.cluster.jobs:
         change = changes.get(job.id)
@@ -43,22 +46,25 @@ def explain(
         elif not job.workers and draft.planned[job.id]:
             change.reason = teller.waits_for_stops(job)
             about_to_start.append(job)
-        elif not job.workers:
-            change.reason = teller.waits(job)
     waiting = about_to_start + [job for job in queue if not job.workers and not draft.planned[job.id]]
     for place, job in enumerate(waiting, start=1):
-        changes[job.id].queue_place = place
+        change = changes[job.id]
+        change.queue_place = place
+        if not change.reason:
+            change.reason = teller.waits(job) if place <= _PLACES_IN_DETAIL else teller.waits_far_back(job)
 
 
 class _Teller:
-    def __init__(self, draft: Draft, shares: Shares, reservation: Reservation | None) -> None:
+    def __init__(self, draft: Draft, shares: Shares, reservations: list[Reservation]) -> None:
         self._draft = draft
         self._survey = draft.survey
         self._shares = shares
-        self._reservation = reservation
+        self._reservations = reservations
         self._told: dict[tuple[object, ...], str] = {}
 
     def never_fits(self, job: Job) -> str:
+        if self._survey.cluster.users[job.user].revoked:
+            return "Waits, since its owner's token is revoked. An admin can add them again, or cancel it."
         if job.pinned_node and job.pinned_node not in self._survey.open_names:
             if any(node.name == job.pinned_node for node in self._survey.cluster.nodes):
                 return f"It runs only on {job.pinned_node}, which is being drained."
@@ -73,33 +79,52 @@ class _Teller:
     def stops(self, job: Job) -> str:
         planned = self._draft.planned[job.id]
         size, stays = count_of(len(planned), "worker"), any(worker.id for worker in planned)
+        given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
+        taker = next((other for each in given_up if (other := self._takers.get(each, job)) is not job), None)
+        can_resume = self._survey.as_submitted(job).resumable
+        verb = "shrinking" if planned else "suspended" if can_resume else "stopped, losing its work,"
+        if job.id in self._draft.evicted and not planned:
+            whom = f"urgent job {taker.id}" if taker and taker.urgent else "an urgent job"
+            return f"It is {verb} to make room for {whom}."
         if drained := sorted({worker.node for worker in job.staying} - self._survey.open_names):
             return f"It is leaving {drained[0]}, which is being drained."
         if lost := self._lost_under(job):
             return f"It is leaving {lost}, which was lost."
         if len(job.staying) > job.max_workers:
             return f"It is shrinking to {size}." if stays else f"It starts again with {size}."
-        given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
-        taker = next((other for each in given_up if (other := self._takers.get(each, job)) is not job), None)
+        if self._is_over_quota(job):
+            return f"It is {verb} to meet {job.user}'s quota of {self._survey.quota(job.user)}."
         if taker and len(planned) < len(job.staying):
-            verb = "shrinking" if planned else "suspended" if job.resumable else "stopped, losing its work,"
             return f"It is {verb} to make room for job {taker.id}."
-        if self._devices_held[job.user] > self._survey.quota(job.user) + ROUNDING:
-            return f"It is giving up devices to meet {job.user}'s quota."
         if planned and not stays:
             return f"It starts again with {size}."
         present = self._survey.outlook(job).present
         if planned and present and self._is_fastest(job, present.device_type, len(planned)):
             return f"It is shrinking to {size}, since more did not make it faster."
-        return f"It is {'shrinking' if planned else 'suspended'} to make room for other jobs."
+        return f"It is {verb} to make room for other jobs."
 
     def runs(self, job: Job, size: int) -> str:
         outlook, has = self._survey.outlook(job), f"It has {size} of up to {job.max_workers} workers"
         if drained := sorted({worker.node for worker in job.staying} - self._survey.open_names):
             return f"It stays on {drained[0]}, which is being drained, since a move would lose its work."
+        asked = self._survey.as_submitted(job)
+        if self._is_over_quota(job) and not asked.resumable and size <= job.floor:
+            quota = self._survey.quota(job.user)
+            return f"It runs on beyond {job.user}'s quota of {quota}, since a stop would lose its work."
+        if not (job.live or asked.resumable) and (asked.min_workers, asked.max_workers) != (size, size):
+            return (
+                f"It keeps its {count_of(size, 'worker')}, since it has saved nothing and a restart would "
+                "lose its work. It is resized once it has a checkpoint, or if it says `resumable`."
+            )
+        if size < job.min_workers:
+            limit = self._limit_on(job, job.min_workers)
+            outcome = f"that is more than {limit} allows" if limit else "it grows as soon as there is room"
+            return f"It has {size} of at least {job.min_workers} workers; {outcome}."
         if size < job.max_workers:
             kind = self._survey.type_under(self._draft.planned[job.id][0])
-            if size < outlook.ladder(kind)[-1][0]:
+            if larger := next((rung for rung, _ in outlook.ladder(kind) if rung > size), 0):
+                if limit := self._limit_on(job, larger):
+                    return f"{has}; the next size that is faster, {larger}, is more than {limit} allows."
                 return f"{has}, and grows when there is room in its share and the gain is worth the pause."
             if job.speeds.measured:
                 return f"{has}; by its measured speeds, more would not make it faster."
@@ -122,17 +147,40 @@ class _Teller:
         key = "waits", *job.needs
         if key not in self._told:
             self._told[key] = self._shortage(job)
-        if reservation := self._reservation:
-            nodes = ", ".join(sorted(reservation.nodes)[:_MOST_NAMED])
-            nodes += " and more" if len(reservation.nodes) > _MOST_NAMED else ""
-            if job is reservation.job:
-                return f"{self._told[key]} What comes free on {nodes} is reserved for it."
-            if not reservation.lets_in(job) and self._fits_but_for_the_reservation(job):
-                return (
-                    f"Needs {_need(job)}; what is free is reserved for job {reservation.job.id}. "
-                    "A job with a short time_limit can use it meanwhile."
-                )
+        for each in self._reservations:
+            if each.job is job and each.is_firm:
+                return f"{self._told[key]} What comes free on {_some(each.nodes)} is reserved for it."
+        in_the_way = holding_back(job, self._reservations, self._draft)
+        if in_the_way and self._fits_but_for_the_reservation(job):
+            room, pools = self._draft.room, self._survey.pools(job)
+            keeper = max(
+                in_the_way, key=lambda each: any(room.capacity(job, n, p) for n in each.nodes for p in pools)
+            )
+            return (
+                f"Needs {_need(job)}; what is free is reserved for job {keeper.job.id}. "
+                "A job with a short time_limit can use it meanwhile."
+            )
         return self._told[key]
+
+    def waits_far_back(self, job: Job) -> str:
+        quota = self._survey.cluster.users[job.user].quota
+        key = "far back", job.user, job.needs
+        if key not in self._told:
+            within = f" or for room in {job.user}'s quota of {quota}" if quota and job.gpus else ""
+            self._told[key] = f"Needs {_need(job)}, and waits for the jobs ahead of it in the queue{within}."
+        return self._told[key]
+
+    def _is_over_quota(self, job: Job) -> bool:
+        return job.gpus > 0 and self._devices_held[job.user] > self._survey.quota(job.user) + ROUNDING
+
+    def _limit_on(self, job: Job, size: int) -> str:
+        """What would keep the job below that size even on an empty cluster, if anything."""
+        survey = self._survey
+        if job.gpus and survey.devices_at(job, size) > survey.quota(job.user) + ROUNDING:
+            return f"{job.user}'s quota of {survey.quota(job.user)}"
+        if not survey.pools(replace(job, min_workers=size)):
+            return "its leased VM" if job.pinned_node else "the cluster"
+        return ""
 
     def _fits_but_for_the_reservation(self, job: Job) -> bool:
         key = "fits", *job.needs
@@ -244,6 +292,11 @@ class _Teller:
 def _too_large(job: Job, survey: Survey) -> str:
     if not survey.open_nodes:
         return "Every online node is drained." if survey.cluster.nodes else "No node is online."
+    if job.barred_nodes and survey.pools(replace(job, barred_nodes=frozenset())):
+        return (
+            f"Needs {_need(job)}, but {_some(job.barred_nodes)} cannot keep users apart, and so only admins' "
+            "jobs run there. `elastrain doctor` on the node says why; --no-isolate-users lifts this."
+        )
     suitable = survey.whole.suitable_devices(job)
     if suitable < job.min_workers * job.gpus:
         drained = " outside its drained nodes" if len(survey.open_nodes) < len(survey.cluster.nodes) else ""
@@ -265,8 +318,13 @@ def _on_crowding(job: Job, survey: Survey) -> str:
     ]
     if not kept_out:
         return ""
-    names = ", ".join(kept_out[:_MOST_NAMED]) + " and more" * (len(kept_out) > _MOST_NAMED)
-    return f" Processes outside the cluster, and the driver, hold too much of the memory of {names}."
+    return (
+        f" Processes outside the cluster, and the driver, hold too much of the memory of {_some(kept_out)}."
+    )
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
 
 
 def _devices(count: float) -> str:

@@ -1,13 +1,17 @@
-"""Room for a job that comes before all shares: cleared at once, or else kept as it comes free."""
+"""Keeps nodes for a job that cannot be placed yet, so that smaller jobs do not take each gap."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from elastrain_gpu_expander.draft import Draft
+from elastrain_gpu_expander.preemption import clear_room
 from elastrain_gpu_expander.room import Layout
-from elastrain_gpu_expander.snapshot import Job, Worker
+from elastrain_gpu_expander.shares import Shares
+from elastrain_gpu_expander.snapshot import Job
+from elastrain_gpu_expander.survey import Survey
 
 _UNKNOWN_WAIT_SECONDS = 3600.0
+_MOST_CLAIMANTS = 8  # each looks at every job; the others move up as these start
 
 
 @dataclass(frozen=True)
@@ -16,68 +20,88 @@ class Reservation:
     nodes: frozenset[str]
     wait_seconds: float
     """Until the jobs in its way are expected to be gone."""
+    ahead: frozenset[str]
+    """The job itself, and those with an earlier claim."""
+    is_firm: bool
+    """Until its job is overdue, it holds back only a backlog: smaller jobs that were waiting before it."""
 
     def lets_in(self, job: Job) -> bool:
         """Backfill: the job can be taken off again, or its time limit ends it soon enough."""
         ends_in_time = job.seconds_allowed is not None and job.seconds_allowed <= self.wait_seconds
-        return job.resumable or ends_in_time or job.urgent
+        if job.resumable or ends_in_time or job.urgent or job.id in self.ahead:
+            return True
+        is_backlog = job.waiting_since < self.job.waiting_since and _size(job) < _size(self.job)
+        return not (self.is_firm or is_backlog)
 
 
-def clear_room(draft: Draft, job: Job, on_turn: Collection[str]) -> bool:
-    """Place the job's minimum, taking no more from others than that needs: shrinks first, kills last."""
-    others = [each for each in draft.survey.jobs if draft.planned[each.id] and each.staying]
-    before = {other.id: draft.planned[other.id] for other in others}
-    placed = _place(draft, job)
-    for depth in range(3 if job.urgent else 2):
-        if placed:
+def holding_back(job: Job, reservations: Sequence[Reservation], draft: Draft) -> list[Reservation]:
+    """A running job may grow on reserved nodes, since it can be shrunk again."""
+    if job.staying:
+        return []
+    return [each for each in reservations if not each.lets_in(job) and not draft.has_minimum(each.job)]
+
+
+def nodes_of(reservations: Sequence[Reservation]) -> frozenset[str]:
+    return frozenset().union(*(each.nodes for each in reservations))
+
+
+def serve_claims(draft: Draft, shares: Shares) -> list[Reservation]:
+    """Place the first overdue job that room can be cleared for, and keep nodes for those before it."""
+    reservations: list[Reservation] = []
+    ahead: set[str] = set()
+    seen: set[tuple[object, ...]] = set()
+    for job in shares.claimants:
+        ahead.add(job.id)
+        kind = job.user, job.needs
+        if kind in seen or draft.has_minimum(job):
+            continue
+        seen.add(kind)
+        is_overdue = job.id in shares.overdue
+        if is_overdue and clear_room(draft, job, shares, nodes_of(holding_back(job, reservations, draft))):
             break
-        for other in others:
-            may_suspend = other.resumable and not other.urgent and (job.urgent or other.id not in on_turn)
-            if (depth == 1 and may_suspend) or (depth == 2 and not other.urgent):
-                draft.assign(other, [])
-            elif depth == 0 and other.live:
-                draft.assign(other, before[other.id][: other.floor])
-        placed = _place(draft, job)
-    for other in sorted(others, key=lambda other: other.resumable):
-        _give_back(draft, other, before[other.id], check_quota=placed and other.user == job.user)
-    return placed
+        firm = [each for each in reservations if each.is_firm]
+        if is_overdue or len(firm) == len(reservations):
+            nodes, wait_seconds = _closest_nodes(draft.survey, job, nodes_of(firm))
+            if nodes:
+                reservations.append(Reservation(job, nodes, wait_seconds, frozenset(ahead), is_overdue))
+        if len(seen) == _MOST_CLAIMANTS:
+            break
+    return reservations
 
 
-def reserve(draft: Draft, job: Job) -> Reservation:
-    """The nodes that are closest to holding the job."""
-    survey = draft.survey
-    pinned = [other for other in survey.cluster.jobs if other.staying and not other.resumable]
-    in_the_way: dict[str, list[Job]] = {name: [] for name in survey.open_names}
-    for other in pinned:
-        for worker in other.staying[: other.floor or None]:
-            in_the_way.get(worker.node, []).append(other)
+def _closest_nodes(survey: Survey, job: Job, taken: Collection[str]) -> tuple[frozenset[str], float]:
+    """The nodes that should hold the job soonest, and when. None if it needs some that are `taken`."""
+    ends: dict[str, list[float | None]] = {name: [] for name in survey.open_names if name not in taken}
+    for other in survey.cluster.jobs:
+        if other.staying and not other.resumable and other is not job:
+            for worker in other.staying[: other.floor or None]:
+                ends.get(worker.node, []).append(survey.outlook(other).seconds_left())
+    own = {worker.node for worker in job.staying}
+
+    def distance(name: str) -> tuple[int, float]:
+        """Backfill never raises it, or the reservation would wander from node to node."""
+        unknown = ends[name].count(None)
+        return unknown, 0.0 if unknown else max(filter(None, ends[name]), default=0.0)
+
+    nearest_first = sorted(ends, key=lambda name: (name not in own, distance(name), name))
     choices = []
     for pool in survey.pools(job):
         layout: Layout = {}
         missing = job.min_workers
-        for name in sorted(survey.open_names, key=lambda name: (len(in_the_way[name]), name)):
+        for name in nearest_first:
             if missing > 0 and (count := survey.whole.capacity(job, name, pool)):
                 layout[name] = count
                 missing -= count
-        choices.append(layout)
-    nodes = min(choices, key=lambda layout: sum(len(in_the_way[name]) for name in layout))
-    ends = [survey.outlook(other).seconds_left() for name in nodes for other in in_the_way[name]]
+        if missing <= 0:
+            choices.append(layout)
+    if not choices:
+        return frozenset(), 0.0
+    nodes = min(choices, key=lambda layout: max(map(distance, layout)))
+    waits = sorted(_UNKNOWN_WAIT_SECONDS if end is None else end for name in nodes for end in ends[name])
     # Enough of them have to go for the job to fit, and the soonest go first.
-    waits = sorted(_UNKNOWN_WAIT_SECONDS if end is None else end for end in ends)
     spare = sum(nodes.values()) - job.min_workers
-    return Reservation(job, frozenset(nodes), waits[max(len(waits) - 1 - spare, 0)] if waits else 0.0)
+    return frozenset(nodes), waits[max(len(waits) - 1 - spare, 0)] if waits else 0.0
 
 
-def _place(draft: Draft, job: Job) -> bool:
-    draft.improve(job, job.min_workers, draft.survey.pools(job))
-    return bool(draft.planned[job.id])
-
-
-def _give_back(draft: Draft, job: Job, before: list[Worker], *, check_quota: bool) -> None:
-    kept = draft.planned[job.id]
-    smaller = range(len(before) - 1, max(len(kept), job.floor - 1), -1) if job.live else ()
-    for size in (len(before), *smaller):
-        is_allowed = not check_quota or (size <= job.max_workers and draft.is_in_quota(job, before[:size]))
-        if is_allowed and draft.room.is_spare(job, before[len(kept) : size]):
-            draft.assign(job, before[:size])
-            return
+def _size(job: Job) -> tuple[int, bool, int]:
+    return job.min_workers * job.gpus, not job.shares, job.min_workers * job.cpus

@@ -17,6 +17,7 @@ from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
 from elastrain_gpu_expander import messages
 from elastrain_gpu_expander.policy import decide
+from elastrain_gpu_expander.snapshot import Change
 
 log = logging.getLogger(__name__)
 
@@ -38,29 +39,43 @@ class Expander:
         self._scheduling = SchedulingServiceStub(job_manager.channel)
         self._memory = MemoryControllerServiceStub(mem_controller.channel)
         self._has_controller = True
+        self._snapshot = pb.Snapshot()
+        self._claims: dict[str, int] = {}
+        """After a restart they are drawn anew, which delays a waiting job by one round of starts at most."""
 
     async def PreviewPlan(self, request: gpu_expander_pb2.PreviewPlanRequest, caller: object) -> pb.Plan:
-        return await asyncio.to_thread(self._plan, request.snapshot if request.HasField("snapshot") else None)
+        def preview() -> pb.Plan:
+            is_given = request.HasField("snapshot")
+            snapshot = request.snapshot if is_given else self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
+            return messages.write_plan(snapshot, self._decide(snapshot, {} if is_given else self._claims))
+
+        return await asyncio.to_thread(preview)
 
     def schedule(self) -> None:
         # A job that changed since the snapshot is skipped, and no event may follow to bring it up again.
         for _ in range(_TRIES):
-            plan = self._plan(None)
+            news = self._scheduling.GetSnapshot(pb.GetSnapshotRequest(since=self._snapshot.cursor))
+            self._snapshot = messages.completed(news, self._snapshot)
+            changes = self._decide(self._snapshot, self._claims)
+            self._claims = {job_id: change.claim for job_id, change in changes.items() if change.claim}
+            plan = messages.write_plan(self._snapshot, changes)
             if (
                 not plan.changes
                 or not self._scheduling.ApplyPlan(pb.ApplyPlanRequest(plan=plan)).skipped_job_ids
             ):
                 return
 
-    def _plan(self, snapshot: pb.Snapshot | None) -> pb.Plan:
-        if snapshot is None:
-            snapshot = self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
+    def _decide(self, snapshot: pb.Snapshot, claims: dict[str, int]) -> dict[str, Change]:
         if not snapshot.jobs:
-            return pb.Plan()
+            return {}
         cluster = messages.read_snapshot(
-            snapshot, self._grants(snapshot), pack=self._pack, jobs_per_card=self._jobs_per_card
+            snapshot,
+            self._grants(snapshot),
+            claims=claims,
+            pack=self._pack,
+            jobs_per_card=self._jobs_per_card,
         )
-        return messages.write_plan(snapshot, decide(cluster, messages.seconds(snapshot.read_time)))
+        return decide(cluster, messages.seconds(snapshot.read_time))
 
     def _grants(self, snapshot: pb.Snapshot) -> ComputeGrantsResponse:
         try:

@@ -1,13 +1,19 @@
-"""Users' fair shares, and the jobs that come before them so that nothing starves."""
+"""Users' fair shares, and the claims that come before them so that nothing starves.
+
+A waiting job draws a claim, a number like those in a shop, once its owner's share entitles it to run. The
+order of claims is not that of submissions: each job of a backlog draws its number only as it moves up, and so
+stands behind a job that another user has submitted meanwhile.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from elastrain_gpu_expander.snapshot import Job
 from elastrain_gpu_expander.survey import ROUNDING, Survey
 
 PATIENCE_SECONDS = 30.0
-"""A new job that has waited this long can get the reservation."""
+"""A job with a claim is overdue once it has waited this long."""
 TURN_SECONDS = 1800.0
 """Jobs that cannot run side by side take turns of this length."""
 
@@ -17,10 +23,22 @@ class Shares:
     weights: dict[str, float]
     """Each user's weight, lowered by their recent use."""
     devices: dict[str, float]
-    reserved: Job | None
-    """The job that has waited longest of those that their owners' shares entitle to run."""
+    claimants: list[Job]
+    """The jobs that lack their minimum though their owners' shares entitle them to it, by claim."""
+    claims: dict[str, int]
+    """Those of the claimants, including the ones that were just drawn."""
+    next_claim: int
+    overdue: set[str]
     on_turn: set[str]
     """Jobs that had to wait for their start, and are not suspended until their turn is over."""
+
+    @cached_property
+    def first_overdue(self) -> Job | None:
+        return next((job for job in self.claimants if job.id in self.overdue), None)
+
+    def keeps_its_turn(self, job: Job, against: Job) -> bool:
+        """A job that overtook the claimant was only backfill."""
+        return job.id in self.on_turn and job.claim < self.claims[against.id]
 
 
 def fair_shares(survey: Survey) -> Shares:
@@ -40,26 +58,55 @@ def fair_shares(survey: Survey) -> Shares:
         {name: min(count, survey.quota(name)) for name, count in wanted.items()}, weights, capacity
     )
 
-    overdue, on_turn = [], []
+    entitled = _entitled(survey, devices, footprints)
+    on_turn = {
+        job.id
+        for job in entitled
+        if job.staying and job.waiting_since + PATIENCE_SECONDS <= job.held_since > survey.now - TURN_SECONDS
+    }
+    claimants = [job for job in entitled if _may_claim(survey, job)]
+    claimants.sort(key=lambda job: (not job.claim, job.claim, job.waiting_since))
+    claims, next_claim = {}, max((job.claim for job in survey.cluster.jobs), default=0) + 1
+    for job in claimants:
+        claims[job.id] = job.claim or next_claim
+        next_claim += not job.claim
+    overdue = {job.id for job in claimants if job.staying or _waited(survey, job) >= PATIENCE_SECONDS}
+    return Shares(weights, devices, claimants, claims, next_claim, overdue, on_turn)
+
+
+def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, float]) -> list[Job]:
+    """Each user's jobs, by priority and age, until they fill the user's share.
+
+    There are no shares of CPUs. Of a user's jobs without devices, those that run count, and the next one.
+    """
+    entitled = []
     ahead: defaultdict[str, float] = defaultdict(float)
     booked: defaultdict[str, float] = defaultdict(float)
+    waits_for_cpus: set[str] = set()
     for job in sorted(survey.jobs, key=lambda job: -job.priority):
-        booked[job.user] += survey.devices_at(job, job.min_workers)
-        in_quota = booked[job.user] <= survey.quota(job.user) + ROUNDING
-        if not job.gpus or (in_quota and ahead[job.user] + ROUNDING < devices[job.user]):
-            if not job.staying:
-                was_suspended = job.resumable and job.device_seconds > 0
-                if survey.now - job.waiting_since >= (TURN_SECONDS if was_suspended else PATIENCE_SECONDS):
-                    overdue.append(job)
-            elif job.waiting_since + PATIENCE_SECONDS <= job.held_since > survey.now - TURN_SECONDS:
-                on_turn.append(job)
-        ahead[job.user] += job.min_workers * footprints[job.id]
-    reserved = min(overdue, key=lambda job: job.waiting_since, default=None)
-    if (
-        reserved
-    ):  # shares slip into gaps one by one, and their overlapping turns would never leave a card empty
-        on_turn = [job for job in on_turn if not job.shares or job.waiting_since <= reserved.waiting_since]
-    return Shares(weights, devices, reserved, {job.id for job in on_turn})
+        if not job.gpus:
+            if job.staying or job.user not in waits_for_cpus:
+                entitled.append(job)
+            if _may_claim(survey, job):
+                waits_for_cpus.add(job.user)
+        elif ahead[job.user] + ROUNDING < devices[job.user]:
+            booked[job.user] += survey.devices_at(job, job.min_workers)
+            if booked[job.user] <= survey.quota(job.user) + ROUNDING:
+                entitled.append(job)
+            ahead[job.user] += job.min_workers * footprints[job.id]
+    return entitled
+
+
+def _may_claim(survey: Survey, job: Job) -> bool:
+    if job.workers:  # it gave up devices outside a fit, say, and now needs them back
+        return job.live and 0 < len(job.staying) < job.min_workers and bool(survey.pools(job))
+    was_suspended = job.resumable and job.device_seconds > 0
+    return not was_suspended or _waited(survey, job) >= TURN_SECONDS
+
+
+def _waited(survey: Survey, job: Job) -> float:
+    """A clock that was set back must not make a job wait for it to catch up."""
+    return abs(survey.now - job.waiting_since)
 
 
 def _footprint(survey: Survey, job: Job) -> float:

@@ -54,6 +54,7 @@ class User:
     quota: int | None = None
     recent_devices: float = 0.0
     """How many devices the user has held on average, with older use counting less."""
+    revoked: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Job:
     auto: bool = False
     """Its need is learnt."""
     pinned_node: str = ""
+    barred_nodes: frozenset[str] = frozenset()
+    """Those that take only admins' jobs, unless its owner is one."""
     exact: bool = True
     device_type: str = ""
     workers: tuple[Worker, ...] = ()
@@ -116,6 +119,8 @@ class Job:
     """How long all stand still for a live resize."""
     waiting_since: float = 0.0
     """When its latest wait for workers began."""
+    claim: int = 0
+    """Its number in the line for reservations, as the last decision left it. 0: it has none."""
     held_since: float = 0.0
     """When that wait ended, if it has workers."""
     sized_at: float = 0.0
@@ -156,10 +161,11 @@ class Job:
     def needs(self) -> tuple[object, ...]:
         """Equal for jobs whose minimums fit in the same places."""
         devices = self.gpus, self.gpu_types, self.device_type, self.needed_bytes, self.may_share, self.auto
-        return self.min_workers, self.cpus, self.memory_bytes, self.pinned_node, self.exact, *devices
+        nodes = self.pinned_node, self.barred_nodes
+        return self.min_workers, self.cpus, self.memory_bytes, self.exact, *nodes, *devices
 
     def may_use(self, node: str) -> bool:
-        return not self.pinned_node or node == self.pinned_node
+        return (not self.pinned_node or node == self.pinned_node) and node not in self.barred_nodes
 
     def takes(self, device_type: str) -> bool:
         if self.device_type and device_type != self.device_type:
@@ -213,6 +219,10 @@ class Change:
     start_data_workers: list[str] = field(default_factory=list)
     """The node of each."""
     stop_data_workers: list[int] = field(default_factory=list)
+    is_eviction: bool = False
+    """The stop is for an urgent job, and so holds even if it loses work."""
+    claim: int = 0
+    """To be handed back with the job in the next snapshot."""
 
     @property
     def acts(self) -> bool:

@@ -12,6 +12,7 @@ _SYNC_PER_DOUBLING_OF_NODES = 0.004
 _FIRST_NETWORK_HOP = 1.1
 # Rough training speeds against a T4's. Other cards count as 1 until a job has run on them.
 _RATINGS = {"k80": 0.4, "p100": 1.2, "l4": 1.7, "v100": 2, "a10": 2.2, "a100": 4.5, "h100": 9, "h200": 10}
+_MODEL = re.compile(r"\b[a-z]\d+")  # without the letter of a variant: an A10G is an A10
 _MOST_SIZES_TO_TRY = 8
 
 
@@ -85,7 +86,7 @@ def _prior(shape: Shape, parts: int) -> float:
 def _rating(device_type: str) -> float:
     """A mix is as slow as its slowest."""
     return min(
-        next((_RATINGS[word] for word in re.findall(r"[a-z0-9]+", name) if word in _RATINGS), 1.0)
+        next((_RATINGS[word] for word in _MODEL.findall(name) if word in _RATINGS), 1.0)
         for name in device_type.lower().split("+")
     )
 

@@ -22,6 +22,7 @@ def changes_now(draft: Draft) -> dict[str, Change]:
             continue
         kept = {worker.id for worker in planned}
         change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
+        change.is_eviction = bool(change.stop) and job.id in draft.evicted
         if 0 not in kept or change.stop or (job.workers and not job.staying):
             continue
         ready = []

@@ -56,6 +56,10 @@ class Survey:
         """Of each type. Until a share has a device, this one stands in for it."""
         return {d.type: d for d in sorted(self._open_devices, key=lambda d: d.offered_bytes or 0)}
 
+    def as_submitted(self, job: Job) -> Job:
+        """The policy narrows the range of a job that it must leave alone. This is the job without that."""
+        return self.holdings.jobs[job.id]
+
     def outlook(self, job: Job) -> Outlook:
         if job.id not in self._outlooks:
             self._outlooks[job.id] = Outlook(job, self.type_of, self._widest)
@@ -132,4 +136,4 @@ class Survey:
         return job.min_workers * self.new_portion(job) <= self.quota(job.user) + ROUNDING
 
     def _can_ever_run(self, job: Job) -> bool:
-        return self.fits_quota(job) and bool(self.pools(job))
+        return not self.cluster.users[job.user].revoked and self.fits_quota(job) and bool(self.pools(job))

@@ -62,6 +62,8 @@ def apply_change(
         return False
     if any(kinds) and any(worker.successor for worker in job.workers):
         return False
+    if _loses_work(job, change) and not change.eviction:
+        return False
     # Another job's end may have woken the expander, but a worker belongs in its own job's trace.
     parent = traceparent if tracing.same_trace(traceparent, job.traceparent) else job.traceparent
     if change.start and not _start(job, change, owner, nodes, bookings, parent, now):
@@ -71,8 +73,15 @@ def apply_change(
     job.reason, job.queue_place = change.reason or job.reason, change.queue_place
     if change.stop_worker_ids:
         lifecycle.stop_workers(job, change.stop_worker_ids, job.reason, now)
-    _change_data_workers(job, change, nodes, bookings, parent, now)
+    _change_data_workers(job, change, owner, nodes, bookings, parent, now)
     return True
+
+
+def _loses_work(job: JobRecord, change: JobChange) -> bool:
+    """A live job goes on as long as its chief does. A restart job stops whole."""
+    stopped = [worker for worker in staying(job.workers) if worker.id in change.stop_worker_ids]
+    stops_whole = any(worker.is_chief or not job_spec.is_live(job.spec) for worker in stopped)
+    return stops_whole and not lifecycle.can_be_suspended(job)
 
 
 def _start(
@@ -89,7 +98,7 @@ def _start(
         return _share(placement.grant_bytes, node, placement.device_ids) if placement.shared else 1.0
 
     low, high = lifecycle.usable_range(job)
-    types = _device_types_if_free(job, change, nodes, bookings)
+    types = _device_types_if_free(job, change, owner, nodes, bookings)
     if types is None:
         return False
     held = bookings.devices_of_user[job.user] + job.spec.gpus * sum(map(share_of, change.start))
@@ -98,7 +107,7 @@ def _start(
         job.next_state is not None
         or (job.workers and not job_spec.is_live(job.spec))
         or len(staying(job.workers)) + len(change.start) > high
-        or (not job.workers and len(change.start) < low)
+        or (not job.workers and (len(change.start) < low or owner.token_hash is None))
         or (is_over_quota and not job.pinned_node)
         or (job.spec.exact and len(types | {job.device_type} - {""}) > 1)
     ):
@@ -112,14 +121,14 @@ def _start(
 
 
 def _device_types_if_free(
-    job: JobRecord, change: JobChange, nodes: Mapping[str, NodeRecord], bookings: Bookings
+    job: JobRecord, change: JobChange, owner: UserRecord, nodes: Mapping[str, NodeRecord], bookings: Bookings
 ) -> set[str] | None:
     types: set[str] = set()
     taken = {device_id for worker in job.workers for device_id in worker.device_ids}
     added: Counter[str] = Counter()
     for placement in change.start:
         node = nodes.get(placement.node)
-        if node is None or not _is_open_to(job, node) or len(placement.device_ids) != job.spec.gpus:
+        if node is None or not _is_open_to(job, owner, node) or len(placement.device_ids) != job.spec.gpus:
             return None
         added[node.name] += 1
         cpus = bookings.cpus[node.name] + added[node.name] * job_spec.cpus_of_worker(job.spec)
@@ -157,6 +166,7 @@ def _regrant(job: JobRecord, change: JobChange, nodes: Mapping[str, NodeRecord],
 def _change_data_workers(
     job: JobRecord,
     change: JobChange,
+    owner: UserRecord,
     nodes: Mapping[str, NodeRecord],
     bookings: Bookings,
     traceparent: str,
@@ -167,12 +177,12 @@ def _change_data_workers(
             warn(job, worker, now)
     for node in filter(None, map(nodes.get, change.start_data_workers)):
         is_wanted = len(staying(job.data_workers)) < lifecycle.data_worker_range(job)[1]
-        if is_wanted and _is_open_to(job, node) and bookings.cpus[node.name] < node.cpus:
+        if is_wanted and _is_open_to(job, owner, node) and bookings.cpus[node.name] < node.cpus:
             lifecycle.add_data_worker(job, node.name, traceparent, now)
             bookings.add(job, job.data_workers[-1])
 
 
-def _is_open_to(job: JobRecord, node: NodeRecord) -> bool:
+def _is_open_to(job: JobRecord, owner: UserRecord, node: NodeRecord) -> bool:
     is_allowed = node.name == job.pinned_node if job.pinned_node else not node.leased
     return is_allowed and node.online and not node.draining
 

@@ -32,6 +32,13 @@ class Snapshot(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     READ_TIME_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    GONE_JOB_IDS_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """For the next request's `since`."""
+    partial: _builtins.bool
+    """`jobs` has only those that may have changed since the request's cursor. The others are as they were."""
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_pb2.User]: ...
     @_builtins.property
@@ -42,6 +49,10 @@ class Snapshot(_message.Message):
 
     @_builtins.property
     def read_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def gone_job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If `partial`: the jobs that have ended or been paused since."""
+
     def __init__(
         self,
         *,
@@ -49,10 +60,13 @@ class Snapshot(_message.Message):
         nodes: _abc.Iterable[_cluster_pb2.Node] | None = ...,
         jobs: _abc.Iterable[Global___JobDemand] | None = ...,
         read_time: _timestamp_pb2.Timestamp | None = ...,
+        cursor: _builtins.str = ...,
+        partial: _builtins.bool = ...,
+        gone_job_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_time", b"read_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "nodes", b"nodes", "read_time", b"read_time", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "gone_job_ids", b"gone_job_ids", "jobs", b"jobs", "nodes", b"nodes", "partial", b"partial", "read_time", b"read_time", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,12 +221,15 @@ class JobChange(_message.Message):
     START_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     STOP_DATA_WORKER_IDS_FIELD_NUMBER: _builtins.int
     REGRANTS_FIELD_NUMBER: _builtins.int
+    EVICTION_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     etag: _builtins.str
     """The job's etag in the snapshot."""
     reason: _builtins.str
     """Why the job waits, or has this size. Empty: as before."""
     queue_place: _builtins.int
+    eviction: _builtins.bool
+    """The stop makes room for an urgent job. No other stop is applied if it would lose the job's work."""
     @_builtins.property
     def start(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
         """For a job without a chief, the first becomes the chief."""
@@ -243,10 +260,11 @@ class JobChange(_message.Message):
         start_data_workers: _abc.Iterable[_builtins.str] | None = ...,
         stop_data_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
         regrants: _abc.Iterable[Global___Regrant] | None = ...,
+        eviction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "regrants", b"regrants", "start", b"start", "start_data_workers", b"start_data_workers", "stop_data_worker_ids", b"stop_data_worker_ids", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "eviction", b"eviction", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "regrants", b"regrants", "start", b"start", "start_data_workers", b"start_data_workers", "stop_data_worker_ids", b"stop_data_worker_ids", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,16 +339,20 @@ class GetSnapshotRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODES_ONLY_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     nodes_only: _builtins.bool
     """Leave out users, jobs and grants."""
+    since: _builtins.str
+    """The cursor of the caller's last snapshot. If no other has been taken since, the answer is partial."""
     def __init__(
         self,
         *,
         nodes_only: _builtins.bool = ...,
+        since: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes_only", b"nodes_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes_only", b"nodes_only", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

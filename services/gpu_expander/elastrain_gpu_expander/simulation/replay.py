@@ -89,6 +89,7 @@ class _Cluster:
             jobs = tuple(run.as_job() for run in self._active.values())
             changes = self._policy(Snapshot(users, self._nodes, jobs), self._now)
             for name, change in changes.items():
+                self._active[name].claim = change.claim
                 if change.stop:
                     self._active[name].stop(change.stop)
             if any(change.start for change in changes.values()):

@@ -25,6 +25,7 @@ class Run:
         self.workers: list[Worker] = []
         self.spans: list[Span] = []
         self.resizes = 0
+        self.claim = 0
         self.end_seconds = math.inf
         self._types: dict[int, str] = {}
         self._started_at: dict[int, float] = {}
@@ -58,6 +59,7 @@ class Run:
             start_seconds=rules.start_seconds,
             pause_seconds=rules.pause_seconds,
             waiting_since=self._waiting_since,
+            claim=self.claim,
             held_since=self._held_since,
             sized_at=self._sized_at,
         )

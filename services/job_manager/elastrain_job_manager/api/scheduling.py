@@ -1,5 +1,6 @@
 """SchedulingService."""
 
+import asyncio
 import time
 
 from elastrain.v1 import scheduling_service_pb2 as pb
@@ -17,6 +18,7 @@ class SchedulingApi:
         self._database = database
         self._samples = samples
         self._snapshots = Snapshots(samples)
+        self._taking = asyncio.Lock()
         self.asked_at = time.time()
         """When a service last read the jobs, which tells that one is alive."""
 
@@ -28,8 +30,13 @@ class SchedulingApi:
                 )
             )
         self.asked_at = time.time()
-        jobs = await self._database.scheduled_jobs()
-        return await self._database.read(lambda tx: self._snapshots.take(tx, jobs))
+        # Shielded, since the thread of a call that is cancelled goes on, and must keep the lock.
+        return await asyncio.shield(self._take(request.since))
+
+    async def _take(self, since: str) -> pb.Snapshot:
+        async with self._taking:
+            jobs = await self._database.scheduled_jobs()
+            return await self._database.read(lambda tx: self._snapshots.take(tx, jobs, since))
 
     async def ApplyPlan(self, request: pb.ApplyPlanRequest, caller: Caller) -> pb.ApplyPlanResponse:
         return pb.ApplyPlanResponse(
