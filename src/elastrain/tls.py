@@ -7,14 +7,15 @@ has a token trusts that authority and no other, and never falls back to plain te
 import base64
 import binascii
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elastrain.errors import AuthenticationError, InvalidInputError
+from elastrain.errors import AuthenticationError, ElastrainError, InvalidInputError
 
 if TYPE_CHECKING:
     import ssl
@@ -33,6 +34,16 @@ class Identity:
     """A folder with the three files above."""
 
     folder: Path
+    renew: Callable[[], None] = field(default=lambda: None, compare=False)
+    """Replaces the certificate if that is due."""
+
+    def current_certificate(self) -> bytes:
+        """Servers ask at each handshake, so they show a renewed certificate without a restart."""
+        try:
+            self.renew()
+        except (OSError, ElastrainError) as error:  # the old one has months left
+            logging.getLogger(__name__).warning("The certificate cannot be renewed: %s", error)
+        return self.read(CERTIFICATE_FILE)
 
     def read(self, name: str) -> bytes:
         try:
@@ -47,6 +58,15 @@ class Identity:
 
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         context.load_cert_chain(self.folder / CERTIFICATE_FILE, self.folder / KEY_FILE)
+        shown, latest = self.read(CERTIFICATE_FILE), context
+
+        def use_the_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            nonlocal shown, latest
+            if (current := self.current_certificate()) != shown:
+                shown, latest = current, self.for_https()
+            connection.context = latest
+
+        context.sni_callback = use_the_latest
         return context
 
 

@@ -89,7 +89,7 @@ def test_a_backup_holds_one_moment_while_checkpoints_are_replaced_and_files_expi
             state.checkpoint(), state.checkpoint()
         refuse_if_newer(revision)
 
-    def before_the_rows_are_copied(source, target):
+    def before_the_rows_are_copied(*arguments):
         state.checkpoint(), state.checkpoint()
         shutil.rmtree(state.folder / "logs/2")
         with state.engine.begin() as connection:
@@ -97,7 +97,7 @@ def test_a_backup_holds_one_moment_while_checkpoints_are_replaced_and_files_expi
             Transaction(connection, 0, "").add_job(JobRecord("alice", JobSpec(), 0))
         (state.folder / "logs/3").mkdir()
         (state.folder / "logs/3/2.log").write_text("of a later job")
-        copy_rows(source, target)
+        copy_rows(*arguments)
 
     monkeypatch.setattr(engines, "refuse_if_newer", just_after_the_moment)
     monkeypatch.setattr(backup, "copy_rows", before_the_rows_are_copied)

@@ -1,22 +1,34 @@
 """Writes one moment of a job manager's state into an archive, while that job manager goes on."""
 
 import contextlib
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import sqlalchemy as sa
 
 from elastrain.errors import ElastrainError, NotFoundError
-from elastrain_job_manager.backup_archive import DATABASE, FILES, ArchiveWriter, is_state
+from elastrain.restore_mark import refuse_if_half_restored
+from elastrain_job_manager.backup_archive import (
+    DATABASE,
+    FILES,
+    SIGNING_KEY,
+    ArchiveWriter,
+    fingerprint,
+    is_credential,
+    is_state,
+)
+from elastrain_job_manager.backup_drafts import scratch_folder
 from elastrain_job_manager.records import ENDED
-from elastrain_job_manager.store import engines
+from elastrain_job_manager.secrets_key import Keyring, keyring_of
+from elastrain_job_manager.store import engines, sealing
 from elastrain_job_manager.store.schema import checkpoints, jobs
 
 _OPEN_AT_ONCE = 500
 _ROWS_AT_ONCE = 1000
 _TRIES = 20
+
+Row = dict[str, Any]
 
 
 class Summary(NamedTuple):
@@ -26,25 +38,29 @@ class Summary(NamedTuple):
 
 
 def back_up(folder: Path, database_url: str, tls_folder: Path | None, output: IO[bytes]) -> Summary:
-    """It changes nothing, so a newer release can back up what an older one runs."""
-    if not (folder / "signing-key").exists():
+    """It changes none of the state, so a newer release can back up what an older one runs."""
+    refuse_if_half_restored(folder)
+    if not (folder / SIGNING_KEY).exists():
         raise NotFoundError(f"No job manager keeps its state in {folder}. Set ELASTRAIN_HOME as it does.")
     if not database_url and not (folder / DATABASE).exists():
         raise NotFoundError(
             f"There is no {folder / DATABASE}. If the cluster uses PostgreSQL, give --database."
         )
-    archive = ArchiveWriter(output)
+    keyring, archive = keyring_of(folder), ArchiveWriter(output, fingerprint(folder / SIGNING_KEY))
     with (
-        tempfile.TemporaryDirectory(prefix="elastrain-backup-") as scratch,
+        scratch_folder() as scratch,
         engines.using(engines.reading_engine(database_url or folder / DATABASE)) as source,
     ):
-        copy_path = Path(scratch, DATABASE)
+        copy_path = scratch / DATABASE
         with engines.using(engines.reading_engine(copy_path)) as copy:
-            job_ids, missing = _take_a_moment(source, copy, folder, archive)
+            job_ids, missing = _take_a_moment(source, copy, folder, archive, keyring)
             for name, path in _files(folder, tls_folder or folder / "tls", job_ids):
                 if is_state(name) and name not in archive:
                     with contextlib.suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
-                        archive.add(name, file)
+                        if is_credential(name):
+                            archive.add_sealed(name, keyring.seal(file.read()))
+                        else:
+                            archive.add(name, file)
             _note_what_expired_meanwhile(source, copy)
         with copy_path.open("rb") as file:
             archive.add(DATABASE, file)
@@ -52,7 +68,9 @@ def back_up(folder: Path, database_url: str, tls_folder: Path | None, output: IO
     return Summary(len(job_ids), missing)
 
 
-def copy_rows(source: sa.Connection, target: sa.Connection) -> None:
+def copy_rows(
+    source: sa.Connection, target: sa.Connection, convert: Callable[[str, Row], Row] = lambda _, row: row
+) -> None:
     """Between two databases of one revision, of either engine. The target's tables are empty."""
     theirs, ours = _tables(source), _tables(target)
     for table in ours.sorted_tables:
@@ -61,7 +79,7 @@ def copy_rows(source: sa.Connection, target: sa.Connection) -> None:
                 theirs.tables[table.name].select().execution_options(yield_per=_ROWS_AT_ONCE)
             )
             for some in rows.mappings().partitions():
-                target.execute(table.insert(), [dict(row) for row in some])
+                target.execute(table.insert(), [convert(table.name, dict(row)) for row in some])
 
 
 def _tables(connection: sa.Connection) -> sa.MetaData:
@@ -71,9 +89,14 @@ def _tables(connection: sa.Connection) -> sa.MetaData:
 
 
 def _take_a_moment(
-    source: sa.Engine, copy: sa.Engine, folder: Path, archive: ArchiveWriter
+    source: sa.Engine, copy: sa.Engine, folder: Path, archive: ArchiveWriter, keyring: Keyring
 ) -> tuple[list[int], list[str]]:
     """Copies the database, and the checkpoints that it names. Returns its jobs, and the files that lack."""
+
+    def with_secrets_sealed(table: str, row: Row) -> Row:
+        """An older release's database has them in the clear."""
+        return row | {"spec": sealing.sealed_spec(row["spec"], keyring)} if table == jobs.name else row
+
     missed_before: list[str] = []
     for _ in range(_TRIES):
         with source.connect() as moment:
@@ -84,7 +107,7 @@ def _take_a_moment(
             if set(missed) <= set(missed_before):  # else a job has replaced a checkpoint since this moment
                 with copy.begin() as target:
                     engines.migrate(target, revision)
-                    copy_rows(moment, target)
+                    copy_rows(moment, target, with_secrets_sealed)
                 return list(moment.scalars(sa.select(jobs.c.id))), missed
             missed_before = missed
     raise ElastrainError("Jobs replace their checkpoints faster than these can be copied. Pause some.")

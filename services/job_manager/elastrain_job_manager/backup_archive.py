@@ -9,25 +9,45 @@ import shutil
 import tarfile
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import elastrain
 from elastrain.errors import ElastrainError, InvalidInputError
 
-FORMAT = 1
+FORMAT = 2
 DATABASE = "elastrain.db"
 FOLDERS = ("blobs", "logs", "tls")
-FILES = ("signing-key", "admin-token", "join-token", "service-token", "plain-text", "webhook-cursor")
+SIGNING_KEY = "signing-key"
+TOKENS = ("admin-token", "join-token", "service-token")
+FILES = (SIGNING_KEY, *TOKENS, "webhook-cursor")
+SEALED = ".sealed"
+"""Ends the name of each credential. Format 1 has them in the clear, under their own names."""
 
 _HEADER, _SUMS = "backup.json", "SHA256SUMS"
+_UNUSED_IN_FORMAT_1 = "plain-text"
 _MAX_HEADER_BYTES = 64 * 1024
 _BLOCK_BYTES = 1024**2
 _WITHIN_A_FOLDER = re.compile(rf"({'|'.join(FOLDERS)})(/[\w-][\w.@-]{{0,127}}){{1,3}}", re.ASCII)
 
 
+class Header(NamedTuple):
+    made_at: float
+    cluster: str
+    """The fingerprint of its signing key. Format 1 has none."""
+
+
+def fingerprint(signing_key: Path) -> str:
+    """Tells clusters apart, and gives nothing away. Empty if there is no such file."""
+    return hashlib.sha256(signing_key.read_bytes().strip()).hexdigest() if signing_key.is_file() else ""
+
+
+def is_credential(name: str) -> bool:
+    return name in (SIGNING_KEY, *TOKENS) or name.startswith("tls/")
+
+
 def is_state(name: str) -> bool:
     """Whether a backup can hold a file of this name. No such name leads out of the folder."""
-    return name == DATABASE or name in FILES or bool(_WITHIN_A_FOLDER.fullmatch(name))
+    return name == DATABASE or name.removesuffix(SEALED) in FILES or bool(_WITHIN_A_FOLDER.fullmatch(name))
 
 
 class _Hashed:
@@ -40,11 +60,21 @@ class _Hashed:
         return data
 
 
+class _Appended:
+    """Lets tarfile write to a pipe. Its own stream mode fails a second time as it is collected."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.write = file.write
+
+    def tell(self) -> int:
+        return 0
+
+
 class ArchiveWriter:
-    def __init__(self, output: IO[bytes]) -> None:
-        self._tar = tarfile.open(fileobj=output, mode="w|", copybufsize=_BLOCK_BYTES)  # type: ignore[call-overload]  # noqa: SIM115
+    def __init__(self, output: IO[bytes], cluster: str = "") -> None:
+        self._tar = tarfile.open(fileobj=_Appended(output), mode="w", copybufsize=_BLOCK_BYTES)  # type: ignore[call-overload]  # noqa: SIM115
         self._sums: dict[str, str] = {}
-        header = {"format": FORMAT, "release": elastrain.__version__, "time": time.time()}
+        header = {"format": FORMAT, "release": elastrain.__version__, "time": time.time(), "cluster": cluster}
         self._add_bytes(_HEADER, json.dumps(header).encode())
 
     def __contains__(self, name: str) -> bool:
@@ -53,6 +83,9 @@ class ArchiveWriter:
     def add(self, name: str, file: IO[bytes]) -> None:
         """A file that grows meanwhile is taken as long as it is now."""
         self._add(name, file, os.fstat(file.fileno()).st_size)
+
+    def add_sealed(self, name: str, sealed: bytes) -> None:
+        self._add_bytes(name + SEALED, sealed)
 
     def finish(self) -> None:
         self._add_bytes(_SUMS, _listing(self._sums))
@@ -68,8 +101,8 @@ class ArchiveWriter:
         self._sums[name] = source.hasher.hexdigest()
 
 
-def unpack(source: IO[bytes], folder: Path) -> float:
-    """Raises unless the archive is whole. Returns when it was made."""
+def unpack(source: IO[bytes], folder: Path) -> Header:
+    """Raises unless the archive is whole."""
     try:
         with tarfile.open(fileobj=source, mode="r|*") as tar:
             return _unpack(tar, folder)
@@ -79,29 +112,30 @@ def unpack(source: IO[bytes], folder: Path) -> float:
         raise _damaged("it ends too early") from None
 
 
-def _unpack(tar: tarfile.TarFile, folder: Path) -> float:
+def _unpack(tar: tarfile.TarFile, folder: Path) -> Header:
     sums: dict[str, str] = {}
-    made_at = 0.0
+    header = Header(0.0, "")
     for member in tar:
         if not member.isreg() or member.issparse() or member.name in sums:
             raise _damaged(f'"{member.name[:100]}" does not belong in one')
         content = _Hashed(tar.extractfile(member) or io.BytesIO())
         if not sums:
-            made_at = _read_header(member.name, content.read(_MAX_HEADER_BYTES))
+            header = _read_header(member.name, content.read(_MAX_HEADER_BYTES))
         elif member.name == _SUMS:
             expected = _listing(sums)
-            if content.read(len(expected) + 1) != expected or not {DATABASE, "signing-key"} <= sums.keys():
+            names = {name.removesuffix(SEALED) for name in sums}
+            if content.read(len(expected) + 1) != expected or not {DATABASE, SIGNING_KEY} <= names:
                 raise _damaged("its files do not match their checksums")
-            return made_at
+            return header._replace(cluster=header.cluster or fingerprint(folder / SIGNING_KEY))
         elif is_state(member.name):
             _write(content, folder / member.name)
-        else:
+        elif member.name != _UNUSED_IN_FORMAT_1:
             raise _damaged(f'"{member.name[:100]}" does not belong in one')
         sums[member.name] = content.hasher.hexdigest()
     raise _damaged("it ends too early")
 
 
-def _read_header(name: str, content: bytes) -> float:
+def _read_header(name: str, content: bytes) -> Header:
     try:
         header: dict[str, Any] = json.loads(content) if name == _HEADER else {}
         if header["format"] > FORMAT:
@@ -109,7 +143,7 @@ def _read_header(name: str, content: bytes) -> float:
                 f"The backup has format {header['format']}, but this Elastrain reads up to {FORMAT}. "
                 "Upgrade Elastrain."
             )
-        return float(header["time"])
+        return Header(float(header["time"]), str(header.get("cluster", "")))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise _damaged(f"it does not begin with {_HEADER}") from None
 

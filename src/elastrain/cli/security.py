@@ -1,6 +1,7 @@
 """`certificates`, and whether a server that a command starts uses TLS."""
 
 import ipaddress
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from elastrain import tls
 from elastrain.cli.output import say
 from elastrain.errors import InvalidInputError
+from elastrain.restore_mark import refuse_if_half_restored
 
 TlsDir = Annotated[
     Path | None,
@@ -18,8 +20,6 @@ Insecure = Annotated[
     bool, typer.Option("--insecure", envvar="ELASTRAIN_INSECURE", help="Listen beyond loopback without TLS.")
 ]
 
-_PLAIN_TEXT_MARK = "plain-text"
-
 
 def certificates(
     folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)],
@@ -27,12 +27,21 @@ def certificates(
         list[str] | None,
         typer.Option(metavar="NAME", help="A name or address that browsers use. Can be repeated."),
     ] = None,
+    for_services: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Also write what services on other machines need, into this folder."
+        ),
+    ] = None,
 ) -> None:
     """Make a cluster's certificate authority and its servers' certificate. What exists is kept."""
-    from elastrain.certificates import AUTHORITY_KEY_FILE, ensure_certificates
+    from elastrain.certificates import AUTHORITY_KEY_FILE, ensure_certificates, issue_for_services
 
     ensure_certificates(folder, host or []).read(AUTHORITY_KEY_FILE)
-    say(f"The certificates are in {folder}. Servers need all but {AUTHORITY_KEY_FILE}, and nodes need none.")
+    say(f"The job manager's certificates are in {folder}. Nodes need none.")
+    if for_services:
+        issue_for_services(folder, for_services)
+        say(f"Those of the other services are in {for_services}.")
 
 
 def is_loopback(host: str) -> bool:
@@ -48,22 +57,27 @@ def identity_of_job_manager(
     """TLS beyond loopback, and wherever it has been used before, since tokens then insist on it."""
     if insecure and tls_dir:
         raise InvalidInputError("--insecure does not go with --tls-dir.")
-    if tls_dir is None and not insecure and not (folder / "tls").exists():
-        if is_loopback(host):
-            return None
-        if insecure := _predates_tls(folder):
-            say("warning: this cluster was made without TLS. docs/operations.md says how to turn it on.")
-    if insecure:
+    refuse_if_half_restored(folder)
+    place = (tls_dir or folder / "tls").absolute()
+    if insecure or (is_loopback(host) and not tls_dir and not place.exists()):
         return None
     from elastrain.certificates import ensure_certificates, own_hosts
 
-    return ensure_certificates((tls_dir or folder / "tls").absolute(), own_hosts(host))
+    if not place.exists() and (folder / "signing-key").exists():
+        say(
+            "This cluster had no TLS, and gets it. Users and nodes must add its authority to their tokens: "
+            'see "Turn TLS on" in docs/operations.md. --insecure keeps plain text.'
+        )
+    is_read_only = place.exists() and not os.access(place, os.W_OK)
+    return ensure_certificates(
+        place, own_hosts(host), folder.absolute() / "renewed" if is_read_only else None
+    )
 
 
 def identity_of_service(folder: Path, host: str, tls_dir: Path | None, insecure: bool) -> tls.Identity | None:
     if tls_dir or ((folder / "tls").exists() and not insecure):
-        return tls.Identity(tls_dir or folder / "tls")
-    if not (insecure or is_loopback(host) or _predates_tls(folder)):
+        return _renewing(tls_dir or folder / "tls")
+    if not (insecure or is_loopback(host)):
         raise InvalidInputError(
             f"--listen: {host} is beyond loopback. Give --tls-dir, with the job manager's certificates, "
             "or --insecure."
@@ -71,15 +85,9 @@ def identity_of_service(folder: Path, host: str, tls_dir: Path | None, insecure:
     return None
 
 
-def _predates_tls(folder: Path) -> bool:
-    """Its users and nodes hold tokens that know no authority. An upgrade must not lock them out."""
-    import contextlib
-    import sqlite3
+def _renewing(place: Path) -> tls.Identity:
+    """It never makes an authority, which would not be the job manager's."""
+    from elastrain.certificates import ensure_certificates
 
-    with (
-        contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(f"{(folder / 'elastrain.db').as_uri()}?mode=ro", uri=True)) as db,
-    ):
-        if db.execute("SELECT version_num FROM alembic_version").fetchone() == ("0001",):
-            (folder / _PLAIN_TEXT_MARK).touch()
-    return (folder / _PLAIN_TEXT_MARK).exists()
+    can_renew = (place / tls.AUTHORITY_FILE).exists() and os.access(place, os.W_OK)
+    return ensure_certificates(place, []) if can_renew else tls.Identity(place)

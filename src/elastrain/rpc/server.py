@@ -84,8 +84,7 @@ async def serving(
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         if identity := tls.identity():
-            pair = identity.read(tls.KEY_FILE), identity.read(tls.CERTIFICATE_FILE)
-            port = server.add_secure_port(listen, grpc.ssl_server_credentials([pair]))
+            port = server.add_secure_port(listen, _credentials(identity))
         else:
             port = server.add_insecure_port(listen)
     except RuntimeError:
@@ -98,6 +97,14 @@ async def serving(
         yield wire.join_address(host, port)
     finally:
         await server.stop(grace=0.2)
+
+
+def _credentials(identity: tls.Identity) -> grpc.ServerCredentials:
+    def current() -> grpc.ServerCertificateConfiguration:
+        certificate = identity.current_certificate()
+        return grpc.ssl_server_certificate_configuration([(identity.read(tls.KEY_FILE), certificate)])
+
+    return grpc.dynamic_ssl_server_credentials(current(), current)
 
 
 def _handler(

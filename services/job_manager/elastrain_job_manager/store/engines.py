@@ -1,6 +1,7 @@
 """Opens SQLite or PostgreSQL, and brings its tables up to date."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -88,7 +89,14 @@ def _failures_named(engine: sa.Engine) -> Iterator[None]:
     except sa.exc.DatabaseError as error:
         shown = engine.url.set(drivername=engine.name, query={}).render_as_string()
         shown = str(engine.url.database) if engine.name == "sqlite" else shown
+        if engine.name == "sqlite" and _is_full(place := Path(shown).parent):
+            raise ElastrainError(f"The disk that holds {place} is full. Make room there.") from None
         raise ElastrainError(f"{shown} cannot be opened: {cause_of(error)}.") from None
+
+
+def _is_full(folder: Path) -> bool:
+    """SQLite often calls that an I/O error."""
+    return folder.is_dir() and shutil.disk_usage(folder).free < 1024**2
 
 
 def cause_of(error: sa.exc.DBAPIError) -> str:
