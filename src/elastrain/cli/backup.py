@@ -32,7 +32,7 @@ Database = Annotated[
 _COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     **dict.fromkeys((".gz", ".tgz"), lambda file: gzip.GzipFile("", "wb", 6, file)),
     **dict.fromkeys((".bz2", ".tbz2"), lambda file: bz2.BZ2File(file, "wb")),
-    **dict.fromkeys((".xz", ".txz"), lambda file: lzma.LZMAFile(file, "wb", preset=1)),
+    **dict.fromkeys((".xz", ".txz"), lambda file: lzma.LZMAFile(file, "wb", preset=1)),  # noqa: SIM115
 }
 _OTHER_COMPRESSIONS = (".zip", ".zst", ".tzst", ".7z", ".lz4")
 
