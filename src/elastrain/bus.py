@@ -27,6 +27,10 @@ class Delivery(NamedTuple):
 
 
 class Bus(Protocol):
+    @property
+    def is_connected(self) -> bool:
+        """To NATS, at this moment."""
+
     async def publish(self, event: Event, message_id: str) -> None:
         """Raises UnavailableError if the event may not have arrived."""
 
@@ -39,6 +43,8 @@ def type_name(event: Event) -> str:
 
 
 class LocalBus:
+    is_connected = False
+
     def __init__(self) -> None:
         self._listeners: dict[str, Callable[[Delivery], None]] = {}
 
@@ -66,22 +72,29 @@ class NatsBus:
             context = ssl.create_default_context(cadata=authority.decode())
             self._security = {"tls": context, "tls_hostname": tls.SERVER_NAME}
 
-    async def connect(self) -> None:
+    @property
+    def is_connected(self) -> bool:
+        return self._client.is_connected
+
+    async def stay_connected(self) -> None:
+        """The client reconnects by itself, but closes for good after an error such as a refused token."""
+        from nats.aio.client import Client
         from nats.errors import Error
 
         while True:
-            try:
-                await self._client.connect(
-                    self._url,
-                    max_reconnect_attempts=-1,
-                    reconnect_time_wait=1,
-                    error_cb=self._report,
-                    **self._security,
-                )
-                return
-            except (Error, OSError) as error:
-                await self._report(error)
-                await asyncio.sleep(1)
+            if not (self._client.is_connected or self._client.is_reconnecting):
+                self._client, self._has_stream = Client(), False
+                try:
+                    await self._client.connect(
+                        self._url,
+                        max_reconnect_attempts=-1,
+                        reconnect_time_wait=1,
+                        error_cb=self._report,
+                        **self._security,
+                    )
+                except (Error, OSError) as error:
+                    await self._report(error)
+            await asyncio.sleep(1)
 
     async def close(self) -> None:
         if self._client.is_connected or self._client.is_reconnecting:
@@ -124,15 +137,19 @@ class NatsBus:
     @contextlib.asynccontextmanager
     async def _stream(self) -> AsyncIterator["JetStreamContext"]:
         from nats.errors import Error
+        from nats.js.errors import NotFoundError
 
         if not self._client.is_connected:
             raise UnavailableError("NATS is not connected.")
         stream = self._client.jetstream(timeout=2)
         try:
             if not self._has_stream:
-                await stream.add_stream(
-                    name=STREAM, subjects=[SUBJECT_PREFIX + "*"], max_age=_RETENTION_SECONDS
-                )
+                try:
+                    await stream.stream_info(STREAM)  # an admin's own limits on it stand
+                except NotFoundError:
+                    await stream.add_stream(
+                        name=STREAM, subjects=[SUBJECT_PREFIX + "*"], max_age=_RETENTION_SECONDS
+                    )
                 self._has_stream = True
             yield stream
         except (Error, OSError) as error:
@@ -153,7 +170,7 @@ async def open_bus(nats_url: str) -> AsyncIterator[Bus]:
         return
     bus = NatsBus(nats_url)
     try:
-        async with in_background(bus.connect()):
+        async with in_background(bus.stay_connected()):
             yield bus
     finally:
         await bus.close()

@@ -7,6 +7,7 @@ has a token trusts that authority and no other, and never falls back to plain te
 import base64
 import binascii
 import contextlib
+import ipaddress
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -85,6 +86,13 @@ def presenting(shown: Identity | None) -> Iterator[None]:
 
 def identity() -> Identity | None:
     return _identity.get()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def own_authority() -> bytes | None:

@@ -4,18 +4,19 @@ Tracing is off unless they name an exporter or an endpoint, and OpenTelemetry is
 """
 
 import functools
+import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
-
-from elastrain.errors import InvalidInputError
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+
+log = logging.getLogger(__name__)
 
 _EXPORT_TIMEOUT_SECONDS = 2  # the default of 10 would hold up every command while a collector is down
 
@@ -35,7 +36,7 @@ def same_trace(one: str, other: str) -> bool:
 def span(service: str, name: str, parent: str = "", **attributes: str | int) -> Iterator[None]:
     """A span under `parent`, or else under the current one. With tracing off, it only passes context on."""
     traceparent = parent or current_traceparent()
-    if _processor() is None:
+    if not _processors():
         with _current(traceparent):
             yield
         return
@@ -74,27 +75,29 @@ def _current(traceparent: str) -> Iterator[None]:
 @functools.cache
 def _provider(service: str) -> "TracerProvider":
     # One provider for each service, since the embedded cluster runs all of them in one process.
-    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
 
-    provider = TracerProvider(resource=Resource.create({"service.name": f"elastrain-{service}"}))
-    processor = _processor()
-    assert processor is not None
-    provider.add_span_processor(processor)
+    ours = {"service.name": f"elastrain-{service}", "elastrain.service": service}
+    provider = TracerProvider(resource=Resource.create(ours).merge(OTELResourceDetector().detect()))
+    for processor in _processors():
+        provider.add_span_processor(processor)
     return provider
 
 
 @functools.cache
-def _processor() -> "SpanProcessor | None":
+def _processors() -> "list[SpanProcessor]":
     has_endpoint = os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-    kind = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
-    if kind == "none" or os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
+    asked = os.getenv("OTEL_TRACES_EXPORTER", "").strip() or ("otlp" if has_endpoint else "")
+    names = {name.strip().lower() for name in asked.split(",")} - {"", "none"}
+    if not names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    processor = BatchSpanProcessor(_exporter(kind), schedule_delay_millis=500)
+    delay = None if os.getenv("OTEL_BSP_SCHEDULE_DELAY") else 500
+    exporters = [exporter for name in sorted(names) if (exporter := _exporter(name))]
     _spare_the_global_generator()
-    return processor
+    return [BatchSpanProcessor(exporter, schedule_delay_millis=delay) for exporter in exporters]
 
 
 def _spare_the_global_generator() -> None:
@@ -109,19 +112,27 @@ def _spare_the_global_generator() -> None:
             vars(module)["random"] = random.SystemRandom()
 
 
-def _exporter(kind: str) -> "SpanExporter":
-    if kind == "zipkin":
-        from opentelemetry.exporter.zipkin.json import ZipkinExporter
+def _exporter(name: str) -> "SpanExporter | None":
+    """Any that is installed, which reads its own variables. OpenTelemetry wants a wrong one ignored."""
+    from importlib.metadata import entry_points
 
-        return ZipkinExporter(timeout=_EXPORT_TIMEOUT_SECONDS)
-    if kind != "otlp":
-        raise InvalidInputError(f'OTEL_TRACES_EXPORTER is "{kind}". Set it to otlp, zipkin or none.')
-    if (
-        os.getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.getenv("OTEL_EXPORTER_OTLP_PROTOCOL")
-    ) == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter(timeout=_EXPORT_TIMEOUT_SECONDS)
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-    return over_http.OTLPSpanExporter(timeout=_EXPORT_TIMEOUT_SECONDS)
+    protocol = os.getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.getenv("OTEL_EXPORTER_OTLP_PROTOCOL")
+    otlp = "otlp_proto_grpc" if (protocol or "").strip().lower() == "grpc" else "otlp_proto_http"
+    registered = {"otlp": otlp, "zipkin": "zipkin_json"}.get(name, name)
+    options: dict[str, object] = {}
+    if name == "console":
+        options["out"] = sys.stderr  # programs read a command's stdout
+    elif name in ("otlp", "zipkin") and not any(
+        os.getenv(f"OTEL_EXPORTER_{name.upper()}{signal}_TIMEOUT") for signal in ("", "_TRACES")
+    ):
+        options["timeout"] = _EXPORT_TIMEOUT_SECONDS
+    try:
+        (entry,) = entry_points(group="opentelemetry_traces_exporter", name=registered)
+    except ValueError:
+        log.warning('OTEL_TRACES_EXPORTER: "%s" is ignored, since no such exporter is installed.', name)
+        return None
+    try:
+        return cast("SpanExporter", entry.load()(**options))
+    except Exception as error:  # no setting of the traces is worth a failed command
+        log.warning('OTEL_TRACES_EXPORTER: "%s" is ignored, since it cannot start: %s', name, error)
+        return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from elastrain.errors import ConflictError, InvalidInputError
+from elastrain.errors import ConflictError, InvalidInputError, PermissionDeniedError
 from elastrain.rpc.wire import StaleEtagError
 from elastrain.units import count_of
 from elastrain.v1.event_pb2 import Event
@@ -12,10 +12,10 @@ from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.lease_service_pb2 import AppliedPlan, AppliedTask, CreateAppliedPlanRequest, Lease
 from elastrain_job_manager import lifecycle
 from elastrain_job_manager.api import names
-from elastrain_job_manager.lease_queue import is_waiting
+from elastrain_job_manager.lease_queue import is_waiting, may_leave
 from elastrain_job_manager.records import ENDED, JobRecord
 from elastrain_job_manager.store import leases as store
-from elastrain_job_manager.store.transaction import Transaction
+from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
 from elastrain_job_manager.upkeep import lose_workers
 
 MAX_TASKS = 5000
@@ -82,6 +82,10 @@ def create(
             job = add_job(specs[run.name])
         elif not is_waiting(job := tx.job(names.job_id(request.job_ids[run.name]))):
             raise ConflictError(f"Job {job.id} no longer waits, so nothing is leased. Plan again.")
+        elif not may_leave(job, plan.user):
+            raise PermissionDeniedError(
+                f"Job {job.id} stays on this cluster: {job.user} did not submit it with --allow-cloud."
+            )
         job_ids[run.name] = str(job.id)
         task = plan.tasks.add(
             task=asked[run.name],
@@ -184,6 +188,7 @@ def _make_follow(tx: Transaction, job: JobRecord, task: AppliedTask) -> None:
 
 
 def _retire_node(tx: Transaction, lease: Lease) -> None:
+    tx.topics.add(IDENTITIES_TOPIC)  # its tokens end here, even if it never joined
     if node := tx.node(lease.id):
         tx.save_node(replace(node, draining=True, online=node.online and lease.state != Lease.STATE_RELEASED))
         lose_workers(tx, lease.id)

@@ -15,7 +15,12 @@ def is_waiting(job: JobRecord) -> bool:
     return job.state == State.QUEUED and job.spec.gpus > 0 and not (job.workers or job.pinned_node)
 
 
-def waiting_jobs(tx: Transaction) -> list[WaitingJob]:
+def may_leave(job: JobRecord, sender: str) -> bool:
+    """A job takes its code, data and secrets to the VM, which is for its owner to allow."""
+    return job.spec.allow_cloud or job.user == sender
+
+
+def waiting_jobs(tx: Transaction, asker: str) -> list[WaitingJob]:
     scheduled = tx.scheduled_jobs()
     waiting = list(filter(is_waiting, scheduled))[:MAX_JOBS]
     users = {job.user for job in waiting if not job.speeds}
@@ -27,7 +32,8 @@ def waiting_jobs(tx: Transaction) -> list[WaitingJob]:
     }
     states = tx.states_of(job_id for job in waiting for job_id in job.spec.after)
     return [
-        _describe(job, measured.get(_likeness(job)), lifecycle.awaited_jobs(job, states)) for job in waiting
+        _describe(job, measured.get(_likeness(job)), lifecycle.awaited_jobs(job, states), asker)
+        for job in waiting
     ]
 
 
@@ -37,7 +43,7 @@ def _likeness(job: JobRecord) -> Hashable:
     return job.user, command, spec.logical_workers, spec.gpus, tuple(spec.gpu_types)
 
 
-def _describe(job: JobRecord, like: JobRecord | None, after: list[str]) -> WaitingJob:
+def _describe(job: JobRecord, like: JobRecord | None, after: list[str], asker: str) -> WaitingJob:
     spec = job.spec
     shown = WaitingJob(
         id=str(job.id),
@@ -47,6 +53,7 @@ def _describe(job: JobRecord, like: JobRecord | None, after: list[str]) -> Waiti
         gpu_types=spec.gpu_types,
         device_type=job.device_type if job.resumable else "",
         after=after,
+        may_leave=may_leave(job, asker),
     )
     if spec.HasField("time_limit"):
         shown.time_left.seconds = max(spec.time_limit.seconds - int(job.held_seconds), 1)

@@ -27,7 +27,13 @@ class Queue:
         ]
 
 
-def read_queue(jobs: Iterable[WaitingJob], vm_types: Sequence[VmType], assumed_seconds: int = 0) -> Queue:
+def read_queue(
+    jobs: Iterable[WaitingJob],
+    vm_types: Sequence[VmType],
+    assumed_seconds: int = 0,
+    *,
+    applying: bool = False,
+) -> Queue:
     """`jobs` are oldest first. `assumed_seconds` is the runtime of one of which nothing was measured."""
     largest: dict[str, int] = {}
     spelling: dict[str, str] = {}
@@ -40,6 +46,8 @@ def read_queue(jobs: Iterable[WaitingJob], vm_types: Sequence[VmType], assumed_s
         runtimes, remark = _runtimes(job, largest, assumed_seconds)
         if not all(name in queue.job_ids for name in after):
             runtimes, remark = {}, "left out, for following a job that is not in this plan."
+        if applying and not job.may_leave:
+            runtimes, remark = {}, "left out, for not being submitted with --allow-cloud."
         if runtimes:
             queue.tasks.append(Task(f"job {job.id}", runtimes, job.gpus, after))
             queue.job_ids[f"job {job.id}"] = job.id

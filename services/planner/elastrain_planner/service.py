@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 
+from elastrain import tls
 from elastrain.bus import Bus, in_background, run_on_events
 from elastrain.rpc.connection import Connection
 from elastrain.rpc.server import service_token_guard, serving
@@ -72,6 +73,8 @@ async def running(
 ) -> AsyncIterator[str]:
     vm_types = [vm for source in price_sources for vm in read_prices(source).vm_types]
     commands = read_provider(provider, job_manager) if provider else None
+    if commands:
+        commands.require_encryption(has_tls=bool(tls.authority_for(token)))
     with closing(Connection(job_manager, token)) as connection:
         planner = Planner(connection, vm_types)
         async with serving("planner", listen, {planner_pb2: planner}, service_token_guard(token)) as address:

@@ -76,7 +76,7 @@ def set_user(
 
 @users.command()
 def revoke(name: Name, as_json: JsonFlag = False) -> None:
-    """End a user's token. Their jobs go on."""
+    """End a user's token. Their running jobs go on, and the others wait."""
     with connect() as client:
         user = client.revoke_user(name)
     return print_json(user) if as_json else _print_users([user])

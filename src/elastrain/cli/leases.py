@@ -1,5 +1,6 @@
 """`elastrain leases`: the plans that were applied, their VMs, and their real cost beside the planned."""
 
+import contextlib
 import os
 import sys
 import time
@@ -11,7 +12,7 @@ import typer
 
 from elastrain.cli.output import JsonFlag, plain, print_json, print_table, say
 from elastrain.cli.targets import connect
-from elastrain.errors import ElastrainError
+from elastrain.errors import ConflictError, ElastrainError
 from elastrain.units import format_duration
 
 if TYPE_CHECKING:
@@ -88,6 +89,22 @@ class LeaseCalls:
             if shown["state"] != "running":
                 return plan
             time.sleep(_POLL_SECONDS)
+
+
+def release_before_down(client: "Client", *, force: bool) -> None:
+    """Without its planner, a plan's VMs would be billed until their timers end them."""
+    calls = LeaseCalls(client)
+    running = [plan.id for plan in calls.every() if plan.state == plan.STATE_RUNNING]
+    if running and not force:
+        raise ConflictError(
+            f"Plan {', '.join(running)} is still being applied, and its VMs would go on costing money. Use "
+            "`elastrain leases wait` or `leases cancel` first, or give --force, which cancels it."
+        )
+    for plan_id in running:
+        with contextlib.suppress(ConflictError):  # it has just ended
+            calls.cancel(plan_id)
+    for plan_id in running:
+        calls.wait(plan_id)
 
 
 def confirm(question: str) -> None:

@@ -137,7 +137,7 @@ def plan(
         job_ids: dict[str, str] = {}
         if calls and queue:
             order, job_ids = _with_waiting_jobs(
-                order, calls, _flag("--runtime", runtime, parse_deadline) or 0
+                order, calls, _flag("--runtime", runtime, parse_deadline) or 0, applying=apply
             )
         validate(order, options)  # before the slow import of the search
         application = _Application(calls, order, tasks, job_ids) if calls and apply else None
@@ -156,16 +156,18 @@ def plan(
 
 
 def _with_waiting_jobs(
-    order: "Order", calls: leases.LeaseCalls, assumed_seconds: int
+    order: "Order", calls: leases.LeaseCalls, assumed_seconds: int, *, applying: bool
 ) -> tuple["Order", dict[str, str]]:
     from elastrain_planner.quote import read_queue
     from elastrain_planner.validation import check_regions
 
     check_regions(order)
     jobs = calls.waiting_jobs()
-    queue = read_queue(jobs, order.allowed_vm_types(), assumed_seconds)
+    queue = read_queue(jobs, order.allowed_vm_types(), assumed_seconds, applying=applying)
     for line in queue.remark_lines()[:_MOST_WARNINGS]:
         say(line)
+    if staying := sum(not job.may_leave for job in jobs if f"job {job.id}" in queue.job_ids):
+        say(f"--apply would leave out {staying} of these jobs, for not being submitted with --allow-cloud.")
     if not queue.tasks:
         raise ElastrainError("No waiting job can be planned for." if jobs else "No job waits for devices.")
     return replace(order, tasks=tuple(queue.tasks)), queue.job_ids

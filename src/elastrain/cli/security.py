@@ -1,6 +1,5 @@
 """`certificates`, and whether a server that a command starts uses TLS."""
 
-import ipaddress
 import os
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ from elastrain import tls
 from elastrain.cli.output import say
 from elastrain.errors import InvalidInputError
 from elastrain.restore_mark import refuse_if_half_restored
+from elastrain.tls import is_loopback
 
 TlsDir = Annotated[
     Path | None,
@@ -42,13 +42,6 @@ def certificates(
     if for_services:
         issue_for_services(folder, for_services)
         say(f"Those of the other services are in {for_services}.")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def identity_of_job_manager(

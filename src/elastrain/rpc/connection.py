@@ -1,5 +1,6 @@
 """The calling side: a blocking channel that adds the token and the trace, and raises Elastrain's errors."""
 
+import random
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -13,6 +14,8 @@ from elastrain.rpc import wire
 T = TypeVar("T")
 
 CALL_TIMEOUT_SECONDS = 30.0
+_FRESH_CHANNEL_SECONDS = 5.0
+_jitter = random.SystemRandom()  # a job may have seeded the global generator
 
 _OPTIONS = [
     *wire.MESSAGE_OPTIONS,
@@ -36,13 +39,25 @@ class Connection:
         self.address = address
         self.token = token
         self.authority = authority or tls.authority_for(token)
+        self._is_closed = False
+        self._open()
+
+    def _open(self) -> None:
         if self.authority:
             options = [*_OPTIONS, ("grpc.ssl_target_name_override", tls.SERVER_NAME)]
-            self._channel = grpc.secure_channel(
-                address, grpc.ssl_channel_credentials(self.authority), options
-            )
+            credentials = grpc.ssl_channel_credentials(self.authority)
+            self._channel = grpc.secure_channel(self.address, credentials, options)
         else:
-            self._channel = grpc.insecure_channel(address, _OPTIONS)
+            self._channel = grpc.insecure_channel(self.address, _OPTIONS)
+        self._opened_at = time.monotonic()
+
+    def _look_the_name_up_again(self) -> None:
+        """A channel waits up to two minutes between look-ups, and no option shortens that. So take a new one.
+
+        The old one is closed as it is collected, since other threads may be about to use it.
+        """
+        if not self._is_closed and time.monotonic() - self._opened_at > _FRESH_CHANNEL_SECONDS:
+            self._open()
 
     @property
     def channel(self) -> grpc.Channel:
@@ -50,19 +65,18 @@ class Connection:
         return cast(grpc.Channel, self)
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
-        return self._single_reply(self._channel.unary_unary(method, **codecs), CALL_TIMEOUT_SECONDS)
+        return self._single_reply(lambda: self._channel.unary_unary(method, **codecs), CALL_TIMEOUT_SECONDS)
 
     def stream_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
-        return self._single_reply(self._channel.stream_unary(method, **codecs), None)
+        return self._single_reply(lambda: self._channel.stream_unary(method, **codecs), None)
 
     def unary_stream(self, method: str, **codecs: Any) -> Callable[..., Any]:
-        invoke = self._channel.unary_stream(method, **codecs)
-
         def call(request: Any) -> Iterator[Any]:
-            replies = invoke(request, metadata=self._metadata())
+            replies = self._channel.unary_stream(method, **codecs)(request, metadata=self._metadata())
             try:
                 yield from replies
             except grpc.RpcError as error:
@@ -72,10 +86,10 @@ class Connection:
 
         return call
 
-    def _single_reply(self, invoke: Callable[..., Any], default_timeout: float | None) -> Callable[..., Any]:
+    def _single_reply(self, bind: Callable[[], Any], default_timeout: float | None) -> Callable[..., Any]:
         def call(request: Any, timeout: float | None = default_timeout) -> Any:
             try:
-                return invoke(request, timeout=timeout, metadata=self._metadata())
+                return bind()(request, timeout=timeout, metadata=self._metadata())
             except grpc.RpcError as error:
                 raise self._translate(error) from None
 
@@ -90,6 +104,8 @@ class Connection:
         details = error.details() or ""
         if error.code() in _NO_ANSWER and details.startswith("The job manager"):  # its own words
             return UnavailableError(details)
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            self._look_the_name_up_again()
         if error.code() in _NO_ANSWER and "CERTIFICATE_VERIFY_FAILED" in details:
             return AuthenticationError(
                 f"The server at {self.address} is not of the cluster that the token is from."
@@ -115,5 +131,5 @@ def patiently(call: Callable[[], T], seconds: float = float("inf")) -> T:
         except UnavailableError:
             if time.monotonic() + delay > deadline:
                 raise
-        time.sleep(delay)
+        time.sleep(delay * _jitter.uniform(0.5, 1.0))
         delay = min(delay * 2, 1.0)

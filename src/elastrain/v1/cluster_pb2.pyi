@@ -28,6 +28,7 @@ class Cluster(_message.Message):
     USES_NATS_FIELD_NUMBER: _builtins.int
     UNPUBLISHED_EVENTS_FIELD_NUMBER: _builtins.int
     DASHBOARD_PORT_FIELD_NUMBER: _builtins.int
+    NATS_CONNECTED_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     uses_nats: _builtins.bool
     """Whether events travel through NATS, as opposed to staying inside one process."""
@@ -35,6 +36,8 @@ class Cluster(_message.Message):
     """Events that are committed but not yet published."""
     dashboard_port: _builtins.int
     """Where the dashboard listens, on the job manager's host. 0: it is off."""
+    nats_connected: _builtins.bool
+    """Whether the job manager is connected to NATS at this moment."""
     @_builtins.property
     def user(self) -> Global___User:
         """The caller."""
@@ -47,10 +50,11 @@ class Cluster(_message.Message):
         uses_nats: _builtins.bool = ...,
         unpublished_events: _builtins.int = ...,
         dashboard_port: _builtins.int = ...,
+        nats_connected: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dashboard_port", b"dashboard_port", "unpublished_events", b"unpublished_events", "user", b"user", "uses_nats", b"uses_nats", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dashboard_port", b"dashboard_port", "nats_connected", b"nats_connected", "unpublished_events", b"unpublished_events", "user", b"user", "uses_nats", b"uses_nats", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,6 +22,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -344,6 +349,7 @@ class WaitingJob(_message.Message):
     SPEEDS_FIELD_NUMBER: _builtins.int
     STEPS_LEFT_FIELD_NUMBER: _builtins.int
     TIME_LEFT_FIELD_NUMBER: _builtins.int
+    MAY_LEAVE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workers: _builtins.int
     """The fewest that it can run on, and their devices."""
@@ -353,6 +359,8 @@ class WaitingJob(_message.Message):
     """The type that an exact job with a checkpoint must stay on."""
     steps_left: _builtins.int
     """Of its present fit call, or else all the steps of that other job. 0: unknown."""
+    may_leave: _builtins.bool
+    """Whether the caller may send it to a leased VM: it has `allow_cloud`, or it is their own."""
     @_builtins.property
     def gpu_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -380,10 +388,11 @@ class WaitingJob(_message.Message):
         speeds: _abc.Iterable[_scheduling_service_pb2.Speed] | None = ...,
         steps_left: _builtins.int = ...,
         time_left: _duration_pb2.Duration | None = ...,
+        may_leave: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time_left", b"time_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "device_type", b"device_type", "gpu_types", b"gpu_types", "gpus", b"gpus", "id", b"id", "logical_workers", b"logical_workers", "speeds", b"speeds", "steps_left", b"steps_left", "time_left", b"time_left", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "device_type", b"device_type", "gpu_types", b"gpu_types", "gpus", b"gpus", "id", b"id", "logical_workers", b"logical_workers", "may_leave", b"may_leave", "speeds", b"speeds", "steps_left", b"steps_left", "time_left", b"time_left", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -496,7 +505,7 @@ class CreateAppliedPlanRequest(_message.Message):
 
     @_builtins.property
     def job_ids(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By a task's name, the waiting job that it stands for."""
+        """By a task's name, the waiting job that it stands for. It must have `may_leave`."""
 
     def __init__(
         self,
@@ -628,19 +637,55 @@ Global___PollAppliedPlansRequest: _TypeAlias = PollAppliedPlansRequest  # noqa: 
 class PollAppliedPlansResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LeaseTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     APPLIED_PLANS_FIELD_NUMBER: _builtins.int
     READ_TIME_FIELD_NUMBER: _builtins.int
     LEASE_PREFIX_FIELD_NUMBER: _builtins.int
     JOIN_TOKEN_FIELD_NUMBER: _builtins.int
+    LEASE_TOKENS_FIELD_NUMBER: _builtins.int
     lease_prefix: _builtins.str
     """The name of every VM of this cluster starts so."""
-    join_token: _builtins.str
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def join_token(self) -> _builtins.str:
+        """Empty. See `lease_tokens`."""
+
+    @join_token.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def join_token(self, value: _builtins.str) -> None:
+        """Empty. See `lease_tokens`."""
+
     @_builtins.property
     def applied_plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___AppliedPlan]:
         """Those that run, whatever their provider."""
 
     @_builtins.property
     def read_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def lease_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the id of each planned lease, the token with which its VM joins. It is valid for that name alone, from
+        the launch until the release.
+        """
+
     def __init__(
         self,
         *,
@@ -648,10 +693,11 @@ class PollAppliedPlansResponse(_message.Message):
         read_time: _timestamp_pb2.Timestamp | None = ...,
         lease_prefix: _builtins.str = ...,
         join_token: _builtins.str = ...,
+        lease_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["read_time", b"read_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_plans", b"applied_plans", "join_token", b"join_token", "lease_prefix", b"lease_prefix", "read_time", b"read_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_plans", b"applied_plans", "join_token", b"join_token", "lease_prefix", b"lease_prefix", "lease_tokens", b"lease_tokens", "read_time", b"read_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

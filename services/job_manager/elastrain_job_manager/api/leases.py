@@ -36,7 +36,8 @@ class LeaseApi:
     async def ListWaitingJobs(
         self, request: pb.ListWaitingJobsRequest, caller: Caller
     ) -> pb.ListWaitingJobsResponse:
-        return pb.ListWaitingJobsResponse(jobs=await self._database.read(waiting_jobs))
+        jobs = await self._database.read(lambda tx: waiting_jobs(tx, caller.name))
+        return pb.ListWaitingJobsResponse(jobs=jobs)
 
     async def CreateAppliedPlan(self, request: pb.CreateAppliedPlanRequest, caller: Caller) -> pb.AppliedPlan:
         _require(Kind.ADMIN, caller)
@@ -121,8 +122,9 @@ class LeaseApi:
         self._provider, self._polled_at = request.provider, time.monotonic()
         reply = pb.PollAppliedPlansResponse(lease_prefix=self._prefix)
         reply.applied_plans.extend(await self._database.read(store.running_plans))
-        if reply.applied_plans:
-            reply.join_token = self._access.tokens.join
+        for lease in (lease for plan in reply.applied_plans for lease in plan.leases):
+            if lease.state == pb.Lease.STATE_PLANNED:
+                reply.lease_tokens[lease.id] = self._access.lease_token(lease.id)
         reply.read_time.seconds = int(time.time())
         return reply
 

@@ -45,7 +45,7 @@ def run(vm: Path) -> None:
         "--slots",
         os.environ["ELASTRAIN_GPUS"],
     ]
-    daemon = subprocess.Popen([sys.executable, "-P", "-m", "elastrain", *join, "--no-isolate-users"])
+    daemon = subprocess.Popen([sys.executable, "-P", "-m", "elastrain", *join])
     try:
         daemon.wait(int(os.environ["ELASTRAIN_SHUTDOWN_AT"]) - time.time())
     except subprocess.TimeoutExpired:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 from elastrain.errors import ElastrainError
@@ -34,7 +35,7 @@ class LaunchLoop:
             if plan.provider != self._provider.kind:
                 continue  # a trial must never reach a cloud
             try:
-                plan = self._advance(plan, polled.read_time.seconds, polled.join_token)
+                plan = self._advance(plan, polled.read_time.seconds, polled.lease_tokens)
             except StaleEtagError:
                 pass  # the next round sees the change
             except Exception:  # the other plans' VMs must still be released
@@ -44,7 +45,7 @@ class LaunchLoop:
         for name in self._searches.keys() - {plan.name for plan in polled.applied_plans}:
             del self._searches[name]
 
-    def _advance(self, plan: pb.AppliedPlan, now: int, join_token: str) -> pb.AppliedPlan:
+    def _advance(self, plan: pb.AppliedPlan, now: int, tokens: Mapping[str, str]) -> pb.AppliedPlan:
         draft = steer(plan, self._fleet.sightings(now), now, self._provider.launch_timeout)
         if draft.unplanned_tasks():
             self._replan(draft)
@@ -57,7 +58,7 @@ class LaunchLoop:
         planned = {lease.id for lease in plan.leases if lease.state == pb.Lease.STATE_PLANNED}
         for lease in stored.leases:
             if lease.id in planned and lease.state == pb.Lease.STATE_LAUNCHING:
-                self._fleet.launch(lease, join_token)
+                self._fleet.launch(lease, tokens[lease.id])
         return stored
 
     def _tell_of_the_list(self, draft: Draft) -> None:

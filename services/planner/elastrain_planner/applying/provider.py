@@ -15,6 +15,7 @@ from pathlib import Path
 from elastrain.errors import InvalidInputError
 from elastrain.home import home
 from elastrain.rpc.wire import join_address, split_address
+from elastrain.tls import is_loopback
 from elastrain.units import format_duration, parse_duration
 from elastrain.v1.lease_service_pb2 import Lease
 from elastrain.yaml_file import Value, read_yaml
@@ -35,15 +36,24 @@ class Provider:
     """The job manager's, as a VM reaches it."""
     launch_timeout: int = 1200
     list_interval: float = 15
+    insecure: bool = False
+
+    def require_encryption(self, *, has_tls: bool) -> None:
+        """A VM gets its token, and its jobs' code and secrets, over a network that is not the lab's."""
+        if not (has_tls or self.insecure or is_loopback(split_address(self.address)[0])):
+            raise InvalidInputError(
+                f"--provider: VMs would reach {self.address} without TLS. Turn it on with --tls-dir. If the "
+                "way there is encrypted already, as in a VPN, put `insecure: true` into the provider's file."
+            )
 
 
 def read_provider(source: str, job_manager: str) -> Provider:
     if source == "local":
         script = [sys.executable, "-P", str(Path(__file__).with_name("local_vm.py")), str(home() / "leases")]
         launch, listing, release = (shlex.join([*script, command]) for command in _COMMANDS)
-        return Provider("local", launch, listing, release, Path("/"), job_manager, 120, 2)
+        return Provider("local", launch, listing, release, Path("/"), job_manager, 120, 2, insecure=True)
     path = Path(source)
-    values = read_yaml(path).mapping((*_COMMANDS, "address", "launch_timeout", "list_interval"))
+    values = read_yaml(path).mapping((*_COMMANDS, "address", "launch_timeout", "list_interval", "insecure"))
     for key in _COMMANDS:
         if key not in values or not values[key].text().strip():
             raise InvalidInputError(f"{path} has no `{key}` command. It needs launch, list and release.")
@@ -58,6 +68,7 @@ def read_provider(source: str, job_manager: str) -> Provider:
         join_address(*address),
         round(_seconds(values.get("launch_timeout"), Provider.launch_timeout, least=1)),
         _seconds(values.get("list_interval"), Provider.list_interval, least=0.1),
+        "insecure" in values and values["insecure"].text().lower() in ("true", "yes"),
     )
 
 
