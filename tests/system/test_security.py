@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import sqlite3
 import ssl
 import tempfile
 import urllib.request
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -67,14 +65,13 @@ def test_plain_text_beyond_loopback_takes_a_flag(machine, tmp_path):
     )
 
 
-def test_an_upgrade_does_not_lock_out_the_users_of_a_cluster_without_tls(tmp_path, capsys):
-    with closing(sqlite3.connect(tmp_path / "elastrain.db")) as database:
-        database.executescript("CREATE TABLE alembic_version AS SELECT '0001' AS version_num")
-        assert identity_of_job_manager(tmp_path, "192.0.2.1", None, False) is None
-        database.executescript("UPDATE alembic_version SET version_num = '0004'")
+def test_a_cluster_that_had_no_tls_gets_it_beyond_loopback_and_says_so(tmp_path, capsys):
+    old = Path(__file__).parents[1] / "formats/database-0001-checkpoint-1/home/cluster"
+    (shutil.copytree(old, folder := tmp_path / "cluster") / "plain-text").touch()  # as 0.2 marked it
 
-    assert identity_of_job_manager(tmp_path, "192.0.2.1", None, False) is None
-    assert "made without TLS" in capsys.readouterr().err
+    assert identity_of_job_manager(folder, "192.0.2.1", None, True) is None
+    assert identity_of_job_manager(folder, "192.0.2.1", None, False) == tls.Identity(folder / "tls")
+    assert "Turn TLS on" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -53,7 +53,17 @@ def test_tracing_draws_nothing_from_a_jobs_generator_even_while_its_collector_is
 
 def test_tracing_is_off_by_default_and_an_unknown_exporter_is_named(machine):
     assert one_span(machine.env).stdout.split() == ["False"]
-    assert "otlp, zipkin or none" in one_span(machine.env | {"OTEL_TRACES_EXPORTER": "jaeger"}).stderr
+    assert "is ignored" in one_span(machine.env | {"OTEL_TRACES_EXPORTER": "jaeger"}).stderr
+
+
+def test_exporters_can_be_listed_in_any_case_and_the_service_can_be_named(machine):
+    with Collector() as collector:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoints["http/protobuf"], "no_proxy": "127.0.0.1"}
+        env |= {"OTEL_TRACES_EXPORTER": "OTLP, console,unknown", "OTEL_SERVICE_NAME": "lab"}
+        result = one_span(machine.env | env)
+
+    assert collector.spans == [("lab", "submit", result.stdout.split("-")[1])]
+    assert '"name": "submit"' in result.stderr
 
 
 @pytest.fixture
