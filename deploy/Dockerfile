@@ -1,6 +1,11 @@
 # One image for every service and for nodes. Build it from the repository's root.
 FROM python:3.12-slim
 
+# For jobs with a git+ requirement.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates git \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/elastrain
 COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt

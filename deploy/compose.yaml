@@ -59,12 +59,13 @@ services:
       <<: *service-environment
       ELASTRAIN_ADMIN_TOKEN: ${ELASTRAIN_ADMIN_TOKEN:?run deploy/make_secrets.py}
       ELASTRAIN_JOIN_TOKEN: ${ELASTRAIN_JOIN_TOKEN:?run deploy/make_secrets.py}
+      ELASTRAIN_SECRETS_KEY: ${ELASTRAIN_SECRETS_KEY:?run deploy/make_secrets.py}
       ELASTRAIN_DATABASE_URL: postgresql://elastrain:${POSTGRES_PASSWORD:?run deploy/make_secrets.py}@postgres:5432/elastrain
     depends_on:
       postgres: {condition: service_healthy}
     networks: [control, nodes]
     ports: ["${PUBLISH_ON:-127.0.0.1}:7410:7410", "${PUBLISH_ON:-127.0.0.1}:7414:7414"]
-    volumes: [*certificates, "job-manager:/var/lib/elastrain"]
+    volumes: ["./secrets/authority:/etc/elastrain/tls:ro", "job-manager:/var/lib/elastrain"]
     healthcheck: {<<: *checks, test: [CMD, elastrain, health, "127.0.0.1:7410"]}
 
   gpu-expander:

@@ -34,3 +34,9 @@ secretGenerator:
     envs: [.env]
   - name: certificates
     files: [secrets/tls/ca.pem, secrets/tls/server.pem, secrets/tls/server-key.pem]
+  - name: authority
+    files:
+      - secrets/authority/ca.pem
+      - secrets/authority/ca-key.pem
+      - secrets/authority/server.pem
+      - secrets/authority/server-key.pem

@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 from elastrain import ElastrainError, tls
-from elastrain.certificates import ensure_certificates
+from elastrain.certificates import ensure_certificates, issue_for_services
 from elastrain.cluster_tokens import new_token
 from elastrain.home import private_folder, write_private
 
 TOKENS = ("ELASTRAIN_ADMIN_TOKEN", "ELASTRAIN_JOIN_TOKEN", "ELASTRAIN_SERVICE_TOKEN")
-PASSWORDS = ("NATS_TOKEN", "POSTGRES_PASSWORD")
+PASSWORDS = ("NATS_TOKEN", "POSTGRES_PASSWORD", "ELASTRAIN_SECRETS_KEY")
+NATS_PORT_UNDER_SYSTEMD = 7415  # a distribution's own nats-server has 4222
 
 
 def make_secrets(folder: Path, hosts: list[str]) -> None:
@@ -29,14 +30,16 @@ def make_secrets(folder: Path, hosts: list[str]) -> None:
     made |= {name: tls.pinned(values.get(name) or new_token(), authority) for name in TOKENS}
     write_private(env_file, as_lines(made, [line for line in lines if line.partition("=")[0] not in made]))
 
-    for name in (tls.AUTHORITY_FILE, tls.CERTIFICATE_FILE, tls.KEY_FILE):
-        write_for_a_container(secrets / "tls" / name, identity.read(name).decode())
+    # Only the job manager gets the authority's key, with which it renews the certificate that browsers see.
+    issue_for_services(identity.folder, secrets / "tls")
+    for path in [*identity.folder.glob("*.pem"), *secrets.glob("tls/*.pem")]:
+        write_for_a_container(path, path.read_text())
     write_for_a_container(secrets / "prometheus" / tls.AUTHORITY_FILE, authority.decode())
     write_for_a_container(secrets / "prometheus" / "token", tls.secret_of(made["ELASTRAIN_SERVICE_TOKEN"]))
 
     # For systemd, whose files cannot refer to a variable.
-    head = {name: made[name] for name in (*TOKENS, "NATS_TOKEN")}
-    head["ELASTRAIN_NATS_URL"] = f"tls://{made['NATS_TOKEN']}@127.0.0.1:4222"
+    head = {name: made[name] for name in (*TOKENS, "NATS_TOKEN", "ELASTRAIN_SECRETS_KEY")}
+    head["ELASTRAIN_NATS_URL"] = f"tls://{made['NATS_TOKEN']}@127.0.0.1:{NATS_PORT_UNDER_SYSTEMD}"
     write_private(secrets / "head.env", as_lines(head, []))
     node = {"ELASTRAIN_ADDRESS": f"{hosts[0] if hosts else '127.0.0.1'}:7410"}
     write_private(secrets / "node.env", as_lines(node | {TOKENS[1]: made[TOKENS[1]]}, []))
@@ -63,7 +66,9 @@ def main() -> None:
         make_secrets(folder, parser.parse_args().host)
     except (ElastrainError, OSError) as error:
         sys.exit(f"error: {error}")
-    print(f"The secrets are in {folder / '.env'} and {folder / 'secrets'}. Keep a copy of both.")
+    print(
+        f"The secrets are in {folder / '.env'} and {folder / 'secrets'}. Keep a copy, apart from the backups."
+    )
 
 
 if __name__ == "__main__":

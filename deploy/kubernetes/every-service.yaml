@@ -37,6 +37,3 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: certificates, mountPath: /etc/elastrain/tls, readOnly: true}
-      volumes:
-        - name: certificates
-          secret: {secretName: certificates}

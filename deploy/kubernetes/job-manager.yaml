@@ -21,6 +21,8 @@ spec:
               valueFrom: {secretKeyRef: {name: secrets, key: ELASTRAIN_ADMIN_TOKEN}}
             - name: ELASTRAIN_JOIN_TOKEN
               valueFrom: {secretKeyRef: {name: secrets, key: ELASTRAIN_JOIN_TOKEN}}
+            - name: ELASTRAIN_SECRETS_KEY
+              valueFrom: {secretKeyRef: {name: secrets, key: ELASTRAIN_SECRETS_KEY}}
             - name: POSTGRES_PASSWORD
               valueFrom: {secretKeyRef: {name: secrets, key: POSTGRES_PASSWORD}}
             - name: ELASTRAIN_DATABASE_URL
@@ -34,6 +36,10 @@ spec:
             timeoutSeconds: 10
           volumeMounts:
             - {name: state, mountPath: /var/lib/elastrain}
+      volumes:
+        # With the authority's key, so that it can renew its certificate.
+        - name: certificates
+          secret: {secretName: authority}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

@@ -21,7 +21,7 @@ spec:
   ingress:
     - ports: [{port: grpc}, {port: https}]
 ---
-# Gloo has no authentication, so only other nodes reach a node's workers.
+# Only other nodes reach a node's workers.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

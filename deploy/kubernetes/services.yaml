@@ -20,6 +20,9 @@ spec:
             exec: {command: [elastrain, health, "127.0.0.1:7411"]}
             periodSeconds: 20
             timeoutSeconds: 10
+      volumes:
+        - name: certificates
+          secret: {secretName: certificates}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -43,6 +46,9 @@ spec:
             exec: {command: [elastrain, health, "127.0.0.1:7413"]}
             periodSeconds: 20
             timeoutSeconds: 10
+      volumes:
+        - name: certificates
+          secret: {secretName: certificates}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -66,6 +72,9 @@ spec:
             exec: {command: [elastrain, health, "127.0.0.1:7412"]}
             periodSeconds: 20
             timeoutSeconds: 10
+      volumes:
+        - name: certificates
+          secret: {secretName: certificates}
 ---
 apiVersion: v1
 kind: Service

@@ -46,7 +46,7 @@ def test_secrets_are_private_and_are_kept_when_a_host_is_added(tmp_path, deploy)
     subprocess.run([sys.executable, again / "make_secrets.py", "--host", "192.0.2.10"], check=True)
 
     assert secrets_of(again) == secrets_of(deploy) | {"PUBLISH_ON": "192.0.2.10"}
-    assert len(set(secrets_of(deploy).values())) == 5
+    assert len(set(secrets_of(deploy).values())) == 6
     assert (again / "secrets/tls/server.pem").read_text() != (deploy / "secrets/tls/server.pem").read_text()
     assert [(again / name).stat().st_mode & 0o077 for name in (".env", "secrets")] == [0, 0]
     assert not (again / "secrets/tls/ca-key.pem").exists()
@@ -189,4 +189,5 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
     assert "NodeLost" in get(f"{prometheus}/rules")
 
     backup = stack.execute("job-manager", "elastrain", "backup", "-")
-    assert (backup.returncode, b"tls/server-key.pem" in backup.stdout) == (0, True), backup.stderr
+    assert (backup.returncode, b"tls/ca-key.pem.sealed" in backup.stdout) == (0, True), backup.stderr
+    assert b"PRIVATE KEY" not in backup.stdout

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import signal
 import socket
+import sqlite3
 import ssl
 from collections import Counter
 from contextlib import closing
@@ -124,7 +125,9 @@ def test_a_read_only_postgresql_is_an_outage_and_another_encoding_is_refused():
             Database(postgres.url("old"))
 
 
-def test_sqlite_is_sent_nothing_that_version_3_34_lacks(tmp_path):
+def test_sqlite_is_sent_nothing_that_version_3_34_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3.dbapi2, "sqlite_version_info", (3, 34, 1))
+
     async def scenario():
         database = Database(tmp_path / "elastrain.db")
         await database.write(lambda tx: (tx.save_user(ALICE), tx.add_job(JobRecord("alice", JobSpec(), 0))))

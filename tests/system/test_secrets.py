@@ -45,16 +45,19 @@ def files_with(secret, *places):
 
 
 @pytest.mark.slow
-def test_a_secret_reaches_its_job_and_no_file_and_a_restore_says_when_it_lacks_the_key(machine, tmp_path):
+def test_a_secret_reaches_its_job_and_no_file_and_a_restore_says_when_it_lacks_the_key(
+    machine, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KEY", SECRET)
     flags = ["--slots", "1", "--no-nats"]
     machine.env["ELASTRAIN_TLS_DIR"] = str(tmp_path / "tls")
     machine.up(*flags)
     _, token = machine.new_user()
-    done = machine.submit(SHOW_IT_IS_THERE, secrets={"KEY": SECRET})
+    done = machine.submit(SHOW_IT_IS_THERE, secrets=["KEY"])
     succeeded(done)
-    blocker = machine.submit("exec sleep 600", secrets={"KEY": SECRET})
+    blocker = machine.submit("exec sleep 600", secrets=["KEY"])
     running(blocker)
-    waiting = machine.submit(SHOW_IT_IS_THERE, secrets={"KEY": SECRET})
+    waiting = machine.submit(SHOW_IT_IS_THERE, secrets=["KEY"])
 
     archive = tmp_path / "backup.tar"
     assert "secrets-key" in machine.cli("backup", archive).stderr
