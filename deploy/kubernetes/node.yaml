@@ -30,12 +30,25 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: ELASTRAIN_JOIN_TOKEN
               valueFrom: {secretKeyRef: {name: secrets, key: ELASTRAIN_JOIN_TOKEN}}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+          # The kubelet has the kernel kill a whole container when one of its processes runs out of memory.
+          # This turns that off for this pod, whose cgroup spells its id with - or _, so only that job ends.
+          lifecycle:
+            postStart:
+              exec:
+                command:
+                  - sh
+                  - -c
+                  - >-
+                    find /root/cgroups -path "*pod`echo $POD_UID | tr - '?'`*" -name memory.oom.group
+                    -exec sh -c 'echo 0 > "$1"' sh {} \; || true
           # No liveness probe: an outage of the job manager must not end the workers.
           readinessProbe:
             exec: {command: [sh, -c, 'elastrain health --node "$NODE_NAME"']}
@@ -48,8 +61,11 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/elastrain}
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: cgroups, mountPath: /root/cgroups} # where no job's account can enter
       volumes:
         - name: state
           hostPath: {path: /var/lib/elastrain-node, type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: shared-memory
           emptyDir: {medium: Memory}

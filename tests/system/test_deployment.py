@@ -105,6 +105,24 @@ def test_a_real_api_server_accepts_the_manifests(machine, kubectl):
             assert_flags_exist(container["args"])
 
 
+def test_a_nodes_pod_turns_off_the_group_kill_of_its_own_cgroup_alone(tmp_path):
+    pod = yaml.safe_load((ROOT / "deploy/kubernetes/node.yaml").read_text())["spec"]["template"]["spec"]
+    command = pod["containers"][0]["lifecycle"]["postStart"]["exec"]["command"]
+    groups = [
+        "kubepods/pod12-ab/node",
+        "kubepods.slice/kubepods-pod12_ab.slice/node",
+        "kubepods/pod34-cd/other",
+    ]
+    for group in groups:
+        (tmp_path / group).mkdir(parents=True)
+        (tmp_path / group / "memory.oom.group").write_text("1\n")
+
+    command = [word.replace("/root/cgroups", str(tmp_path)) for word in command]
+    run(*command, env={"POD_UID": "12-ab", "PATH": os.defpath})
+
+    assert [int((tmp_path / group / "memory.oom.group").read_text()) for group in groups] == [0, 0, 1]
+
+
 def test_systemd_accepts_the_units(tmp_path):
     programs = {
         "/opt/elastrain/bin": Path(sys.executable).parent,
