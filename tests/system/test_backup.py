@@ -165,7 +165,7 @@ def test_a_damaged_backup_changes_nothing(tmp_path):
 def test_a_database_in_use_or_with_tables_is_never_overwritten(postgres, tmp_path):
     archive, url = SmallState(tmp_path / "source").back_up(), postgres.new_database()
     in_use = Database(url)
-    asyncio.run(in_use.write(lambda tx: tx.save_user(UserRecord("bob", False, None, 1.0, None))))
+    asyncio.run(in_use.write(lambda tx: tx.save_user(UserRecord("bob", False, None, 1.0, "hash"))))
 
     with pytest.raises(ConflictError, match="Another job manager"):
         restore(io.BytesIO(archive), tmp_path / "target", url, replacing=True)

@@ -89,10 +89,10 @@ def test_a_secret_reaches_its_job_and_no_file_and_a_restore_says_when_it_lacks_t
         assert "warning" not in new.cli("restore", archive, "--replace", "--key", key).stderr
         new.up(*flags)
         assert new.client(token).whoami().name == "user1"
-        if not new.admin.job(blocker.id).status().ended:
-            new.admin.job(blocker.id).cancel()
-        succeeded(new.admin.job(waiting.id))
-        assert new.token("admin") == machine.token("admin")
+        admin = new.client(machine.token("admin"))
+        if not admin.job(blocker.id).status().ended:
+            admin.job(blocker.id).cancel()
+        succeeded(admin.job(waiting.id))
         assert files_with(SECRET, new.home / "cluster") == []
 
 
