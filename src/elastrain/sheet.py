@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from elastrain.errors import InvalidInputError
 
 MOST_TITLE_ROWS = 50
+MAX_LINES = 500_000  # a short row takes a hundred times its bytes in memory
+MAX_CELLS = 5_000_000
 
+_DELIMITERS = ",;\t|"
 _BLANKS = {"", "-", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "none", "null"}
 _DOLLARS = re.compile(r"us\$|\$|usd", re.IGNORECASE)
 _NUMBER = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
@@ -86,6 +89,10 @@ def parse_sheet(text: str, source: str, required: Collection[str]) -> Sheet:
     """The header is the first row with all the `required` columns. `a|b` among them stands for either."""
     if "\0" in text:
         raise InvalidInputError(f"{source} is not a text file. Save it as CSV.")
+    if text.count("\n") > MAX_LINES:
+        raise InvalidInputError(f"{source} has more than the limit of {MAX_LINES:,} lines.")
+    if max(map(text.count, _DELIMITERS)) > MAX_CELLS:
+        raise InvalidInputError(f"{source} has more than the limit of {MAX_CELLS:,} cells.")
     lines = io.StringIO(text + "\n").readlines()
     header_line, delimiter, header = _find_header(lines, source, required)
     keys = [column_key(title) for title in header]
@@ -119,7 +126,9 @@ def parse_sheet(text: str, source: str, required: Collection[str]) -> Sheet:
 
 def _find_header(lines: list[str], source: str, required: Collection[str]) -> tuple[int, str, list[str]]:
     fewest_missing = list(required)
-    for (number, line), delimiter in itertools.product(enumerate(lines[:MOST_TITLE_ROWS], start=1), ",;\t|"):
+    for (number, line), delimiter in itertools.product(
+        enumerate(lines[:MOST_TITLE_ROWS], start=1), _DELIMITERS
+    ):
         cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
         keys = set(map(column_key, cells))
         missing = [names for names in required if keys.isdisjoint(map(column_key, names.split("|")))]

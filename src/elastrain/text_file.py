@@ -1,6 +1,5 @@
 """Text files in whichever encoding an editor or a spreadsheet saved them."""
 
-import io
 import json
 from pathlib import Path
 
@@ -14,7 +13,7 @@ def decode_text(data: bytes) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:  # Excel's plain CSV. A statistical detector would misread short UTF-8 files.
         text = data.decode("cp1252", errors="replace")
-    return io.StringIO(text, newline=None).read()
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:

@@ -22,6 +22,7 @@ from elastrain.text_file import decode_text, read_bytes
 
 OWN_FILE = ".elastrainignore"
 MAX_FILE_BYTES = 1024 * 1024
+MAX_PATTERNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,11 @@ def _read(path: Path, folder: Path, repository: _Repository | None) -> tuple[_Fi
     data = read_bytes(path, MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
     if b"\0" in data:  # UTF-16, as PowerShell's `>` writes it
         data = decode_text(data).encode()
+    if b"\n" not in data:
+        data = data.replace(b"\r", b"\n")
     lines = list(read_ignore_patterns(io.BytesIO(data)))
+    if len(lines) > MAX_PATTERNS:
+        raise InvalidInputError(f"{path} has more than the limit of {MAX_PATTERNS:,} patterns.")
     return (_File(_with_slash(folder), _compiled(lines, bool(repository and repository.ignores_case))),)
 
 
