@@ -7,16 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash"}
-_KEYWORDS = {"if", "then", "elif", "else", "fi", "for", "while", "until", "do", "done", "case", "esac"}
-_KEYWORDS |= {"{", "}", "!", "function", "[", "[[", "test"}
-_JOINING = ("&&", "||", "|", "|&")
+_CONDITIONS = {"if", "elif", "for", "while", "until", "case", "{", "!", "[", "[[", "test"}
+_KEYWORDS = _CONDITIONS | {"then", "else", "fi", "do", "done", "esac", "}", "function"}
 
 # shlex tells neither where a word is nor whether an operator was in quotes.
 _TOKEN = re.compile(
     r"""(?P<blank>(?:[ \t]|\\\n)+)
     | (?P<comment>\#[^\n]*)
     | (?P<operator>&&|\|\||\|&|;;|[;|()\n]|&(?!>))
-    | (?P<word>(?:\\.|'[^']*'|"(?:\\.|[^"\\])*+"|`[^`]*`
+    | (?P<word>(?:\\.|'[^']*'|"(?:\\.|[^"\\])*+"|`[^`]*`|\$\{[^}]*\}
                  |\$\((?:[^()]|\([^()]*+\))*+\)|[<>]&|&>|>\||[^\s;&|()])++|.)
     """,
     re.VERBOSE | re.DOTALL,
@@ -45,15 +44,17 @@ class Command:
 
 def commands_of(line: str) -> list[Command]:
     """Without comments, empty lines, and the bodies of here-documents."""
-    commands, words, end = [], list[str](), 0
-    for token in _tokens(line):
+    commands, words, end = list[Command](), list[str](), 0
+    for token in _tokens(line + "\n"):
         if token.lastgroup == "word":
             words.append(token[0])
             end = token.end()
-        elif token.lastgroup == "operator" and (words or token[0] != "\n"):
-            commands.append(Command(words, end, token[0]))
-            words = []
-    return [*commands, Command(words, end, "\n")] if words else commands
+        elif token.lastgroup == "operator":
+            follows_an_end = bool(commands) and commands[-1].operator in (")", ";", "&")
+            if words or token[0] != "\n" or follows_an_end:
+                commands.append(Command(words, end, token[0]))
+            words, end = [], token.end()
+    return commands
 
 
 def without_comments(line: str) -> str:
@@ -77,9 +78,9 @@ def strict_argv(line: str) -> list[str]:
     """Runs the line so that no failure is passed over which its author has not dealt with."""
     commands = commands_of(line)
     if sum(command.operator == "\n" for command in commands) > 1:
-        # `-e` takes the start of `a && b` for a condition, and goes on to the next line if it fails.
+        # `-e` goes on after `a && b` when `a` fails. A command that repeats the status stops it there.
         for end in reversed(list(_ends_of_chains(commands))):
-            line = f"{line[:end]} || exit{line[end:]}"
+            line = f"{line[:end]}; (exit $?){line[end:]}"
         options = ["-e"]
     else:
         options = []
@@ -98,23 +99,15 @@ def _pipes_a_result(commands: Sequence[Command]) -> bool:
 
 
 def _ends_of_chains(commands: Sequence[Command]) -> Iterator[int]:
-    """Of each `a && b` that has a line to itself, outside any block."""
+    """Of each `a && b` that has a line to itself, and is no condition."""
     chain: list[Command] = []
-    depth = 0
     for command in commands:
-        first = "".join(command.words[:1])
-        if first in ("then", "do", "else", "{"):  # a block can begin right after these
-            depth += "".join(command.words[1:2]) in ("if", "for", "while", "until", "case")
-        depth += (first in ("if", "for", "while", "until", "case")) + ("{" in command.words)
-        depth -= first in ("fi", "done", "esac", "}")
         chain.append(command)
-        if first == "set" and any(re.match(r"\+[a-z]*e", word) for word in command.words):
-            return
-        if command.operator == "\n":
-            operators = {each.operator for each in chain[:-1]}
-            is_chain = "&&" in operators and operators <= set(_JOINING) - {"||"}
-            if is_chain and not depth and all(each.is_plain for each in chain):
+        if command.operator == "\n" and (command.words or chain[-2].operator == ")"):
+            is_chain = any(each.operator == "&&" for each in chain)
+            if is_chain and not any(_CONDITIONS.intersection(each.words[:1]) for each in chain):
                 yield command.end
+        if command.operator in ("\n", ";;"):
             chain = []
 
 

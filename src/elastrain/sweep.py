@@ -160,7 +160,8 @@ def _with_flags(line: str, flags: Sequence[str]) -> str:
     """Only where it is beyond doubt which command is to get them."""
     if not flags:
         return line
-    *before, last = shell_line.commands_of(line) or [shell_line.Command([], 0, "")]
+    commands = [each for each in shell_line.commands_of(line) if each.words or each.operator != "\n"]
+    *before, last = commands or [shell_line.Command([], 0, "")]
     if (
         not all(each.program in _PREPARING and each.operator in ("&&", ";", "\n") for each in before)
         or not (last.is_plain and last.operator in (";", "\n"))
