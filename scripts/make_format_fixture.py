@@ -96,6 +96,7 @@ def main() -> None:
         (fixture / "expected.json").write_text(json.dumps(expected, indent=1, ensure_ascii=False) + "\n")
         if revision != "0001":  # which had no backups
             run("backup", str(fixture / "backup.tar"))
+            shutil.copy(home / "secrets-key", fixture / "home")
             subprocess.run(["gzip", "--no-name", fixture / "backup.tar"], check=True)
     print(f"Wrote {fixture}. Its tokens and its key belong to no cluster.")
 

@@ -72,6 +72,17 @@ def test_no_token_that_has_ended_works_again_after_a_restore(state):
     assert tokens_in(folder)["bob"] is None
 
 
+def test_a_job_that_ran_after_the_backup_does_not_run_again_unasked(state):
+    for _ in range(2):
+        in_database(state.folder, lambda tx: tx.add_job(JobRecord("alice", JobSpec(), tx.now)))
+    archive = state.back_up()
+    in_database(state.folder, lambda tx: tx.run(schema.jobs.update().filter_by(id=3).values(started_at=1)))
+
+    assert replace_with(archive, state.folder).jobs_held_back == [3]
+
+    assert [row.state for row in rows_in(state.folder, schema.jobs)[2:]] == ["paused", "queued"]
+
+
 def test_a_damaged_database_can_be_replaced(state):
     archive = state.back_up()
     (state.folder / "elastrain.db").write_bytes(b"damaged" * 1000)

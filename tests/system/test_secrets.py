@@ -7,6 +7,7 @@ import sqlite3
 import tarfile
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -16,12 +17,13 @@ from elastrain.rpc.connection import Connection
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import RegisterNodeRequest, WaitAssignmentsRequest
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_job_manager.backup import back_up
+from elastrain_job_manager.backup import back_up, copy_rows
 from elastrain_job_manager.backup_restore import restore
 from elastrain_job_manager.secrets_key import keyring_of
 from elastrain_job_manager.store import engines
 from tests.planner.test_providers import plan_flags
 from tests.support.cluster import Cluster, log_of, running, succeeded
+from tests.support.postgres import Postgres
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_for
 
@@ -135,6 +137,30 @@ def test_neither_a_backup_of_an_old_cluster_nor_what_a_restore_sets_aside_has_it
 
     assert files_with(SECRET, old_cluster) == files_with("forgotten-long-ago", old_cluster) == []
     assert queued_secrets(old_cluster) == {"KEY": SECRET}
+
+
+@pytest.mark.slow
+def test_an_upgrade_leaves_no_old_secret_in_the_tables_of_postgresql(tmp_path):
+    with Postgres() as postgres:
+        url = postgres.new_database()
+        old = ROOT / "tests/formats/database-0004-checkpoint-2/home/cluster/elastrain.db"
+        with (
+            engines.using(engines.reading_engine(Path(shutil.copy(old, tmp_path)))) as source,
+            engines.using(engines.writing_engine(url)) as server,
+            source.connect() as rows,
+            server.begin() as target,
+        ):
+            engines.migrate(target, "0004")
+            copy_rows(rows, target)
+            spec = JobSpec(secrets={"KEY": SECRET}).SerializeToString()
+            target.exec_driver_sql("UPDATE jobs SET spec = %(spec)s WHERE state = 'queued'", {"spec": spec})
+            target.exec_driver_sql("ANALYZE jobs; CHECKPOINT")
+        assert files_with(SECRET, postgres.folder / "data/base")
+
+        with engines.using(engines.open_engine(url, keyring_of(tmp_path / "cluster"))) as server:
+            with server.begin() as connection:
+                connection.exec_driver_sql("CHECKPOINT")
+            assert files_with(SECRET, postgres.folder / "data/base") == []
 
 
 @pytest.mark.parametrize("end", ["revoked", "expired"])

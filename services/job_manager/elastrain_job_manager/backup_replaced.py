@@ -1,13 +1,14 @@
-"""What a restore must not turn back: the tokens that have ended since, and the ids that were handed out."""
+"""What a restore must not turn back: tokens that have ended, jobs that have run, and ids that were used."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from elastrain_job_manager.records import UserRecord
+from elastrain_job_manager.records import State, UserRecord
+from elastrain_job_manager.stopping import stop
 from elastrain_job_manager.store.schema import events, workers
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -17,6 +18,8 @@ SKIPPED_IDS = 1000
 class Replaced(NamedTuple):
     users: list[UserRecord]
     last_ids: dict[str, int]
+    jobs_gone_on: set[int]
+    """Those that have started, or ended."""
 
 
 def read_replaced(connection: sa.Connection) -> Replaced:
@@ -27,7 +30,19 @@ def read_replaced(connection: sa.Connection) -> Replaced:
         )
         for row in connection.execute(sa.text("SELECT * FROM users")).mappings()
     ]
-    return Replaced(users, _last_ids(connection))
+    gone_on = sa.text("SELECT id FROM jobs WHERE started_at IS NOT NULL OR ended_at IS NOT NULL")
+    return Replaced(users, _last_ids(connection), set(connection.scalars(gone_on)))
+
+
+def hold_back(tx: Transaction, jobs_gone_on: Collection[int]) -> list[int]:
+    """Pauses the jobs that only the backup takes for unstarted, so that none runs twice unasked."""
+    held = [job for job in tx.scheduled_jobs() if job.id in jobs_gone_on and job.started_at is None]
+    for job in held:
+        with tx.changing(job):
+            stop(
+                job, State.PAUSED, "Paused by a restore: it ran, or was cancelled, after the backup.", tx.now
+            )
+    return [job.id for job in held]
 
 
 def keep_revocations(tx: Transaction, later_users: list[UserRecord], *, same_cluster: bool) -> None:

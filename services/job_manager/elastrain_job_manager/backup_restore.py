@@ -15,7 +15,13 @@ from elastrain_job_manager import backup_credentials as credentials
 from elastrain_job_manager import backup_swap as swap
 from elastrain_job_manager.backup import copy_rows
 from elastrain_job_manager.backup_archive import DATABASE, SIGNING_KEY, fingerprint, unpack
-from elastrain_job_manager.backup_replaced import Replaced, keep_revocations, read_replaced, skip_ids
+from elastrain_job_manager.backup_replaced import (
+    Replaced,
+    hold_back,
+    keep_revocations,
+    read_replaced,
+    skip_ids,
+)
 from elastrain_job_manager.missing_key import jobs_without_key
 from elastrain_job_manager.secrets_key import Keyring, keep_keys, keyring_of
 from elastrain_job_manager.store import engines
@@ -31,6 +37,7 @@ class Restored(NamedTuple):
     set_aside: list[str]
     credentials_without_key: list[str]
     jobs_without_key: list[int]
+    jobs_held_back: list[int]
     knows_revocations: bool
     """False where no earlier state could be read."""
 
@@ -68,12 +75,13 @@ def restore(
         credentials.keep_present_credentials(folder, staging, same_cluster=same_cluster)
 
         replaced = _read_replaced(server if tables else None, folder, keyring)
-        later_users, last_ids = replaced or ([], {})
+        later_users, last_ids, gone_on = replaced or Replaced([], {}, set())
         with engines.using(engines.open_engine(staging / DATABASE, keyring)) as copy, copy.begin() as rows:
             skip_ids(rows, last_ids)  # before the events that follow
             tx = Transaction(rows, time.time(), "", keyring)
             keep_revocations(tx, later_users, same_cluster=same_cluster)
             _lose_every_worker(tx)
+            held = hold_back(tx, gone_on if same_cluster else ())
             jobs, unopened = sum(tx.count_jobs_by_state().values()), [job.id for job in jobs_without_key(tx)]
         with swap.swapping(folder, aside):
             if tls_folder and certificates:
@@ -82,7 +90,7 @@ def restore(
                 _move_into(server, staging / DATABASE, aside, last_ids)
     places = [(str(folder / aside), (folder / aside).exists()), (f"the schema {aside}", bool(tables))]
     set_aside = [place for place, is_used in places if is_used]
-    return Restored(header.made_at, jobs, set_aside, lacking, unopened, replaced is not None)
+    return Restored(header.made_at, jobs, set_aside, lacking, unopened, held, replaced is not None)
 
 
 def _read_replaced(server: sa.Engine | None, folder: Path, keyring: Keyring) -> Replaced | None:

@@ -99,7 +99,9 @@ def restore(
     if restored.set_aside:
         say(f"The earlier state is kept in {' and '.join(restored.set_aside)}.")
     if not restored.knows_revocations:
-        say("There is no later state to take revocations from. Revoke again whoever was revoked since then.")
+        say("No later state is here. Revoke again whoever was revoked since, and cancel jobs that have run.")
+    if restored.jobs_held_back:
+        say(f"Paused, since they ran or were cancelled after the backup: {_listed(restored.jobs_held_back)}.")
     if restored.credentials_without_key or restored.jobs_without_key:
         _tell_of_the_missing_key(restored)
 
@@ -109,9 +111,12 @@ def _tell_of_the_missing_key(restored: "Restored") -> None:
     if names := restored.credentials_without_key:
         say(f"  Not restored: {', '.join(names)}. The cluster keeps its present ones, or makes new ones.")
     if ids := restored.jobs_without_key:
-        listed = ", ".join(map(str, ids[:20])) + (f" and {len(ids) - 20} more" if len(ids) > 20 else "")
-        say(f"  Jobs that will be paused, since their secrets cannot be read: {listed}.")
+        say(f"  Jobs that will be paused, since their secrets cannot be read: {_listed(ids)}.")
     say("  With the old cluster's file secrets-key, restore again with --replace --key FILE.")
+
+
+def _listed(ids: list[int]) -> str:
+    return ", ".join(map(str, ids[:20])) + (f" and {len(ids) - 20} more" if len(ids) > 20 else "")
 
 
 @contextlib.contextmanager
