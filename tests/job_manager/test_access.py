@@ -41,16 +41,20 @@ PEOPLE = "user admin"
 OPEN_TO = {
     "JobService": {
         PEOPLE: "CreateJob CreateSweep CancelSweep GetJob ListJobs WaitJob CancelJob PauseJob ResumeJob "
-        "ResizeJob PrioritizeJob ReadLog GetOutputs CleanJob ListEvents"
+        "ResizeJob PrioritizeJob ReadLog GetOutputs GetCheckpoint CleanJob ListEvents"
     },
-    "HistoryService": {PEOPLE: "GetCurves GetTimeline GetUsage GetOverview SearchJobs"},
+    "HistoryService": {
+        PEOPLE: "GetCurves GetTimeline GetUsage GetOverview SearchJobs RankSweep GetSizeLimit"
+    },
     "ClusterService": {
         PEOPLE: "GetCluster ListNodes ListUsers",
         "admin": "DrainNode UndrainNode GetJoinToken CreateUser UpdateUser RevokeUser",
     },
     "BlobService": {"user admin node worker": "FindMissingBlobs WriteBlobs ReadBlobs"},
     "NodeService": {"join": "RegisterNode", "node": "WaitAssignments ReportWorker AppendLog ReportSamples"},
-    "WorkerService": {"worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin OfferBatches"},
+    "WorkerService": {
+        "worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin OfferBatches HoldJob"
+    },
     "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
     "LeaseService": {
         "user admin service": "ListWaitingJobs",
@@ -129,7 +133,7 @@ def test_each_kind_of_token_opens_only_its_own_calls_and_routes(machine):
         method.full_name: {
             kind for kind, token in tokens.items() if error_of(method, addresses, token) not in REFUSALS
         }
-        for method in METHODS
+        for method in sorted(METHODS, key=lambda method: method.name == "HoldJob")  # which ends the worker
     }
     visitors = {
         route.path: {kind for kind, token in tokens.items() if status_of(route, url, token) not in (401, 403)}

@@ -41,6 +41,7 @@ def _scrub(engine: sa.Engine) -> None:
             else:
                 connection.autocommit = True
                 connection.execute("VACUUM (FULL, ANALYZE) jobs")
+                connection.execute("VACUUM FULL pg_statistic")  # which keeps samples of each column
                 connection.autocommit = False
         except engine.dialect.loaded_dbapi.Error as error:
             raise ElastrainError(
