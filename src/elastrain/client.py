@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain import job_spec, tracing
-from elastrain.errors import InvalidInputError, NotFoundError
+from elastrain.errors import InvalidInputError, NotFoundError, UnavailableError
 from elastrain.handles import Job, Sweep, choose_by_name
 from elastrain.home import find_login
 from elastrain.job_status import JobStatus, NodeStatus, job_status, node_status
+from elastrain.printable import plain
 from elastrain.rpc.connection import Connection, patiently
 from elastrain.rpc.wire import join_address, split_address
-from elastrain.units import is_sweep
+from elastrain.units import format_duration, is_sweep
 from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
 from elastrain.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from elastrain.v1.event_pb2 import Event
@@ -30,6 +32,7 @@ T = TypeVar("T")
 
 _SHORT_PATIENCE_SECONDS = 2.0  # a command against a cluster that is down should say so quickly
 _LONG_PATIENCE_SECONDS = 120.0  # once the cluster has answered, outlast a restart of the job manager
+_FULL_DISK = re.compile(r"\bis full\b|No space left")
 
 
 @dataclass(frozen=True)
@@ -281,7 +284,14 @@ class Client:
         return _user(self._call(self._cluster.UpdateUser, request))
 
     def _call(self, method: Callable[[Any], T], request: Any) -> T:
-        reply = patiently(lambda: method(request), self._patience)
+        try:
+            reply = patiently(lambda: method(request), _SHORT_PATIENCE_SECONDS)
+        except UnavailableError as error:
+            # A restart passes by itself, but a disk stays full until somebody is told.
+            if self._patience <= _SHORT_PATIENCE_SECONDS or _FULL_DISK.search(str(error)):
+                raise
+            _warn(f"{error} Trying again for up to {format_duration(self._patience)}.")
+            reply = patiently(lambda: method(request), self._patience)
         self._patience = self._restart_seconds
         return reply
 
@@ -344,4 +354,4 @@ def _after(seconds: float | None) -> Timestamp | None:
 def _warn(sentence: str) -> None:
     import logging
 
-    logging.getLogger("elastrain").warning(sentence)
+    logging.getLogger("elastrain").warning(plain(sentence))

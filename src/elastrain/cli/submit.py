@@ -51,13 +51,15 @@ def _submit_sweep(
 
     axes = sweep.read_axes(flags)
     specs = sweep.expand(submission.spec, axes)
+    lines = (spec.shell_command or shlex.join(spec.argv) for spec in specs)
     if dry_run:
-        for spec in specs:
-            say(f"Would run: {spec.shell_command or shlex.join(spec.argv)}")
+        for line in lines:
+            say(f"Would run: {line}")
         return print_checked(submission, as_json)
     with Client() as client:
         with showing_transfers(client, "Uploading"):
             group = client._submit_sweep(submission, axes, request_id, say)
         jobs = group.jobs()
-    say(f"It has jobs {jobs[0].id} to {jobs[-1].id}. `elastrain compare {group.id}` ranks them.")
+    say(f"The first job runs: {next(lines)}")
+    say(f"The sweep has jobs {jobs[0].id} to {jobs[-1].id}. `elastrain compare {group.id}` ranks them.")
     return print_json({"id": group.id, "jobs": jobs}) if as_json else print(group.id)
