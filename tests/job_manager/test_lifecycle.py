@@ -6,7 +6,7 @@ from elastrain.v1.job_pb2 import JobSpec, Resize
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager import exits, lifecycle, plans, progress
+from elastrain_job_manager import exits, lifecycle, pausing, plans, progress
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord
 
 NODES = {
@@ -56,7 +56,7 @@ def test_a_job_ends_only_when_its_last_process_is_gone():
 @pytest.mark.parametrize(("stopped", "state"), [(True, "paused"), (False, "succeeded")])
 def test_exiting_with_zero_is_success_only_if_no_signal_caused_it(stopped, state):
     job = started()
-    lifecycle.pause(job, "u", 1.5)
+    pausing.pause(job, "u", 1.5, force=True)
     end(job, 0, WorkerExit(code=0, stopped=stopped))
     assert job.state == state
 
@@ -70,8 +70,8 @@ def test_a_job_is_not_suspended_in_the_code_after_a_fit_but_a_kill_there_is_made
     assert job.chief.state == "starting"
 
 
-def test_a_lost_node_costs_no_retry():
-    job = started()
+def test_a_lost_node_costs_a_job_that_can_resume_no_retry():
+    job = started(in_fit=True)
     end(job, 0, WorkerExit(lost=True))
     assert (job.state, job.failures) == ("queued", 0)
 
@@ -103,6 +103,7 @@ def test_a_time_limit_also_ends_a_worker_that_outlives_the_others():
     job = started(2, resize_mode=JobSpec.RESIZE_MODE_RESTART, time_limit={"seconds": 5})
     end(job, 0, WorkerExit(code=0))
     assert job.reason == "It waits for worker 1 to end."
+    job.counted_seconds = 9.0
     lifecycle.enforce_time_limit(job, 10.0)
     end(job, 0, WorkerExit(code=-15, stopped=True))
     assert (job.state, job.exit_code) == ("failed", None)

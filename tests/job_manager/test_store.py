@@ -12,13 +12,11 @@ from elastrain import ElastrainError
 from elastrain.errors import UnavailableError
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
-from elastrain.v1.folder_pb2 import FolderEntry
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.worker_service_pb2 import Checkpoint
 from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.files.outputs import merge_outputs
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, WorkerState
-from elastrain_job_manager.store import database, engines, history, leases, schema
+from elastrain_job_manager.store import checkpoints, database, engines, history, leases, schema
 from elastrain_job_manager.store.transaction import Transaction
 from tests.support.postgres import Postgres
 
@@ -114,10 +112,11 @@ def test_text_is_neither_a_pattern_nor_sorted_by_locale_and_may_hold_nul(tx):
 def test_the_newest_two_checkpoints_are_kept_with_the_blobs_that_they_share(tx):
     job = add_job(tx)
 
-    freed = [tx.add_checkpoint(job.id, Checkpoint(manifest_digest=name), [name, "shared"]) for name in "abbc"]
+    freed = [checkpoints.add(tx, job, Checkpoint(manifest_digest=name), [name, "shared"]) for name in "abbc"]
 
-    assert freed == [set(), set(), set(), {"a"}]
-    assert [each.manifest_digest for each in tx.checkpoints_of(job.id)] == ["c", "b"]
+    assert freed == [set(), set(), set(), {"a", "shared"}]
+    assert [each.manifest_digest for each in checkpoints.of_run(tx, job.id, 1)] == ["c", "b"]
+    assert checkpoints.digests_of_job(tx, job.id) == {"b", "c", "shared"}
 
 
 def test_a_reader_sees_one_moment(place):
@@ -192,10 +191,3 @@ def test_log_chunks_may_repeat_or_overlap_but_leave_no_gap(tmp_path):
 
     assert sizes == [3, 3, 5, 5]
     assert [logs.read(1, [1, 2, 4], offset).data for offset in (1, 6, 9)] == [b"bcde", b"ext", b""]
-
-
-def test_outputs_of_the_same_name_are_both_kept():
-    merged = merge_outputs(
-        [[FolderEntry(path="work/model", digest="1"), FolderEntry(path="output/model", digest="2")]]
-    )
-    assert {entry.path: entry.digest for entry in merged.entries} == {"model": "2", "workdir/model": "1"}

@@ -31,6 +31,6 @@ def test_a_secret_across_two_chunks_is_masked(tmp_path):
 
 def test_a_reader_far_behind_skips_ahead_and_frees_the_disk(tmp_path):
     (path := tmp_path / "log").write_bytes(b"x" * 100 * CHUNK_BYTES)
-    start, data = LogReader(path, []).read(8 * CHUNK_BYTES, is_complete=False)
+    start, data = LogReader(path, [], 56 * CHUNK_BYTES).read(8 * CHUNK_BYTES, is_complete=False)
     assert (start, set(data)) == (44 * CHUNK_BYTES, set(b"x"))
     assert os.stat(path).st_blocks * 512 < 70 * CHUNK_BYTES

@@ -78,7 +78,7 @@ def test_a_job_that_ends_while_its_daemon_is_down_keeps_its_code_log_and_files(m
 
 @pytest.mark.slow
 def test_a_silent_node_loses_its_job_and_ends_the_stale_worker_when_it_returns(one_node):
-    job = one_node.submit("sleep 600")
+    job = one_node.submit("sleep 600", retries=1)
     stale = running(job).workers[0].pid
     one_node.join("two", "--slots", "1")
 

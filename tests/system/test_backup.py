@@ -18,7 +18,7 @@ from elastrain_job_manager import backup
 from elastrain_job_manager.backup_archive import unpack
 from elastrain_job_manager.backup_restore import restore
 from elastrain_job_manager.records import JobRecord, State, UserRecord
-from elastrain_job_manager.store import engines, schema
+from elastrain_job_manager.store import checkpoints, engines, schema
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 from tests.support.cluster import log_of, running, succeeded
@@ -55,7 +55,8 @@ class SmallState:
         (self.folder / "blobs/jobs/1" / digest).write_bytes(content)
         with self.engine.begin() as connection:
             saved = Checkpoint(step=step, manifest_digest=digest)
-            unneeded = Transaction(connection, 0, "").add_checkpoint(1, saved, [digest])
+            tx = Transaction(connection, 0, "")
+            unneeded = checkpoints.add(tx, tx.job(1), saved, [digest])
         for old in unneeded:
             (self.folder / "blobs/jobs/1" / old).unlink()
 

@@ -1,4 +1,4 @@
-"""Deletes the files of jobs that ended long ago, and uploads that no remaining job uses."""
+"""Deletes the files of ended jobs, if someone asks or the admin has set a time, and unused uploads."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,19 @@ import shutil
 import time
 
 from elastrain.errors import ConflictError, ElastrainError
+from elastrain.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.records import ENDED, JobRecord
+from elastrain_job_manager.stopping import erase_secrets
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 3600.0
-_UNCLAIMED_SECONDS = 3600.0  # a blob is stored before the job or the checkpoint that names it
+_UNCLAIMED_SECONDS = 3600.0  # an upload is stored before the job that names it
 
 
 class Expiry:
@@ -25,24 +27,33 @@ class Expiry:
         self._database, self._blobs, self._logs = database, blobs, logs
 
     async def run(self, keep_seconds: float) -> None:
-        while keep_seconds:
+        """Ages are counted in rounds, since the date can be wrong by years. 0 keeps jobs' files for ever."""
+        round_seconds = min(_ROUND_SECONDS, keep_seconds / 4 or _ROUND_SECONDS)
+        while True:
+            await asyncio.sleep(round_seconds)
             try:
-                for job_id in await self._database.read(
-                    lambda tx: tx.ids_ended_before(tx.now - keep_seconds)
-                ):
-                    await self.delete_files_of(job_id, "Its files have expired.")
-                for user in await self._database.read(Transaction.users):
-                    await self.delete_unused_uploads(user.name)
-            except Exception:
-                log.exception("Deleting old files failed")
-            await asyncio.sleep(min(_ROUND_SECONDS, keep_seconds))
+                await self.make_a_round(round_seconds, keep_seconds)
+            except Exception as error:
+                log.error(
+                    "Deleting old files failed: %s", error, exc_info=not isinstance(error, ElastrainError)
+                )
 
-    async def delete_files_of(self, job_id: int, news: str) -> JobRecord:
+    async def make_a_round(self, passed_seconds: float, keep_seconds: float) -> None:
+        await self._database.write(lambda tx: tx.age_ended_jobs(passed_seconds))
+        if keep_seconds:
+            cause = f"Its files expired after {format_duration(keep_seconds)}, as set with --keep-files."
+            for job_id in await self._database.read(lambda tx: tx.ids_kept_for(keep_seconds)):
+                await self.delete_files_of(job_id, cause)
+        for user in await self._database.read(Transaction.users):
+            await self.delete_unused_uploads(user.name, time.time() - _UNCLAIMED_SECONDS)
+
+    async def delete_files_of(self, job_id: int, cause: str) -> JobRecord:
         def mark(tx: Transaction) -> JobRecord:
             with tx.changing(tx.job(job_id)) as job:
                 if not job.files_expired:
-                    job.files_expired = True
-                    job.announce(Event.TYPE_JOB_CHANGED, news)
+                    job.files_expired, job.files_removal = True, cause
+                    erase_secrets(job)
+                    job.announce(Event.TYPE_JOB_CHANGED, cause)
             return job
 
         if (job := await self._database.read(lambda tx: tx.job(job_id))).state not in ENDED:
@@ -52,24 +63,18 @@ class Expiry:
         await asyncio.to_thread(shutil.rmtree, self._blobs.folder(f"jobs/{job_id}"), ignore_errors=True)
         return await self._database.write(mark)
 
-    async def delete_unused_uploads(self, user: str) -> None:
-        workdirs = await self._database.read(lambda tx: tx.workdirs_in_use(user))
-        await asyncio.to_thread(self._keep_only, f"users/{user}", workdirs, set())
+    async def delete_unused_uploads(self, user: str, sent_before: float) -> None:
+        """A submit that finds a file already stored counts as having sent it."""
+        parent = f"users/{user}"
 
-    async def delete_replaced_files(self, job_id: int) -> None:
-        """Each look at a running job's outputs stores the files that have changed once more."""
-        chiefs, in_checkpoints = await self._database.read(
-            lambda tx: (tx.chiefs_of(job_id), tx.digests_in_checkpoints(job_id))
-        )
-        folders = {chief.files_digest for chief in chiefs} - {""}
-        await asyncio.to_thread(self._keep_only, f"jobs/{job_id}", folders, in_checkpoints)
+        def delete(workdirs: set[str]) -> None:
+            used = set(workdirs)
+            for digest in workdirs:
+                with contextlib.suppress(ElastrainError):
+                    used.update(entry.digest for entry in self._blobs.entries(parent, digest))
+            for path in self._blobs.folder(parent).glob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if path.name not in used and path.stat().st_mtime <= sent_before:
+                        path.unlink()
 
-    def _keep_only(self, parent: str, folders: set[str], others: set[str]) -> None:
-        used = folders | others
-        for digest in folders:
-            with contextlib.suppress(ElastrainError):
-                used.update(entry.digest for entry in self._blobs.entries(parent, digest))
-        for path in self._blobs.folder(parent).glob("*"):
-            with contextlib.suppress(FileNotFoundError):
-                if path.name not in used and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS:
-                    path.unlink()
+        await asyncio.to_thread(delete, await self._database.read(lambda tx: tx.workdirs_in_use(user)))

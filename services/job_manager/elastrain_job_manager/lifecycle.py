@@ -1,4 +1,4 @@
-"""A job's state machine, with `stopping` and `exits`. They change a record in memory, and do no I/O."""
+"""A job's state machine, with `stopping`, `pausing` and `exits`. They change a record, and do no I/O."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -8,22 +8,30 @@ from elastrain.units import count_of, format_duration, format_range, format_size
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.scheduling_service_pb2 import Placement, Regrant
+from elastrain_job_manager import runs
 from elastrain_job_manager.records import (
     DATA_RANK,
     ENDED,
     JobRecord,
     State,
+    StopCause,
     WorkerRecord,
     WorkerState,
     staying,
 )
-from elastrain_job_manager.stopping import place, stop, warn
+from elastrain_job_manager.stopping import interrupt, place, stop, warn
 
 
 def usable_range(job: JobRecord) -> tuple[int, int]:
     """The fewest and the most workers that the job should be given now."""
     if job.state not in (State.QUEUED, State.RUNNING) or job.next_state not in (None, State.QUEUED):
         return 0, 0
+    if not job.workers and any(each["is_coming"] for each in job.awaited):
+        return 0, 0
+    if job.is_outside_fit:
+        return 1, 1
+    if not job_spec.is_live(job.spec) and staying(job.workers) and not can_be_suspended(job):
+        return len(job.workers), len(job.workers)
     low, high = job.spec.min_workers, job.spec.max_workers
     if job_spec.is_live(job.spec) and not (job.reached_fit or job.resumable):  # it may never call fit
         high = low
@@ -33,7 +41,8 @@ def usable_range(job: JobRecord) -> tuple[int, int]:
 
 def data_worker_range(job: JobRecord) -> tuple[int, int]:
     """The fewest data workers that the job should have now, and how many would help."""
-    if job.next_state or not job.reached_fit or not (job.input or {}).get("can_use_data_workers"):
+    is_in_fit = job.reached_fit and not job.is_outside_fit
+    if job.next_state or not is_in_fit or not (job.input or {}).get("can_use_data_workers"):
         return 0, 0
     assert job.input is not None
     high = job.spec.max_data_workers
@@ -43,13 +52,12 @@ def data_worker_range(job: JobRecord) -> tuple[int, int]:
     return low, min(max(job.input["wanted_data_workers"], low), high)
 
 
-def can_resume(job: JobRecord) -> bool:
-    return job.resumable or not job_spec.is_live(job.spec)
-
-
 def can_be_suspended(job: JobRecord) -> bool:
     """Without losing work. What follows a fit may be hours of something else."""
-    return can_resume(job) and not job.fit_returned
+    if job.resumable:
+        return not (job.fit_returned or job.inexact_resume_reason)
+    # A live job's files in the checkpoint folder may be a script's results, which it never reads again.
+    return job.spec.resumable or (not job_spec.is_live(job.spec) and runs.can_resume(job))
 
 
 # What users ask for
@@ -61,22 +69,8 @@ def cancel(job: JobRecord, by: str, now: float) -> None:
         stop(job, State.CANCELLED, f"Cancelled by {by}.", now)
 
 
-def pause(job: JobRecord, by: str, now: float) -> None:
-    if State.PAUSED not in (job.state, job.next_state):
-        _require_not_ending(job, "paused")
-        from_top = job.started_at is not None and not can_resume(job)
-        note = " It was not inside an elastic fit, so it will start again from the top." if from_top else ""
-        stop(job, State.PAUSED, f"Paused by {by}.{note}", now)
-
-
-def resume(job: JobRecord, by: str, now: float) -> None:
-    _require_not_ending(job, "resumed")
-    if State.PAUSED in (job.state, job.next_state):
-        stop(job, State.QUEUED, f"Resumed by {by}.", now)
-
-
 def resize(job: JobRecord, low: int, high: int) -> None:
-    _require_not_ending(job, "resized")
+    require_not_ending(job, "resized")
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     spec.min_workers, spec.max_workers = low, high
@@ -84,24 +78,41 @@ def resize(job: JobRecord, low: int, high: int) -> None:
         job.spec = job_spec.complete(spec)
     except job_spec.SpecError as error:
         raise error.at() from None
+    is_restarted = not job_spec.is_live(job.spec) and not low <= len(job.workers) <= job.spec.max_workers
+    if is_restarted and runs.stop_loses_work(job):
+        raise ConflictError(
+            f"Job {job.id} was not resized, since starting it again would lose its work: it has saved "
+            "nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable."
+        )
     job.worker_limit, job.worker_limit_reason, job.sized_at = None, "", None
     job.announce(Event.TYPE_JOB_CHANGED, f"Its size is set to {format_range(low, job.spec.max_workers)}.")
 
 
 def prioritize(job: JobRecord, priority: "JobSpec.Priority.ValueType", by: str) -> None:
-    _require_not_ending(job, "given a priority")
+    require_not_ending(job, "given a priority")
     job.spec.priority = priority
     job.announce(
         Event.TYPE_JOB_CHANGED, f"{by} set its priority to {job_spec.describe(job.spec)['priority']}."
     )
 
 
+def silent_nodes(job: JobRecord) -> list[str]:
+    return sorted({each["node"] for each in job.awaited if not (each["is_coming"] or each["unsent"])})
+
+
+def surviving_copies(job: JobRecord) -> str:
+    if nodes := ", ".join(silent_nodes(job)):
+        return f"A copy may still run on {nodes}, which does not answer. It is killed when the node returns."
+    return ""
+
+
 def _require_not_ended(job: JobRecord, verb: str) -> None:
     if job.state in ENDED:
-        raise ConflictError(f"Job {job.id} cannot be {verb}: it has already ended, as {job.state}.")
+        refusal = f"Job {job.id} cannot be {verb}: it has already ended, as {job.state}."
+        raise ConflictError(f"{refusal} {surviving_copies(job)}".strip())
 
 
-def _require_not_ending(job: JobRecord, verb: str) -> None:
+def require_not_ending(job: JobRecord, verb: str) -> None:
     _require_not_ended(job, verb)
     if job.next_state in ENDED:
         raise ConflictError(f"Job {job.id} cannot be {verb}: it is ending, as {job.next_state}.")
@@ -118,6 +129,8 @@ def add_workers(
     share_of: Callable[[Placement], float] = lambda placement: 1.0,
 ) -> None:
     live = job_spec.is_live(job.spec)
+    if not job.workers:
+        runs.begin_generation(job, 1 if live else len(placements))
     for placement in placements:
         rank = min(len(job.workers), 1) if live else len(job.workers)
         state = WorkerState.RESERVED if live and rank and not job.reached_fit else WorkerState.STARTING
@@ -128,13 +141,16 @@ def add_workers(
             placement.shared,
             share_of(placement),
         )
+        worker.run, worker.generation = job.run, job.generation
         job.workers.append(worker)
         job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {place(worker)}.")
     job.held_since, job.sized_at = job.held_since or now, now
 
 
 def add_data_worker(job: JobRecord, node: str, traceparent: str, now: float) -> None:
-    job.data_workers.append(WorkerRecord(node, [], 0, DATA_RANK, WorkerState.STARTING, now, traceparent))
+    worker = WorkerRecord(node, [], 0, DATA_RANK, WorkerState.STARTING, now, traceparent)
+    worker.run, worker.generation = job.run, job.generation
+    job.data_workers.append(worker)
     job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {place(job.data_workers[-1])}.")
 
 
@@ -167,14 +183,14 @@ def stop_workers(job: JobRecord, worker_ids: Collection[int], reason: str, now: 
             worker.successor = None
             warn(job, worker, now)
         return
-    stop(job, State.QUEUED, reason, now)
+    interrupt(job, reason, now)
 
 
 # What nodes report
 
 
 def worker_started(job: JobRecord, worker: WorkerRecord, pid: int, now: float) -> None:
-    worker.pid = pid
+    worker.pid, job.has_run = pid, True
     if worker.state != WorkerState.STARTING:
         return
     is_newcomer = job_spec.is_live(job.spec) and not worker.is_chief
@@ -187,6 +203,15 @@ def worker_started(job: JobRecord, worker: WorkerRecord, pid: int, now: float) -
         if job.restart and job.restart["from_workers"] != len(job.workers):
             record_resize(job, job.restart["from_workers"], len(job.workers), 0, now - job.restart["since"])
         job.restart = None
+
+
+def files_stored(job: JobRecord, worker: WorkerRecord, digest: str, has_saved: bool) -> None:
+    """`has_saved` tells whether they hold something to resume from."""
+    worker.files_digest = digest or worker.files_digest
+    if has_saved and not job.resumable:
+        if not runs.can_resume(job):
+            job.announce(Event.TYPE_JOB_CHANGED, "It has saved files that it can resume from.")
+        job.carried_digest = job.carried_digest or digest
 
 
 def record_resize(
@@ -217,17 +242,26 @@ def stop_adding_data_workers(job: JobRecord, reason: str) -> None:
 # What time and other jobs bring about
 
 
-def is_past_time_limit(job: JobRecord, now: float) -> bool:
-    if not job.spec.HasField("time_limit") or not staying(job.workers):
-        return False
-    held = job.held_seconds + (now - job.held_since if job.held_since else 0)
-    return 0 < job.spec.time_limit.ToMilliseconds() / 1000 < held
+def is_past_time_limit(job: JobRecord, uncounted_seconds: float = 0.0) -> bool:
+    limit = job.spec.time_limit.ToMilliseconds() / 1000
+    return bool(staying(job.workers)) and 0 < limit < job.counted_seconds + uncounted_seconds
 
 
 def enforce_time_limit(job: JobRecord, now: float) -> None:
-    if is_past_time_limit(job, now):
+    if is_past_time_limit(job):
         job.exit_code, limit = None, format_duration(job.spec.time_limit.ToMilliseconds() / 1000)
-        stop(job, State.FAILED, f"It ran past its time limit of {limit}.", now)
+        stop(job, State.FAILED, f"It ran past its time limit of {limit}.", now, StopCause.OUT_OF_TIME)
+
+
+def keep_only_chief(job: JobRecord, now: float) -> None:
+    """Outside an elastic fit, a live job is one process."""
+    if not job.is_outside_fit:
+        job.is_outside_fit = True
+        for worker in [worker for worker in job.everyone if not worker.is_chief]:
+            worker.successor = None
+            warn(job, worker, now)
+        if job.spec.max_workers > 1:
+            job.announce(Event.TYPE_JOB_CHANGED, "It is not inside an elastic fit, so it keeps one worker.")
 
 
 def awaited_jobs(job: JobRecord, states: Mapping[str, str]) -> list[str]:

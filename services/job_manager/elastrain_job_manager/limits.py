@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from elastrain.errors import LimitError
 from elastrain.units import format_size
+from elastrain_job_manager.expiry import Expiry
 from elastrain_job_manager.files.blob_store import BlobStore
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.store.database import Database
@@ -16,6 +18,7 @@ from elastrain_job_manager.store.database import Database
 _BURST_SECONDS = 10.0
 _MAX_DELAY_SECONDS = 2.0
 _RECOUNT_SECONDS = 30.0
+_SUBMIT_SECONDS = 600.0  # a younger upload may be on its way to a job
 
 
 class CallRate:
@@ -38,7 +41,8 @@ class CallRate:
 class Storage:
     """A user's uploads, and their jobs' logs, checkpoints and outputs.
 
-    At the limit, uploads and new jobs are refused. Running jobs go on storing, so that no work is lost.
+    At the limit, uploads and new jobs are refused. Running jobs go on storing, so that no work is lost, but
+    their long logs grow no longer.
     """
 
     def __init__(self, database: Database, blobs: BlobStore, logs: LogStore, limit_bytes: int) -> None:
@@ -48,23 +52,32 @@ class Storage:
         self._counted_at: dict[str, float] = {}
 
     async def take(self, user: str, size_bytes: int) -> None:
+        if not await self.has_room(user, size_bytes):
+            # Uploads that were interrupted, or whose jobs have been cleaned, are nobody's loss.
+            await self.forget_unused_uploads(user, time.time() - _SUBMIT_SECONDS)
+        if not await self.has_room(user, size_bytes):
+            await self.forget_unused_uploads(user, math.inf)  # or the refused upload would block the next
+            await self.has_room(user, 0)
+            raise LimitError(
+                f"{user} stores {format_size(self._used[user])}, and this would pass the limit of "
+                f"{format_size(self._limit_bytes)}. `elastrain clean ID` deletes an ended job's files."
+            )
+
+    async def has_room(self, user: str, size_bytes: int) -> bool:
+        """If so, the bytes count as used."""
         is_near = self._used.get(user, 0) + size_bytes > self._limit_bytes
-        if time.monotonic() - self._counted_at.get(user, -_RECOUNT_SECONDS) >= (
-            1 if is_near else _RECOUNT_SECONDS
-        ):
+        if time.monotonic() - self._counted_at.get(user, -math.inf) >= (1 if is_near else _RECOUNT_SECONDS):
             self._counted_at[user] = time.monotonic()
             job_ids = await self._database.read(lambda tx: tx.ids_of_jobs_with_files(user))
             folders = [self._blobs.folder(f"users/{user}")]
             folders += [self._blobs.folder(f"jobs/{job_id}") for job_id in job_ids]
             self._used[user] = await asyncio.to_thread(_size, [*folders, *map(self._logs.folder, job_ids)])
-        if (used := self._used.get(user, 0)) + size_bytes > self._limit_bytes:
-            raise LimitError(
-                f"{user} stores {format_size(used)}, and the limit is {format_size(self._limit_bytes)}. "
-                "`elastrain clean ID` deletes an ended job's files."
-            )
-        self._used[user] = used + size_bytes
+        if has_room := self._used.setdefault(user, 0) + size_bytes <= self._limit_bytes:
+            self._used[user] += size_bytes
+        return has_room
 
-    def recount(self, user: str) -> None:
+    async def forget_unused_uploads(self, user: str, sent_before: float) -> None:
+        await Expiry(self._database, self._blobs, self._logs).delete_unused_uploads(user, sent_before)
         self._counted_at.pop(user, None)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from elastrain import job_spec
 from elastrain.units import format_size
+from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord
@@ -21,18 +22,22 @@ def memory_key(user: str, spec: JobSpec) -> str:
     return hashlib.sha256(json.dumps([*same, spec.logical_workers, spec.gpus]).encode()).hexdigest()
 
 
-def largest_device_bytes(job: JobRecord, nodes: Iterable[NodeRecord]) -> int:
-    """Among those that the job may use."""
-    sizes = [
-        device.memory_bytes - device.reserved_memory_bytes
+def usable_devices(job: JobRecord, nodes: Iterable[NodeRecord]) -> list[Device]:
+    """Of any type that its spec allows, whichever it has run on."""
+    return [
+        device
         for node in nodes
         if node.online and (node.name == job.pinned_node if job.pinned_node else not node.leased)
         for device in node.devices
         if not device.lost
-        and job.device_type in ("", device.type)
         and (not job.spec.gpu_types or job_spec.names_type(tuple(job.spec.gpu_types), device.type))
     ]
-    return max(sizes, default=0)
+
+
+def largest_device_bytes(job: JobRecord, nodes: Iterable[NodeRecord]) -> int:
+    """Among those that the job may use."""
+    devices = [device for device in usable_devices(job, nodes) if job.device_type in ("", device.type)]
+    return max((device.memory_bytes - device.reserved_memory_bytes for device in devices), default=0)
 
 
 def lacked_memory(end: WorkerExit) -> bool:

@@ -3,16 +3,18 @@
 from elastrain.units import count_of
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager import lifecycle
+from elastrain_job_manager import lifecycle, pausing, runs
 from elastrain_job_manager.records import JobRecord, WorkerState
 from elastrain_job_manager.stopping import warn
 
 MAX_METRICS = 100
+MAX_REASON_CHARACTERS = 2000
 
 _JOINING = (WorkerState.WARMING_UP, WorkerState.READY, WorkerState.RUNNING)
 
 
 def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> None:
+    could_be_suspended = lifecycle.can_be_suspended(job)
     if report.fit_index != job.fit_index:
         job.worker_limit, job.worker_limit_reason = None, ""
         job.input, job.no_data_workers_reason = None, ""
@@ -24,6 +26,14 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
     job.step, job.last_step = report.step, report.last_step
     job.metrics = {name: repr(value) for name, value in sorted(report.metrics.items())[:MAX_METRICS]}
     job.peak_bytes = max(report.peak_memory_bytes, 0) or job.peak_bytes
+    _note_checkpoints(job, report, now)
+    if report.is_outside_fit:
+        lifecycle.keep_only_chief(job, now)
+    elif job.is_outside_fit:
+        job.is_outside_fit = False
+        job.announce(Event.TYPE_JOB_CHANGED, "It is inside a fit.")
+    if not (could_be_suspended or job.events) and lifecycle.can_be_suspended(job):
+        job.announce(Event.TYPE_JOB_CHANGED, "It can be suspended without losing work.")
     if report.HasField("input"):
         _note_input(job, report)
     if report.single_worker_reason:
@@ -48,6 +58,38 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
     for worker in job.data_workers:
         if worker.id in report.silent_ids:
             warn(job, worker, now)
+        elif worker.id in report.data_worker_ids and worker.state != WorkerState.STOPPING:
+            worker.state = WorkerState.RUNNING
+
+
+def _note_checkpoints(job: JobRecord, report: ReportProgressRequest, now: float) -> None:
+    if report.HasField("inexact_since_step"):
+        pausing.mark_inexact(job, report.inexact_since_step)
+    reason = report.inexact_resume_reason[:MAX_REASON_CHARACTERS]
+    if reason and not job.inexact_resume_reason:
+        job.announce(Event.TYPE_JOB_CHANGED, "It could not resume exactly, so it is not suspended.", reason)
+    job.inexact_resume_reason = reason
+
+    has_failed = report.failed_checkpoints > job.failed_checkpoints
+    job.failed_checkpoints = max(job.failed_checkpoints, report.failed_checkpoints)
+    if has_failed:
+        was_known = bool(job.checkpoint_error)
+        job.checkpoint_error = report.checkpoint_error[:MAX_REASON_CHARACTERS] or "It gave no cause."
+        if not (was_known or job.pause_requested_by):
+            job.announce(Event.TYPE_JOB_CHANGED, "A checkpoint failed.", job.checkpoint_error)
+        pausing.checkpoint_failed(job)
+    elif not report.checkpoint_error:
+        job.checkpoint_error = ""
+    if job.pause_requested_by and not runs.is_inside_elastic_fit(job):
+        _pause_outside_fit(job, now)
+
+
+def _pause_outside_fit(job: JobRecord, now: float) -> None:
+    if runs.can_resume(job):
+        pausing.finish_pause(job, job.pause_requested_by, now)
+    else:
+        job.checkpoint_error = "It has gone on to a fit call that has no checkpoints."
+        pausing.checkpoint_failed(job)
 
 
 def _note_input(job: JobRecord, report: ReportProgressRequest) -> None:

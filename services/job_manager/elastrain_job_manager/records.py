@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypedDict
 
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
@@ -21,6 +21,26 @@ class State(StrEnum):
 
 ENDED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 DATA_RANK = -1
+
+
+class StopCause(StrEnum):
+    """What a job's state and reason do not tell a program about its latest stop."""
+
+    OTHER = ""
+    INTERRUPTED = "interrupted"  # by the cluster, through no fault of the job's
+    OUT_OF_TIME = "out_of_time"
+    HELD = "held"
+
+
+class Awaited(TypedDict):
+    """A worker whose exit or files have not arrived."""
+
+    worker: int
+    node: str
+    is_coming: bool
+    """Its node is in touch."""
+    unsent: str
+    """Why its files could not be stored with its exit. Empty: the exit has not arrived either."""
 
 
 class WorkerState(StrEnum):
@@ -56,6 +76,11 @@ class WorkerRecord:
     """The grant of the worker that takes its place once it is gone."""
     outputs_asked: int = 0
     outputs_stored: int = 0
+    run: int = 1
+    generation: int = 0
+    is_awaited: bool = False
+    late_files_digest: str = ""
+    """What it had made by the time that its node returned, when its run had gone on without it."""
 
     @property
     def is_chief(self) -> bool:
@@ -100,9 +125,34 @@ class JobRecord:
     """Since its last checkpoint."""
     pinned_node: str = ""
     sweep_id: str = ""
-    files_can_expire: bool = True
-    """False for jobs from before there was a rule."""
     files_expired: bool = False
+    files_removal: str = ""
+
+    # By the job manager's steady clock, which stands still while it is down.
+    counted_seconds: float = 0.0
+    """Against its time limit."""
+    kept_seconds: float | None = None
+    """Since it ended."""
+
+    # Runs. See `runs`.
+    run: int = 1
+    generation: int = 0
+    has_run: bool = False
+    """A process of the present run has been started."""
+    unfinished_workers: int = 0
+    """Of the present generation."""
+    carried_digest: str = ""
+    """The first stored files with something in their checkpoint folder."""
+    awaited: list[Awaited] = field(default_factory=list)
+
+    # Pauses.
+    stop_cause: str = StopCause.OTHER
+    hold_reason: str = ""
+    """For its owner alone, since it can name their files."""
+    pause_requested_by: str = ""
+    inexact_generation: int | None = None
+    """The one that may resume inexactly."""
+    inexact_since_step: int | None = None
 
     # Device memory.
     memory_key: str = ""
@@ -115,6 +165,11 @@ class JobRecord:
     reached_fit: bool = False
     resumable: bool = False
     fit_returned: bool = False
+    is_outside_fit: bool = False
+    inexact_resume_reason: str = ""
+    checkpoint_error: str = ""
+    failed_checkpoints: int = 0
+    """Of its present chief."""
     chief_address: str = ""
     fit_index: int = 0
     step: int = 0
@@ -130,7 +185,6 @@ class JobRecord:
     no_data_workers_reason: str = ""
 
     # Restart mode.
-    carried_digest: str = ""
     restart: dict[str, Any] | None = None
 
     # For the expander.
@@ -146,7 +200,7 @@ class JobRecord:
     workers: list[WorkerRecord] = field(default_factory=list)
     data_workers: list[WorkerRecord] = field(default_factory=list)
     ended_workers: list[WorkerRecord] = field(default_factory=list)
-    events: list[tuple["Event.Type.ValueType", str]] = field(default_factory=list)
+    events: list[tuple["Event.Type.ValueType", str, str]] = field(default_factory=list)
 
     @property
     def display_name(self) -> str:
@@ -163,8 +217,9 @@ class JobRecord:
     def worker(self, worker_id: int) -> WorkerRecord | None:
         return next((worker for worker in self.everyone if worker.id == worker_id), None)
 
-    def announce(self, event_type: "Event.Type.ValueType", message: str) -> None:
-        self.events.append((event_type, message))
+    def announce(self, event_type: "Event.Type.ValueType", message: str, owners_detail: str = "") -> None:
+        """Every user can read the message."""
+        self.events.append((event_type, message, owners_detail))
 
 
 @dataclass(frozen=True)
@@ -179,6 +234,7 @@ class NodeRecord:
     draining: bool = False
     memory_bytes: int = 0
     leased: bool = False
+    admins_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from elastrain_job_manager import webhook
 from elastrain_job_manager.access import Access
 from elastrain_job_manager.api.blobs import BlobApi
 from elastrain_job_manager.api.cluster import ClusterApi
+from elastrain_job_manager.api.full_disk import RefusingWhenFull
 from elastrain_job_manager.api.history import HistoryApi
 from elastrain_job_manager.api.jobs import JobApi
 from elastrain_job_manager.api.leases import LeaseApi
@@ -36,6 +37,7 @@ from elastrain_job_manager.api.workers import WorkerApi
 from elastrain_job_manager.dashboard.server import serving_dashboard
 from elastrain_job_manager.expiry import Expiry
 from elastrain_job_manager.files.blob_store import BlobStore
+from elastrain_job_manager.files.job_blobs import JobBlobs
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.limits import CallRate, Storage
 from elastrain_job_manager.missing_key import pause_jobs_without_key
@@ -64,20 +66,26 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         access = Access(database, ensure_tokens(folder), signing_key, rate)
         online = [node.name for node in await database.read(Transaction.nodes) if node.online]
         liveness, samples = Liveness(online, settings.node_timeout_seconds), Samples()
+        job_blobs = JobBlobs(database, blobs)
         storage = Storage(database, blobs, logs, settings.storage_per_user_bytes)
         cluster_api = ClusterApi(database, access, samples, uses_nats=isinstance(bus, NatsBus))
         scheduling_api = SchedulingApi(database, samples)
         await cluster_api.ensure_first_admin()
         apis = {
-            job_service_pb2: JobApi(database, blobs, logs, storage, settings.jobs_per_user),
+            job_service_pb2: JobApi(database, blobs, job_blobs, logs, storage, settings.jobs_per_user),
             cluster_service_pb2: cluster_api,
             blob_service_pb2: BlobApi(database, blobs, storage),
-            node_service_pb2: NodeApi(database, access, blobs, logs, liveness, samples, bus),
-            worker_service_pb2: WorkerApi(database, blobs),
+            node_service_pb2: NodeApi(
+                database, access, job_blobs, logs, storage, liveness, samples, bus, settings
+            ),
+            worker_service_pb2: WorkerApi(database, job_blobs),
             scheduling_service_pb2: scheduling_api,
             lease_service_pb2: LeaseApi(database, access, blobs),
             history_service_pb2: HistoryApi(database),
         }
+
+        for service in (job_service_pb2, cluster_service_pb2):
+            apis[service] = RefusingWhenFull(apis[service], folder)
 
         loops = [
             relay_events(database, bus, access.cluster_id),
@@ -102,7 +110,9 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         https = identity.for_https() if (identity := tls.identity()) else None
         *preferred, last_resort = _dashboard_ports(port, settings.dashboard_port)
         for candidate in (*preferred, last_resort):
-            dashboard = serving_dashboard(join_address(host, candidate), apis, access.guard, https, metrics)
+            dashboard = serving_dashboard(
+                join_address(host, candidate), apis, access.guard, https, metrics, access.while_valid
+            )
             try:
                 cluster_api.dashboard_port = await stack.enter_async_context(dashboard)
                 break

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from elastrain_job_manager.files.log_store import DEFAULT_LIMIT_BYTES
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -14,9 +12,10 @@ class Settings:
     dashboard_port: int | None = None
     """None: four above the API's port if that is free, or else any."""
     webhook_url: str = ""
-    keep_files_seconds: float = 90 * 86400.0
+    keep_files_seconds: float = 0.0
     """0: for ever."""
-    log_limit_bytes: int = DEFAULT_LIMIT_BYTES
+    log_limit_bytes: int = 0
+    """0: only its owner's storage limit applies."""
     jobs_per_user: int = 10_000
     storage_per_user_bytes: int = 1024**4
     calls_per_second: float = 100.0

@@ -2,13 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 
+from elastrain import job_spec
 from elastrain.v1.cluster_pb2 import Node, User
 from elastrain.v1.job_pb2 import Input, Job, Worker
 from elastrain.v1.job_service_pb2 import Sweep
-from elastrain_job_manager import pace
+from elastrain_job_manager import lifecycle, pace, pausing, runs
 from elastrain_job_manager.exits import NODE_FAILED, last_line
 from elastrain_job_manager.plans import Bookings
-from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.records import (
+    JobRecord,
+    NodeRecord,
+    State,
+    StopCause,
+    UserRecord,
+    WorkerRecord,
+    WorkerState,
+)
 from elastrain_job_manager.samples import Samples
 
 _PRIVATE_SPEC_FIELDS = (
@@ -31,7 +40,7 @@ def public_job(record: JobRecord) -> Job:
         user=record.user,
         spec=record.spec,
         state=Job.State.Value(f"STATE_{record.state.upper()}"),
-        reason=record.reason,
+        reason=_public_reason(record),
         exit_code=record.exit_code if record.next_state is None else None,
         step=record.step,
         last_step=record.last_step,
@@ -40,6 +49,14 @@ def public_job(record: JobRecord) -> Job:
         sweep_id=record.sweep_id,
         step_seconds=record.speeds[-1]["step_seconds"] if record.speeds else 0.0,
         files_expired=record.files_expired,
+        files_removal=record.files_removal,
+        inexact_since_step=record.inexact_since_step,
+        held=record.stop_cause == StopCause.HELD and record.state == State.PAUSED,
+        out_of_time=record.stop_cause == StopCause.OUT_OF_TIME and record.state == State.FAILED,
+        run=record.run,
+        pause_loses_work=runs.stop_loses_work(record),
+        pause_requested=bool(record.pause_requested_by),
+        silent_nodes=lifecycle.silent_nodes(record),
     )
     for name in _PRIVATE_SPEC_FIELDS:
         job.spec.ClearField(name)  # type: ignore[arg-type]
@@ -59,6 +76,7 @@ def public_job(record: JobRecord) -> Job:
         shown.pause.FromMicroseconds(round(resize["pause"] * 1e6))
     for timestamp, seconds in [
         (job.create_time, record.created_at),
+        (job.queue_time, record.waiting_since or record.created_at if record.state == State.QUEUED else None),
         (job.start_time, record.started_at),
         (job.end_time, record.ended_at),
         (job.idle_time, record.idle_since),
@@ -67,6 +85,21 @@ def public_job(record: JobRecord) -> Job:
         if seconds is not None:
             timestamp.FromMilliseconds(round(seconds * 1000))
     return job
+
+
+def _public_reason(record: JobRecord) -> str:
+    if record.pause_requested_by:
+        return f"{record.pause_requested_by} asked for a pause, so it saves a checkpoint."
+    for each in record.awaited:
+        if each["unsent"]:
+            return f"{record.reason} Its files wait on {each['node']}. {each['unsent']}"
+        if record.worker(each["worker"]):
+            return (
+                f"Its node, {each['node']}, does not answer. It cannot resume, so it waits for that a while."
+            )
+        if each["is_coming"] and record.state == State.QUEUED:
+            return f"Waits for its files from {each['node']}."
+    return f"{record.reason} {lifecycle.surviving_copies(record)}".strip()
 
 
 def _worker(record: WorkerRecord, rank: int) -> Worker:
@@ -93,17 +126,54 @@ def owners_job(record: JobRecord) -> Job:
     job.metrics.update({name: float(value) for name, value in record.metrics.items()})
     job.weights_sha256 = record.weights_sha256
     job.error_output = record.error_output
-    if record.state == State.QUEUED and record.workers and record.next_state is None:
-        job.reason = f"Starting on {record.workers[0].node}."
-    elif record.worker_limit_reason and record.state == State.SUCCEEDED:
-        job.reason = f"{record.reason} {record.worker_limit_reason}"
-    elif record.worker_limit_reason and record.next_state is None:
-        job.reason = record.worker_limit_reason
-    elif record.state == State.FAILED and record.reason == NODE_FAILED:
-        job.reason = " ".join(record.error_output.split())[:500]
-    elif record.state == State.FAILED and record.error_output.strip():
-        job.reason = f"{record.reason} Its last line: {last_line(record.error_output)[:200]}"
+    job.checkpoint_error = record.checkpoint_error
+    job.inexact_resume_reason = record.inexact_resume_reason
+    job.reason = _owners_reason(record, job.reason)
     return job
+
+
+def _owners_reason(record: JobRecord, public: str) -> str:
+    is_at_work = record.next_state is None and not (record.pause_requested_by or record.awaited)
+    if record.stop_cause == StopCause.HELD:
+        way_out = f"`elastrain resume {record.id} --inexact` goes on anyway."
+        return f"{public} {record.hold_reason} {'' if '--inexact' in record.hold_reason else way_out}".strip()
+    if record.state == State.PAUSED:
+        return f"{public} {pausing.what_a_resume_costs(record)}".strip()
+    if record.state == State.QUEUED and record.workers and is_at_work:
+        return f"Starting on {record.workers[0].node}."
+    if record.state == State.RUNNING and is_at_work:
+        return _limit_on_size(record) or public
+    if record.state == State.SUCCEEDED:
+        return f"{public} {record.worker_limit_reason or _why_one_process(record)}".strip()
+    if record.state != State.FAILED:
+        return public
+    if record.stop_cause == StopCause.OUT_OF_TIME and not (
+        runs.must_start_over(record) or record.files_expired
+    ):
+        return f"{public} `elastrain resume {record.id} --time-limit TIME` goes on with it."
+    if record.reason == NODE_FAILED:
+        return " ".join(record.error_output.split())[:500]
+    if record.error_output.strip() and record.stop_cause == StopCause.OTHER:
+        return f"{public} Its last line: {last_line(record.error_output)[:200]}"
+    return public
+
+
+def _limit_on_size(record: JobRecord) -> str:
+    if record.is_outside_fit and record.reached_fit and record.spec.max_workers > 1:
+        return "It is outside fit, where it is one process, so it holds one worker until its next fit call."
+    return record.worker_limit_reason or ("" if record.reached_fit else _why_one_process(record))
+
+
+def _why_one_process(record: JobRecord) -> str:
+    has_trained = record.resumable or record.step
+    if not job_spec.is_live(record.spec) or record.spec.max_workers == 1 or has_trained:
+        return ""
+    if record.state == State.SUCCEEDED:
+        return "It ran as one process, since it never called an elastic fit. See `--resize restart`."
+    return (
+        "It is one process, which others join only inside an elastic fit, and it has not reached one. "
+        "For a process on each worker, use `--resize restart`."
+    )
 
 
 def sweep(jobs: Sequence[JobRecord]) -> Sweep:
@@ -127,6 +197,7 @@ def nodes_with_grants(
             memory_bytes=record.memory_bytes,
             booked_memory_bytes=bookings.memory_bytes[record.name],
             leased=record.leased,
+            admins_only=record.admins_only,
             cores=record.cores,
             draining=record.draining,
         )

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain_node_daemon.accounts import Accounts
+from elastrain_node_daemon.fence import Contact
 from elastrain_node_daemon.meters import nvml_for
 from elastrain_node_daemon.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.worker import NodeContext, Worker
@@ -49,6 +50,7 @@ class Daemon:
             self._folder.parent / "packages",
             settings.accounts,
             self._has_lost_any,
+            Contact(settings.job_manager),
         )
         self._cluster_id = ""
         self._workers: dict[str, Worker] = {}
@@ -76,13 +78,16 @@ class Daemon:
         while not self._context.detaching.is_set():
             try:
                 try:
-                    reply = stub.WaitAssignments(pb.WaitAssignmentsRequest(etag=etag, omit_unchanged=True))
+                    asked_at = time.monotonic()
+                    reply = stub.WaitAssignments(pb.WaitAssignmentsRequest(etag=etag))
                 except AuthenticationError:  # the job manager has a new database
                     self.register()
                     continue
                 with suppress(OSError):
                     (self._settings.folder / "heard").touch()  # for `elastrain health`
-                is_done = reply.unchanged or self._reconcile(reply.assignments)
+                if reply.unchanged:
+                    self._renew_leases(reply, asked_at)
+                is_done = reply.unchanged or self._reconcile(reply, asked_at)
                 etag, last_error = reply.etag if is_done else "", ""
             except (ElastrainError, ValueError) as error:  # gRPC raises ValueError once the channel is closed
                 if str(error) != last_error and not self._context.detaching.is_set():
@@ -90,6 +95,20 @@ class Daemon:
                 etag, last_error = "", str(error)
             if not etag:
                 self._context.detaching.wait(0.3)
+
+    def keep_leases(self) -> None:
+        """For when the job manager does not answer."""
+        contact = self._context.contact
+        while not self._context.detaching.wait(min(contact.timeout_seconds / 8, 1.0)):
+            if contact.probe():
+                for worker in list(self._workers.values()):
+                    worker.renew_lease()
+
+    def _renew_leases(self, reply: pb.WaitAssignmentsResponse, asked_at: float) -> None:
+        """Only once the reply's unwanted workers have been killed, since a new lease thaws a worker."""
+        self._context.contact.heard(asked_at, reply.node_timeout.ToMilliseconds() / 1000)
+        for worker in list(self._workers.values()):
+            worker.renew_lease()
 
     def watch_devices(self) -> None:
         self._watchdog.run(self._context.detaching)
@@ -108,9 +127,11 @@ class Daemon:
     def _has_lost_any(self, device_ids: Collection[str]) -> bool:
         return any(sample.lost and sample.device_id in device_ids for sample in self._watchdog.look())
 
-    def _reconcile(self, assignments: Sequence[pb.Assignment]) -> bool:
+    def _reconcile(self, reply: pb.WaitAssignmentsResponse, asked_at: float) -> bool:
         """False if some assignments have to wait, because stale workers may still hold their devices."""
-        wanted = {f"{self._cluster_id}-{assignment.worker_id}": assignment for assignment in assignments}
+        wanted = {
+            f"{self._cluster_id}-{assignment.worker_id}": assignment for assignment in reply.assignments
+        }
         with self._changing_workers:
             for name, worker in list(self._workers.items()):
                 if name not in wanted and not worker.thread.is_alive():
@@ -120,10 +141,8 @@ class Daemon:
             for folder in self._folder.iterdir():
                 if folder.name not in self._workers:
                     self._adopt(folder.name, wanted.get(folder.name))
-            stale = [worker for worker in self._workers.values() if worker.is_stale]
-            for worker in stale:
-                worker.thread.join(0.2 / len(stale))
-            if any(worker.thread.is_alive() for worker in stale):
+            self._renew_leases(reply, asked_at)  # before any new worker takes its first
+            if any(worker.is_in_the_way for worker in self._workers.values()):
                 return False
             for name, assignment in wanted.items():
                 if name not in self._workers:
@@ -132,12 +151,13 @@ class Daemon:
 
     def _adopt(self, name: str, assignment: pb.Assignment | None) -> None:
         worker = self._workers[name] = Worker(self._folder / name, assignment, self._context)
+        worker.update(assignment)
         if not self._accepting:
             worker.stop()
         worker.thread.start()
 
     def stop_workers(self) -> None:
-        """Warn every worker, and wait until each has ended and been reported. Their jobs are queued again."""
+        """Warn every worker, and wait until each has ended and been reported."""
         with self._changing_workers:
             self._accepting = False
             workers = list(self._workers.values())
@@ -145,7 +165,7 @@ class Daemon:
                 worker.stop()
         deadline = time.monotonic() + self._settings.grace_seconds + 60
         for worker in workers:
-            worker.thread.join(max(deadline - time.monotonic(), 0))
+            worker.has_reported.wait(max(deadline - time.monotonic(), 0))
 
     def detach(self) -> None:
         """Leave the workers running, for the next daemon in this folder to find."""

@@ -96,12 +96,16 @@ class ProcessTree:
         """SIGTERM now, and SIGKILL after the grace period. Repeating it changes nothing."""
         self._signal_keeper(signal.SIGTERM)
 
+    def kill(self) -> None:
+        """With no grace."""
+        self._signal_keeper(signal.SIGUSR1)
+
     def kill_for_overrun(self, used_bytes: int) -> None:
         """With no grace, since the memory is a neighbour's."""
         self._overrun_bytes = self._overrun_bytes or used_bytes
         with contextlib.suppress(OSError):
             write_private(self._folder / "overrun.json", json.dumps({"bytes": self._overrun_bytes}))
-        self._signal_keeper(signal.SIGUSR1)
+        self.kill()
 
     def _signal_keeper(self, number: signal.Signals) -> None:
         if keeper := self.keeper_pid:

@@ -63,7 +63,7 @@ async def running(
             DaemonSettings(folder, job_manager, join_token, node, options.grace_seconds, accounts)
         )
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
-        for loop in (daemon.run, daemon.watch_devices, daemon.report_samples):
+        for loop in (daemon.run, daemon.keep_leases, daemon.watch_devices, daemon.report_samples):
             threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()
         try:
             yield node

@@ -5,7 +5,6 @@ import errno
 import logging
 import os
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -14,20 +13,32 @@ from pathlib import Path
 from typing import TypeVar
 
 from elastrain import job_spec, tracing
-from elastrain.errors import AuthenticationError, ElastrainError, UnavailableError
-from elastrain.files.job_folders import CHECKPOINT, OUTPUT, JobFolders
+from elastrain.errors import (
+    AuthenticationError,
+    ElastrainError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnavailableError,
+)
+from elastrain.files.carried import shared_folders
+from elastrain.files.job_folders import JobFolders
 from elastrain.files.transfer import Blobs
 from elastrain.home import private_folder, write_private
 from elastrain.rpc.connection import Connection
+from elastrain.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain_node_daemon import packages, relay
 from elastrain_node_daemon.accounts import Accounts, hand_over, with_rights_of
+from elastrain_node_daemon.carried_files import Carried, DamageError, unpack_carried, unpack_upload
+from elastrain_node_daemon.delivery import Backoff, LogSender, ProgressSender, is_refused_by_its_disk
 from elastrain_node_daemon.environment import environment_of
-from elastrain_node_daemon.log_reader import LogReader
+from elastrain_node_daemon.fence import Contact, renew_lease
+from elastrain_node_daemon.log_reader import forms_of, masked
 from elastrain_node_daemon.ports import free_ports
 from elastrain_node_daemon.process_tree import ProcessTree
-from elastrain_node_daemon.results import has_no_results, store_results
+from elastrain_node_daemon.removal import remove_folder
+from elastrain_node_daemon.results import Results
 from elastrain_node_daemon.watchdog import Watched
 
 log = logging.getLogger(__name__)
@@ -37,6 +48,9 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _FULL_DISK_SECONDS = 5.0
 _NEARLY_FULL_BYTES = 8 * 1024**2
+_WIPED = (
+    "It deleted the folder above $ELASTRAIN_OUTPUT_DIR, which holds its working directory and its outputs."
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,7 @@ class NodeContext:
     accounts: Accounts | None
     has_lost_any: Callable[[Collection[str]], bool]
     """Of these devices."""
+    contact: Contact
 
 
 class _Detached(Exception):
@@ -66,23 +81,30 @@ class Worker:
         self._assignment = assignment or pb.Assignment()
         self._changed = threading.Event()
         self._must_stop = False
-        self._log = LogReader(self._tree.log, self._assignment.spec.secrets.values())
-        self._log_offset = 0
-        self._outputs_sent = 0
-        self._sending_outputs = threading.Lock()
+        self._log = LogSender(self._tree.log, self._assignment, node.connection)
         self.is_stale = assignment is None
+        self.has_reported = threading.Event()
+        """Set once the job manager needs nothing more of it in order to free its devices."""
         self.thread = threading.Thread(target=self._run, name=f"worker-{folder.name}", daemon=True)
 
     def update(self, assignment: pb.Assignment | None) -> None:
         self._assignment = assignment or self._assignment
         self.is_stale |= assignment is None
-        if self._stopping:
-            self._tree.stop()  # from here too, since the thread may be waiting for the job manager
+        self._signal()  # from here too, since the thread may be waiting for the job manager
         self._changed.set()
 
     def stop(self) -> None:
         self._must_stop = True
-        self.update(self._assignment)
+        self.update(None if self.is_stale else self._assignment)
+
+    def renew_lease(self) -> None:
+        if not self._is_unwanted:
+            renew_lease(self._folder, self._assignment.fence, self._node.contact.until)
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """Its devices may have been given to another, and it has not died yet."""
+        return self._is_unwanted and self._tree.is_alive()
 
     @property
     def watched(self) -> Watched:
@@ -100,25 +122,41 @@ class Worker:
         return int(path.read_text()) if path.exists() else None
 
     @property
+    def _is_unwanted(self) -> bool:
+        return self.is_stale or self._assignment.abandoned
+
+    @property
     def _stopping(self) -> bool:
-        return self.is_stale or self._must_stop or self._assignment.stop
+        return self._is_unwanted or self._must_stop or self._assignment.stop
+
+    @property
+    def _runs_the_program(self) -> bool:
+        assignment = self._assignment
+        return assignment.rank == 0 or not (job_spec.is_live(assignment.spec) or assignment.data_worker)
+
+    def _signal(self) -> None:
+        if self._is_unwanted:  # its job may be running elsewhere by now
+            self._tree.kill()
+        elif self._stopping:
+            self._tree.stop()
 
     def _run(self) -> None:
         with contextlib.suppress(_Detached):
-            end = self._live()
-            if not self.is_stale:
-                self._report(pb.ReportWorkerRequest(exit=end))
-            _remove(self._folder)
+            self._deliver(self._live())
+            if self.is_stale and self._has_unstored_results():
+                log.warning("A worker that no job knows of has left files, in %s.", self._set_aside())
+            remove_folder(self._folder)
+            self.has_reported.set()
 
     def _live(self) -> pb.WorkerExit:
         try:
             end = self._start() or self._serve()
-            if end.code and not end.stopped and self._found_disk_full():
-                end.lost = True
-            if not self.is_stale and self._assignment.rank == 0 and self._tree.was_started:
-                self._store_files(end)
-            if end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
-                end.lost = True  # the card's fault, and not the job's
+            if self._tree.was_started and self._folders.was_wiped and not end.lost:
+                end.node_error = _WIPED
+            elif end.code and not end.stopped and self._found_disk_full():
+                end.lost, end.cause_of_loss = True, "The node's disk was full."
+            elif end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
+                end.lost, end.cause_of_loss = True, "The node's driver no longer reaches its device."
         except _Detached:
             raise
         except Exception as error:  # without a report, the job would hold its devices for ever
@@ -128,7 +166,9 @@ class Worker:
             while self._tree.is_alive():
                 self._tree.stop()
                 self._rest(_POLL_SECONDS)
-            return pb.WorkerExit(node_error=f"Its node failed to look after it: {error!r}.")
+            end = pb.WorkerExit(node_error=f"Its node failed to look after it: {error!r}.")
+        secrets = forms_of(self._assignment.spec.secrets.values())
+        end.node_error = masked(end.node_error.encode(errors="replace"), secrets).decode(errors="replace")
         return end
 
     def _found_disk_full(self) -> bool:
@@ -158,14 +198,21 @@ class Worker:
                 self._await_peers()
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
+                if self._runs_the_program:  # should the node vanish now, the job must count as having run
+                    self._report(pb.ReportWorkerRequest(launching=True))
+                if self._is_unwanted:
+                    return pb.WorkerExit(stopped=True)
+                self.renew_lease()
                 self._launch(installed)
+        except DamageError as error:
+            return pb.WorkerExit(damage=str(error))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the node's trouble: the job is queued again
                 log.warning("Worker %s cannot start: %s.", assignment.worker_id, error.strerror)
                 until = time.monotonic() + _FULL_DISK_SECONDS
                 while time.monotonic() < until and not self._stopping:
                     self._rest(until - time.monotonic())
-                return pb.WorkerExit(lost=True)
+                return pb.WorkerExit(lost=True, cause_of_loss="The node's disk was full.")
             return pb.WorkerExit(node_error=f"The node could not start it: {error.strerror}.")
         except ElastrainError as error:
             if self._stopping:
@@ -176,11 +223,9 @@ class Worker:
     def _fetch_files(self) -> None:
         assignment = self._assignment
         uploads = Blobs(self._node.connection, f"users/{assignment.user}")
-        own = self._blobs
-        kept = (CHECKPOINT, OUTPUT) if assignment.rank == 0 else (CHECKPOINT,)
 
-        def fetch() -> None:
-            _remove(self._folder)
+        def fetch() -> Carried:
+            remove_folder(self._folder)
             self._folder.mkdir(mode=0o700)
             if self._node.accounts:
                 write_private(self._folder / "account", str(self._node.accounts.id_of(assignment.user)))
@@ -190,12 +235,14 @@ class Worker:
             folders = self._folders
             folders.output.mkdir()
             folders.checkpoint.mkdir()
-            uploads.unpack(uploads.read_folder(assignment.spec.workdir_digest), folders.work)
-            folders.remember_upload()
-            carried = own.read_folder(assignment.carried_digest)
-            own.unpack([entry for entry in carried if entry.path.split("/")[0] in kept], folders.root)
+            unpack_upload(uploads, assignment, folders)
+            return unpack_carried(self._blobs, assignment, folders)
 
-        self._persistently(fetch)
+        carried = self._persistently(fetch)
+        if assignment.checkpoint_digests:
+            self._results().remember_given(carried.shared)
+        if carried.left_out:
+            self._report(pb.ReportWorkerRequest(left_out=carried.left_out))
 
     def _await_peers(self) -> None:
         if job_spec.is_live(self._assignment.spec):
@@ -238,112 +285,117 @@ class Worker:
             self._changed.set()
 
         threading.Thread(target=wake_at_its_end, daemon=True).start()
+        progress = ProgressSender(self._results(), lambda: self._tree.keeper_pid, self._node.connection)
         reported = False
         while True:
             alive = self._tree.is_alive()
-            if self._stopping:
-                self._tree.stop()
+            self._signal()
             if not reported and self._tree.pid:
                 self._report(pb.ReportWorkerRequest(pid=self._tree.pid))
                 reported = True
-            if self._assignment.outputs_request > self._outputs_sent and alive:
-                self._outputs_sent = self._assignment.outputs_request
-                threading.Thread(target=self._send_outputs, args=[self._outputs_sent], daemon=True).start()
-            if self._send_log(is_complete=not alive):
-                continue
             if not alive:
+                progress.wait()
                 return self._tree.outcome()
-            self._rest(_POLL_SECONDS)
-
-    def _send_log(self, *, is_complete: bool) -> bool:
-        """True if there may be more to send."""
-        start, data = self._log.read(self._log_offset, is_complete=is_complete)
-        if self.is_stale or not data:
-            return False
-        request = pb.AppendLogRequest(
-            worker_id=self._assignment.worker_id,
-            offset_bytes=start,
-            data=data,
-            after_gap=start > self._log_offset,
-        )
-        try:
-            self._log_offset = self._stub.AppendLog(request).size_bytes
-        except (UnavailableError, AuthenticationError, ValueError):  # the last once the channel is closed
-            self._rest(0.2)
-        except ElastrainError as error:
-            log.warning("The log of worker %s was refused: %s", self._assignment.worker_id, error)
-            self._rest(1.0)
-            return False
-        return True
-
-    def _send_outputs(self, request: int) -> None:
-        answer = pb.OutputsSoFar(request=request)
-        with self._sending_outputs, contextlib.suppress(_Detached, ElastrainError, ValueError):
-            try:
-                with tempfile.TemporaryDirectory(prefix="copies-", dir=self._folder) as copies:
-                    answer.files_digest = store_results(
-                        self._folders, self._account, self._blobs, Path(copies)
-                    )
-            except (OSError, ElastrainError) as error:
-                log.warning("The files of worker %s could not be sent: %s", self._assignment.worker_id, error)
-            report = pb.ReportWorkerRequest(worker_id=self._assignment.worker_id, outputs=answer)
-            self._persistently(lambda: self._stub.ReportWorker(report))
+            if not self._stopping:
+                progress.look(self._assignment)
+            if self._is_unwanted or not self._log.send_some():
+                self._rest(_POLL_SECONDS)
 
     @property
     def _blobs(self) -> Blobs:
         return Blobs(self._node.connection, f"jobs/{self._assignment.job_id}")
 
-    def _store_files(self, end: pb.WorkerExit) -> None:
-        def store() -> None:
-            with self._sending_outputs:
-                replaces_nothing = not (self._assignment.carried_digest or self._assignment.outputs_request)
-                if not (replaces_nothing and has_no_results(self._folders, self._account)):
-                    end.files_digest = store_results(self._folders, self._account, self._blobs)
+    def _results(self) -> Results:
+        shared = shared_folders(self._assignment.spec)
+        return Results(self._folder, self._folders, self._account, self._blobs, shared)
 
-        try:
-            self._persistently(store)
-        except (OSError, ValueError, ElastrainError) as error:
-            if self._node.detaching.is_set():
-                raise _Detached from None
-            if self.is_stale:
-                return
-            rescued = self._folder.parent.parent / f"unsent-job-{self._assignment.job_id}-{self._folder.name}"
-            self._folder.rename(rescued)
-            end.node_error = f"Its files could not be stored ({error}). They are on its node, in {rescued}."
-
-    def _report(self, request: pb.ReportWorkerRequest) -> None:
-        request.worker_id = self._assignment.worker_id
+    def _deliver(self, end: pb.WorkerExit) -> None:
+        """Its log, its files and its exit. If the files have to wait, the exit goes ahead without them."""
+        backoff, has_files = Backoff(), self._runs_the_program and self._tree.was_started
         while not self.is_stale:
-            try:
-                self._persistently(lambda: self._stub.ReportWorker(request))
-                return
-            except ElastrainError as error:  # the next assignments tell whether the worker is stale
-                log.warning("A report on worker %s was refused: %s", request.worker_id, error)
-                self._rest(1.0)
-
-    def _persistently(self, call: Callable[[], T]) -> T:
-        while True:
             if self._node.detaching.is_set():
                 raise _Detached
+            if self._assignment.abandoned:
+                self.has_reported.set()
+            try:
+                self._log.send_the_rest()
+                if has_files and not end.files_digest:
+                    has_files = self._store_files(end)
+                self._stub.ReportWorker(
+                    pb.ReportWorkerRequest(worker_id=self._assignment.worker_id, exit=end)
+                )
+                return
+            except (ElastrainError, ValueError) as error:  # gRPC raises ValueError once the channel is closed
+                if isinstance(error, NotFoundError) and has_files:  # a blob was deleted as it was replaced
+                    end.files_digest = ""
+                if is_refused_by_its_disk(error) and not self.has_reported.is_set():
+                    log.warning("The files of worker %s wait here. %s", self._assignment.worker_id, error)
+                    ahead = pb.ReportWorkerRequest(exit=end)
+                    ahead.exit.unsent, ahead.exit.files_digest = str(error), ""
+                    self._report(ahead)
+                    self.has_reported.set()
+                self._back_off(backoff.delay_after(error))
+
+    def _store_files(self, end: pb.WorkerExit) -> bool:
+        """False if they had to be set aside on this node, so that there is no other try."""
+        results = self._results()
+        try:
+            if results.exist() or results.were_stored_before():
+                end.files_digest, unlisted = results.store_all()
+                if unlisted:
+                    raise OSError(
+                        f"{count_of(len(unlisted), 'file')} cannot be read, such as {unlisted[0][:200]}"
+                    )
+        except (UnavailableError, AuthenticationError, PermissionDeniedError):
+            raise
+        except Exception as error:  # without a report, the job would hold its devices for ever
+            if self._node.detaching.is_set():
+                raise _Detached from None
+            end.node_error = (
+                f"Its files could not be stored ({error}). They are on its node, in {self._set_aside()}."
+            )
+            return False
+        with contextlib.suppress(OSError):
+            (self._folder / "stored").touch()
+        return True
+
+    def _has_unstored_results(self) -> bool:
+        if not (self._runs_the_program and self._tree.was_started) or (self._folder / "stored").exists():
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            return self._results().exist()
+        return True
+
+    def _set_aside(self) -> Path:
+        job = f"job-{self._assignment.job_id}-" if self._assignment.job_id else ""
+        return self._folder.rename(self._folder.parent.parent / f"unsent-{job}{self._folder.name}")
+
+    def _report(self, request: pb.ReportWorkerRequest) -> None:
+        request.worker_id, backoff = self._assignment.worker_id, Backoff()
+        while not self._is_unwanted:  # after a refusal, the next assignments tell whether it is
+            try:
+                self._stub.ReportWorker(request)
+                return
+            except (ElastrainError, ValueError) as error:
+                self._back_off(backoff.delay_after(error))
+
+    def _persistently(self, call: Callable[[], T]) -> T:
+        backoff = Backoff()
+        while True:
             try:
                 return call()
-            except (UnavailableError, AuthenticationError):
-                if self.is_stale:
+            except (UnavailableError, AuthenticationError) as error:
+                if self._stopping:
                     raise
-                time.sleep(0.2)
+                self._back_off(backoff.delay_after(error))
+
+    def _back_off(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not self.is_stale:
+            self._rest(left)
 
     def _rest(self, seconds: float) -> None:
         self._changed.wait(seconds)
         self._changed.clear()
         if self._node.detaching.is_set():
             raise _Detached
-
-
-def _remove(folder: Path) -> None:
-    """Even if the job left folders without write permission."""
-    for parent, names, _ in os.walk(folder):
-        for name in names:
-            path = Path(parent, name)
-            if not path.is_symlink() and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                path.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

@@ -10,7 +10,7 @@ import typer
 from elastrain.cli.live import progress_bar
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain.cli.targets import JobId, JobIds, all_jobs, connect, is_sweep, one_job
-from elastrain.errors import ElastrainError
+from elastrain.errors import ConflictError, ElastrainError
 from elastrain.units import count_of, parse_duration
 
 if TYPE_CHECKING:
@@ -56,14 +56,42 @@ def cancel(job_ids: JobIds, no_wait: NoWait = False, as_json: JsonFlag = False) 
         _report([job.status() if no_wait else job.wait() for job in chosen], job_ids, as_json)
 
 
-def pause(job_ids: JobIds, no_wait: NoWait = False, as_json: JsonFlag = False) -> None:
-    """Checkpoint jobs, and free their devices until they are resumed."""
-    _steer(job_ids, lambda job: job.pause(wait=not no_wait), as_json)
+def pause(
+    job_ids: JobIds,
+    force: Annotated[
+        bool, typer.Option("--force", help="Stop them at once, even if that loses their work.")
+    ] = False,
+    no_wait: NoWait = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Checkpoint jobs, and free their devices until they are resumed. A job that could not resume runs on."""
+    _steer(job_ids, lambda job: job.pause(wait=not no_wait, force=force), as_json)
 
 
-def resume(job_ids: JobIds, as_json: JsonFlag = False) -> None:
+def resume(
+    job_ids: JobIds,
+    inexact: Annotated[
+        bool,
+        typer.Option(
+            "--inexact",
+            help="Go on although the libraries, the type of device or the data have changed, or some state "
+            "was not kept. The job is then marked as inexact.",
+        ),
+    ] = False,
+    time_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="A new limit for all of its starts, as for a job that ran out of time."
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Queue paused jobs again."""
-    _steer(job_ids, lambda job: job.resume(), as_json)
+
+    def is_meant(status: "JobStatus") -> bool:
+        return not status.ended or bool(time_limit and status.out_of_time)
+
+    _steer(job_ids, lambda job: job.resume(inexact=inexact, time_limit=time_limit), as_json, is_meant)
 
 
 def resize(
@@ -92,13 +120,29 @@ def priority(
         print_json(job)
 
 
-def _steer(job_ids: list[str], action: Callable[["Job"], "JobStatus"], as_json: bool) -> None:
+def _steer(
+    job_ids: list[str],
+    action: Callable[["Job"], "JobStatus"],
+    as_json: bool,
+    is_meant: Callable[["JobStatus"], bool] = lambda status: not status.ended,
+) -> None:
+    """`is_meant` picks among a sweep's jobs. One job's refusal does not keep the others from their turn."""
+    done: list[JobStatus] = []
+    refusals: list[str] = []
     with connect() as client:
         chosen = all_jobs(client, job_ids)
         if any(map(is_sweep, job_ids)):
-            chosen = [job for job in chosen if not job.status().ended]
+            chosen = [job for job in chosen if is_meant(job.status())]
         # Last first, or a waiting job would start on the devices that an earlier one has just given up.
-        _report([action(job) for job in reversed(chosen)][::-1], job_ids, as_json)
+        for job in reversed(chosen):
+            try:
+                done.insert(0, action(job))
+            except ConflictError as error:
+                refusals.insert(0, str(error))
+    if done or not refusals:
+        _report(done, job_ids, as_json)
+    if refusals:
+        raise ConflictError("\n".join(refusals))
 
 
 def _report(jobs: "list[JobStatus]", asked: list[str], as_json: bool) -> None:

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from elastrain.files.listing import Listing, list_folder, on_disk
@@ -14,6 +14,7 @@ from elastrain.v1.folder_pb2 import FolderEntry
 
 WORK, OUTPUT, CHECKPOINT = "work", "output", "checkpoint"
 
+_ALL = (WORK, OUTPUT, CHECKPOINT)
 _MAX_STAMPS_BYTES = 256 * 1024**2
 
 
@@ -50,17 +51,25 @@ class JobFolders:
             stamps[path] = stamp_of((self.root / on_disk(path)).stat())
         self._uploaded.write_text(json.dumps(stamps))
 
-    def changes(self) -> Listing:
-        with self.open(self._uploaded.name) as file:
-            uploaded = json.loads(file.read(_MAX_STAMPS_BYTES) or b"{}")
-        listing = self._list()
+    @property
+    def was_wiped(self) -> bool:
+        """The job has deleted what lay beside its three folders."""
+        return not os.path.lexists(self._uploaded)
+
+    def changes(self, folders: Collection[str] = _ALL) -> Listing:
+        uploaded = {}
+        if WORK in folders and not self.was_wiped:
+            with self.open(self._uploaded.name) as file:
+                uploaded = json.loads(file.read(_MAX_STAMPS_BYTES) or b"{}")
+        listing = self._list(folders)
         listing.files = {
             path: status for path, status in listing.files.items() if uploaded.get(path) != stamp_of(status)
         }
         listing.entries = [
             entry
             for entry in listing.entries
-            if entry.path in listing.files or (entry.path not in uploaded and self._holds(entry.path))
+            if entry.path in listing.files
+            or (entry.path not in uploaded and entry.path not in _ALL and self._holds(entry.path))
         ]
         return listing
 
@@ -71,6 +80,11 @@ class JobFolders:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise PermissionError(errno.EACCES, "it is not a regular file", path)
             return open(f"/proc/self/fd/{descriptor}", "rb")
+
+    def discard(self, path: str) -> None:
+        """Before the job has started."""
+        if (file := self.root / on_disk(path)).parent.resolve().is_relative_to(self.root.resolve()):
+            file.unlink(missing_ok=True)
 
     def _holds(self, path: str) -> bool:
         """False for a name that was listed through a link which the job swapped in meanwhile."""
@@ -91,8 +105,8 @@ class JobFolders:
         finally:
             os.close(descriptor)
 
-    def _list(self) -> Listing:
+    def _list(self, folders: Collection[str] = _ALL) -> Listing:
         def skip(path: str, is_folder: bool) -> bool:
-            return path.split("/")[0] not in (WORK, OUTPUT, CHECKPOINT) or path.endswith("/__pycache__")
+            return path.split("/")[0] not in folders or path.endswith("/__pycache__")
 
         return list_folder(self.root, skip)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/blob_service.proto\x12\x0c\x65lastrain.v1\"7\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\":\n\x17\x46indMissingBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"K\n\x11WriteBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12&\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x17.elastrain.v1.BlobChunk\"\x14\n\x12WriteBlobsResponse\"3\n\x10ReadBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\";\n\x11ReadBlobsResponse\x12&\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x17.elastrain.v1.BlobChunk2\x93\x02\n\x0b\x42lobService\x12\x61\n\x10\x46indMissingBlobs\x12%.elastrain.v1.FindMissingBlobsRequest\x1a&.elastrain.v1.FindMissingBlobsResponse\x12Q\n\nWriteBlobs\x12\x1f.elastrain.v1.WriteBlobsRequest\x1a .elastrain.v1.WriteBlobsResponse(\x01\x12N\n\tReadBlobs\x12\x1e.elastrain.v1.ReadBlobsRequest\x1a\x1f.elastrain.v1.ReadBlobsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/blob_service.proto\x12\x0c\x65lastrain.v1\"7\n\tBlobChunk\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"J\n\x17\x46indMissingBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\x12\x0e\n\x06verify\x18\x03 \x01(\x08\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"K\n\x11WriteBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12&\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x17.elastrain.v1.BlobChunk\"\x14\n\x12WriteBlobsResponse\"3\n\x10ReadBlobsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\";\n\x11ReadBlobsResponse\x12&\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x17.elastrain.v1.BlobChunk2\x93\x02\n\x0b\x42lobService\x12\x61\n\x10\x46indMissingBlobs\x12%.elastrain.v1.FindMissingBlobsRequest\x1a&.elastrain.v1.FindMissingBlobsResponse\x12Q\n\nWriteBlobs\x12\x1f.elastrain.v1.WriteBlobsRequest\x1a .elastrain.v1.WriteBlobsResponse(\x01\x12N\n\tReadBlobs\x12\x1e.elastrain.v1.ReadBlobsRequest\x1a\x1f.elastrain.v1.ReadBlobsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLOBCHUNK']._serialized_start=49
   _globals['_BLOBCHUNK']._serialized_end=104
   _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=106
-  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=164
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=166
-  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=209
-  _globals['_WRITEBLOBSREQUEST']._serialized_start=211
-  _globals['_WRITEBLOBSREQUEST']._serialized_end=286
-  _globals['_WRITEBLOBSRESPONSE']._serialized_start=288
-  _globals['_WRITEBLOBSRESPONSE']._serialized_end=308
-  _globals['_READBLOBSREQUEST']._serialized_start=310
-  _globals['_READBLOBSREQUEST']._serialized_end=361
-  _globals['_READBLOBSRESPONSE']._serialized_start=363
-  _globals['_READBLOBSRESPONSE']._serialized_end=422
-  _globals['_BLOBSERVICE']._serialized_start=425
-  _globals['_BLOBSERVICE']._serialized_end=700
+  _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=180
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=182
+  _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=225
+  _globals['_WRITEBLOBSREQUEST']._serialized_start=227
+  _globals['_WRITEBLOBSREQUEST']._serialized_end=302
+  _globals['_WRITEBLOBSRESPONSE']._serialized_start=304
+  _globals['_WRITEBLOBSRESPONSE']._serialized_end=324
+  _globals['_READBLOBSREQUEST']._serialized_start=326
+  _globals['_READBLOBSREQUEST']._serialized_end=377
+  _globals['_READBLOBSRESPONSE']._serialized_start=379
+  _globals['_READBLOBSRESPONSE']._serialized_end=438
+  _globals['_BLOBSERVICE']._serialized_start=441
+  _globals['_BLOBSERVICE']._serialized_end=716
 # @@protoc_insertion_point(module_scope)

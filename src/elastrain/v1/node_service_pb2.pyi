@@ -291,7 +291,7 @@ class WorkerFiles(_message.Message):
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[_folder_pb2.FolderEntry]: ...
     @_builtins.property
     def inherited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The indexes of the entries under checkpoint/ that it was given, and has not changed."""
+        """The indexes of the entries that it was given to resume from, and has not changed."""
 
     def __init__(
         self,
@@ -416,6 +416,7 @@ class WorkerExit(_message.Message):
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
     DAMAGE_FIELD_NUMBER: _builtins.int
     UNSENT_FIELD_NUMBER: _builtins.int
+    CAUSE_OF_LOSS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """Negative for a signal."""
     stopped: _builtins.bool
@@ -434,6 +435,8 @@ class WorkerExit(_message.Message):
     """It was not started, because these stored files of the job are damaged."""
     unsent: _builtins.str
     """Why its log or files could not be stored yet. The node keeps them, and reports again once they are."""
+    cause_of_loss: _builtins.str
+    """With `lost`: what was wrong with the node, if that is known."""
     def __init__(
         self,
         *,
@@ -446,10 +449,11 @@ class WorkerExit(_message.Message):
         out_of_memory: _builtins.bool = ...,
         damage: _builtins.str = ...,
         unsent: _builtins.str = ...,
+        cause_of_loss: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "damage", b"damage", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped", "unsent", b"unsent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause_of_loss", b"cause_of_loss", "code", b"code", "damage", b"damage", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped", "unsent", b"unsent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,7 @@ class Group(_message.Message):
     MAY_RESUME_INEXACT_FIELD_NUMBER: _builtins.int
     PAUSE_REQUESTED_FIELD_NUMBER: _builtins.int
     IS_ENDING_FIELD_NUMBER: _builtins.int
+    DATA_WORKERS_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     """"host:port". Empty while no chief is inside fit."""
     fit_index: _builtins.int
@@ -48,6 +49,8 @@ class Group(_message.Message):
     """The chief is to save a checkpoint, and then call HoldJob with no reason, or report `checkpoint_error`."""
     is_ending: _builtins.bool
     """The job is being cancelled, or has failed or run out of time. True before its workers get SIGTERM."""
+    data_workers: _builtins.int
+    """How many data workers the job has that have not been told to stop."""
     @_builtins.property
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]:
         """Newest first."""
@@ -68,10 +71,11 @@ class Group(_message.Message):
         may_resume_inexact: _builtins.bool = ...,
         pause_requested: _builtins.bool = ...,
         is_ending: _builtins.bool = ...,
+        data_workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "fit_index", b"fit_index", "is_ending", b"is_ending", "may_resume_inexact", b"may_resume_inexact", "pause_requested", b"pause_requested", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "data_workers", b"data_workers", "fit_index", b"fit_index", "is_ending", b"is_ending", "may_resume_inexact", b"may_resume_inexact", "pause_requested", b"pause_requested", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -189,6 +193,7 @@ class ReportProgressRequest(_message.Message):
     FAILED_CHECKPOINTS_FIELD_NUMBER: _builtins.int
     INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
     IS_OUTSIDE_FIT_FIELD_NUMBER: _builtins.int
+    DATA_WORKER_IDS_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     fit_index: _builtins.int
     step: _builtins.int
@@ -233,6 +238,10 @@ class ReportProgressRequest(_message.Message):
 
     @_builtins.property
     def input(self) -> _job_pb2.Input: ...
+    @_builtins.property
+    def data_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The data workers that are connected to the chief."""
+
     def __init__(
         self,
         *,
@@ -257,10 +266,11 @@ class ReportProgressRequest(_message.Message):
         failed_checkpoints: _builtins.int = ...,
         inexact_resume_reason: _builtins.str = ...,
         is_outside_fit: _builtins.bool = ...,
+        data_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "inexact_since_step", b"inexact_since_step", "input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "chief_address", b"chief_address", "failed_checkpoints", b"failed_checkpoints", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "is_outside_fit", b"is_outside_fit", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "chief_address", b"chief_address", "data_worker_ids", b"data_worker_ids", "failed_checkpoints", b"failed_checkpoints", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "is_outside_fit", b"is_outside_fit", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__inexact_since_step: _TypeAlias = _typing.Literal["inexact_since_step"]  # noqa: Y015
     _WhichOneofArgType__inexact_since_step: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step"]  # noqa: Y015

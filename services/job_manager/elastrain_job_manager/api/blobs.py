@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator
 
 from elastrain.errors import ElastrainError, PermissionDeniedError, UnavailableError
 from elastrain.v1 import blob_service_pb2 as pb
+from elastrain_job_manager import runs
 from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
 from elastrain_job_manager.files.blob_store import BlobStore, Draft
+from elastrain_job_manager.files.room import describe_failure
 from elastrain_job_manager.limits import Storage
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -23,6 +25,8 @@ class BlobApi:
         self, request: pb.FindMissingBlobsRequest, caller: Caller
     ) -> pb.FindMissingBlobsResponse:
         parent = await self._open(request.parent, caller, writing=True)
+        if request.verify:
+            await asyncio.to_thread(self._blobs.set_aside_if_damaged, parent, request.digests)
         missing = await asyncio.to_thread(self._blobs.renew, parent, request.digests)
         return pb.FindMissingBlobsResponse(digests=missing)
 
@@ -45,7 +49,7 @@ class BlobApi:
         except OSError as error:
             # A node or a worker has the only copy, and should go on trying until there is room.
             kind = ElastrainError if caller.kind in (Kind.USER, Kind.ADMIN) else UnavailableError
-            raise kind(f"The job manager cannot store files: {error.strerror}.") from None
+            raise kind(describe_failure("files", error, self._blobs.folder(""))) from None
         finally:
             if draft:
                 draft.close()
@@ -84,5 +88,6 @@ def _allowed_parent(tx: Transaction, parent: str, caller: Caller, writing: bool)
         allowed = caller.owns(job) and not writing
     else:
         own = [w for w in job.everyone if w.id == caller.worker_id or w.node == caller.name]
-        allowed = any(worker.is_chief or not writing for worker in own)
+        allowed = any(runs.keeps_files(job, worker) or not writing for worker in own)
+        allowed |= caller.kind is Kind.NODE and any(each["node"] == caller.name for each in job.awaited)
     return f"jobs/{job.id}" if allowed else None

@@ -7,12 +7,13 @@ from elastrain.rpc.wire import StaleEtagError
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import Job, JobSpec
-from elastrain_job_manager import lifecycle, views
-from elastrain_job_manager.access import Caller
+from elastrain_job_manager import lifecycle, memory, pausing, runs, views
+from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
 from elastrain_job_manager.api.job_files import JobFiles
 from elastrain_job_manager.api.submissions import Submissions, require_right_to
 from elastrain_job_manager.files.blob_store import BlobStore
+from elastrain_job_manager.files.job_blobs import JobBlobs
 from elastrain_job_manager.files.log_store import LogStore
 from elastrain_job_manager.limits import Storage
 from elastrain_job_manager.records import ENDED, JobRecord, State
@@ -21,13 +22,21 @@ from elastrain_job_manager.store.transaction import OUTBOX_TOPIC, Transaction, j
 
 MAX_WAIT_SECONDS = 20
 
+_FIRST_SAVE_SECONDS = 2.0
+
 
 class JobApi(Submissions, JobFiles):
     def __init__(
-        self, database: Database, blobs: BlobStore, logs: LogStore, storage: Storage, jobs_per_user: int
+        self,
+        database: Database,
+        blobs: BlobStore,
+        job_blobs: JobBlobs,
+        logs: LogStore,
+        storage: Storage,
+        jobs_per_user: int,
     ) -> None:
         Submissions.__init__(self, database, blobs, storage, jobs_per_user)
-        JobFiles.__init__(self, database, blobs, logs, storage)
+        JobFiles.__init__(self, database, blobs, job_blobs, logs, storage)
 
     async def GetJob(self, request: pb.GetJobRequest, caller: Caller) -> Job:
         return _as_seen_by(caller, await self._database.read(lambda tx: tx.job(names.job_id(request.name))))
@@ -73,14 +82,27 @@ class JobApi(Submissions, JobFiles):
         return views.sweep(await self._database.write(cancel))
 
     async def PauseJob(self, request: pb.PauseJobRequest, caller: Caller) -> Job:
+        job_id = names.job_id(request.name)
+        if not request.force:  # what it has only just saved may be on its way here
+            await self._database.read_when(
+                job_topic(job_id),
+                lambda tx: tx.job(job_id),
+                lambda job: not (caller.owns(job) and runs.stop_loses_work(job)),
+                _FIRST_SAVE_SECONDS,
+            )
         return await self._change(
-            request.name, caller, lambda job, now: lifecycle.pause(job, caller.name, now)
+            request.name, caller, lambda job, now: pausing.pause(job, caller.name, now, force=request.force)
         )
 
     async def ResumeJob(self, request: pb.ResumeJobRequest, caller: Caller) -> Job:
-        return await self._change(
-            request.name, caller, lambda job, now: lifecycle.resume(job, caller.name, now)
-        )
+        nodes = await self._database.read(Transaction.nodes)
+        limit = request.time_limit.ToMilliseconds() / 1000 if request.HasField("time_limit") else None
+
+        def resume(job: JobRecord, now: float) -> None:
+            types = {device.type for device in memory.usable_devices(job, nodes)}
+            pausing.resume(job, caller.name, types, now, inexact=request.inexact, limit_seconds=limit)
+
+        return await self._change(request.name, caller, resume)
 
     async def ResizeJob(self, request: pb.ResizeJobRequest, caller: Caller) -> Job:
         def resize(job: JobRecord, now: float) -> None:
@@ -115,7 +137,11 @@ class JobApi(Submissions, JobFiles):
         def query(tx: Transaction) -> list[Event]:
             job_id = tx.job(names.job_id(request.parent)).id if request.parent else None
             return tx.page_of_events(
-                max(after, request.after_id), size + (not request.newest), job_id, request.newest
+                max(after, request.after_id),
+                size + (not request.newest),
+                job_id,
+                request.newest,
+                lambda owner: caller.kind is Kind.ADMIN or owner == caller.name,
             )
 
         seconds = min(request.wait.ToMilliseconds() / 1000, MAX_WAIT_SECONDS)

@@ -2,27 +2,33 @@
 
 import asyncio
 import contextlib
-import hashlib
 from dataclasses import replace
 
 from elastrain import job_spec
 from elastrain.bus import Bus
 from elastrain.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from elastrain.files.carried import has_checkpoint
 from elastrain.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import exits, lifecycle, memory
+from elastrain_job_manager import exits, late_results, lifecycle, memory, pausing
 from elastrain_job_manager.access import Access, Caller
 from elastrain_job_manager.api import names
-from elastrain_job_manager.expiry import Expiry
-from elastrain_job_manager.files.blob_store import BlobStore
+from elastrain_job_manager.api.assignments import assignments_of
+from elastrain_job_manager.files.job_blobs import JobBlobs
 from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.files.room import describe_failure
+from elastrain_job_manager.limits import Storage
+from elastrain_job_manager.progress import MAX_REASON_CHARACTERS
+from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord
 from elastrain_job_manager.samples import Samples
-from elastrain_job_manager.store import leases
+from elastrain_job_manager.settings import Settings
+from elastrain_job_manager.store import checkpoints, leases
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction, job_topic, node_topic
-from elastrain_job_manager.upkeep import Liveness, lose_workers
+from elastrain_job_manager.upkeep import Liveness, expect_results, lose_workers
+
+_SHORT_LOG_BYTES = 32 * 1024**2  # never cut, so its owner's storage need not be counted
 
 
 class NodeApi:
@@ -30,19 +36,23 @@ class NodeApi:
         self,
         database: Database,
         access: Access,
-        blobs: BlobStore,
+        job_blobs: JobBlobs,
         logs: LogStore,
+        storage: Storage,
         liveness: Liveness,
         samples: Samples,
         bus: Bus,
+        settings: Settings,
     ) -> None:
         self._database = database
         self._access = access
-        self._blobs = blobs
+        self._job_blobs = job_blobs
         self._logs = logs
+        self._storage = storage
         self._liveness = liveness
         self._samples = samples
         self._bus = bus
+        self._settings = settings
         self._told: dict[str, tuple[int, str]] = {}
         """For each node, the etag of its assignments at a version of its topic."""
         self._lost_devices: dict[str, set[str]] = {}
@@ -64,6 +74,7 @@ class NodeApi:
             online=True,
             cores=request.node.cores,
             memory_bytes=max(request.node.memory_bytes, 0),
+            admins_only=request.node.admins_only,
         )
 
         def register(tx: Transaction) -> None:
@@ -74,6 +85,7 @@ class NodeApi:
             lose_workers(
                 tx, name, lambda worker: is_other_machine or not device_ids.issuperset(worker.device_ids)
             )
+            expect_results(tx, name)
             tx.save_node(
                 replace(node, draining=bool(known and known.draining), leased=leases.is_leased(tx, name))
             )
@@ -93,6 +105,7 @@ class NodeApi:
             node = tx.node(caller.name)
             if node and not node.online:
                 tx.save_node(replace(node, online=True))
+                expect_results(tx, node.name)
                 tx.add_event(Event.TYPE_NODE_JOINED, f"{node.name} is back.")
 
         if self._liveness.heard_from(caller.name):
@@ -106,82 +119,75 @@ class NodeApi:
             if self._told.get(caller.name) == (self._database.version_of(topic), request.etag):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), seconds)
-                if request.omit_unchanged and not changed.is_set():
+                if not changed.is_set():
                     return pb.WaitAssignmentsResponse(etag=request.etag, unchanged=True)
                 seconds = 0
         version = self._database.version_of(topic)
         reply = await self._database.read_when(
             topic,
-            lambda tx: self._assignments(tx, caller.name),
+            lambda tx: assignments_of(tx, caller.name, self._access, self._settings),
             lambda reply: reply.etag != request.etag,
             seconds,
         )
         self._told[caller.name] = version, reply.etag
         return reply
 
-    def _assignments(self, tx: Transaction, name: str) -> pb.WaitAssignmentsResponse:
-        reply = pb.WaitAssignmentsResponse()
-        node = tx.node(name)
-        devices = {device.id: device for device in node.devices} if node else {}
-        for job in tx.jobs_on(name):
-            peers = [pb.Peer(**worker.peer) for worker in job.workers if worker.peer]
-            for worker in job.everyone:
-                if worker.node == name and worker.state != WorkerState.RESERVED:
-                    reply.assignments.add(
-                        worker_id=worker.id,
-                        job_id=str(job.id),
-                        user=job.user,
-                        spec=tx.keyring.opened(job.spec),
-                        rank=worker.rank,
-                        devices=[devices[device_id] for device_id in worker.device_ids],
-                        stop=worker.state == WorkerState.STOPPING,
-                        token=self._access.worker_token(worker.id),
-                        group_secret=self._access.group_secret(job.id),
-                        peers=peers if len(peers) == len(job.workers) else [],
-                        carried_digest=job.carried_digest,
-                        traceparent=worker.traceparent,
-                        grant_bytes=worker.grant_bytes if worker.cap_bytes else 0,
-                        cap_bytes=worker.cap_bytes,
-                        data_worker=worker.is_data_worker,
-                        outputs_request=worker.outputs_asked,
-                    )
-        reply.etag = hashlib.sha256(reply.SerializeToString(deterministic=True)).hexdigest()
-        return reply
-
     async def ReportWorker(self, request: pb.ReportWorkerRequest, caller: Caller) -> pb.ReportWorkerResponse:
-        def report(tx: Transaction) -> int:
-            job, worker = _own_worker(tx, caller, request.worker_id)
-            with tx.changing(job):
-                match request.WhichOneof("report"):
-                    case "peer" if not job_spec.is_live(job.spec):
-                        worker.peer = worker.peer or {
-                            "host": request.peer.host,
-                            "ports": list(request.peer.ports),
-                        }
-                    case "pid":
-                        lifecycle.worker_started(job, worker, request.pid, tx.now)
-                    case "outputs":
-                        if request.outputs.files_digest:
-                            self._blobs.require(f"jobs/{job.id}", [request.outputs.files_digest])
-                        worker.files_digest = request.outputs.files_digest or worker.files_digest
-                        worker.outputs_stored = request.outputs.request
-                    case "exit":
-                        self._worker_ended(tx, job, worker, request.exit)
-            return job.id
-
-        job_id = await self._database.write(report)
-        if request.HasField("outputs"):
-            await Expiry(self._database, self._blobs, self._logs).delete_replaced_files(job_id)
+        if digest := request.exit.files_digest or request.outputs.files_digest:
+            await self._report_with_files(request, caller, digest)
+        else:
+            await self._database.write(lambda tx: self._apply(tx, request, caller, has_saved=False))
         return pb.ReportWorkerResponse()
+
+    async def _report_with_files(self, request: pb.ReportWorkerRequest, caller: Caller, digest: str) -> None:
+        job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
+        entries = (await asyncio.to_thread(self._job_blobs.read, job.id, digest)).entries
+        digests = {digest, *(entry.digest for entry in entries if entry.digest)}
+
+        def report(tx: Transaction) -> set[str]:
+            now = self._apply(tx, request, caller, has_saved=has_checkpoint(entries))
+            replaced = checkpoints.drop_files(tx, job.id, worker.id)
+            if request.HasField("outputs"):
+                checkpoints.add_files(tx, now, worker.id, digest, digests)
+            return replaced
+
+        await self._job_blobs.commit(job.id, digests, report)
+
+    def _apply(
+        self, tx: Transaction, request: pb.ReportWorkerRequest, caller: Caller, *, has_saved: bool
+    ) -> JobRecord:
+        job, worker = _own_worker(tx, caller, request.worker_id)
+        with tx.changing(job):
+            match request.WhichOneof("report"):
+                case "exit" if worker.ended_at and not request.exit.unsent:
+                    late_results.worker_reported(job, worker, request.exit, has_saved, tx.now)
+                case _ if worker.ended_at:
+                    raise NotFoundError(f"Worker {worker.id} has ended.")
+                case "peer" if not job_spec.is_live(job.spec):
+                    worker.peer = worker.peer or {
+                        "host": request.peer.host,
+                        "ports": list(request.peer.ports),
+                    }
+                case "launching":
+                    job.has_run = True
+                case "left_out":
+                    pausing.mark_inexact(job, job.step, request.left_out[:MAX_REASON_CHARACTERS])
+                case "pid":
+                    lifecycle.worker_started(job, worker, request.pid, tx.now)
+                case "outputs":
+                    lifecycle.files_stored(job, worker, request.outputs.files_digest, has_saved)
+                    worker.outputs_stored = max(worker.outputs_stored, request.outputs.request)
+                case "exit":
+                    lifecycle.files_stored(job, worker, request.exit.files_digest, has_saved)
+                    self._worker_ended(tx, job, worker, request.exit)
+        return job
 
     def _worker_ended(
         self, tx: Transaction, job: JobRecord, worker: WorkerRecord, end: pb.WorkerExit
     ) -> None:
-        if end.files_digest:
-            self._blobs.require(f"jobs/{job.id}", [end.files_digest])
         largest = 0
         if memory.lacked_memory(end) and job.spec.auto_gpu_memory:
-            if job_spec.is_live(job.spec) and not tx.checkpoints_of(job.id):
+            if job_spec.is_live(job.spec) and not checkpoints.of_run(tx, job.id, job.run):
                 job.device_type = ""  # it starts again from the top, so any type keeps it exact
             largest = memory.largest_device_bytes(job, tx.nodes())
         exits.worker_ended(job, worker, end, self._logs.last_words(job.id, worker.id), tx.now, largest)
@@ -204,12 +210,16 @@ class NodeApi:
 
     async def AppendLog(self, request: pb.AppendLogRequest, caller: Caller) -> pb.AppendLogResponse:
         job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
+        offset, data = request.offset_bytes, request.data
+        may_grow = offset < _SHORT_LOG_BYTES or await self._storage.has_room(job.user, len(data))
         try:
             size = await asyncio.to_thread(
-                self._logs.append, job.id, worker.id, request.offset_bytes, request.data, request.after_gap
+                self._logs.append, job.id, worker.id, offset, data, request.after_gap, may_grow
             )
         except OSError as error:
-            raise UnavailableError(f"The job manager cannot store logs: {error.strerror}.") from None
+            raise UnavailableError(
+                describe_failure("logs", error, self._logs.folder(job.id).parent)
+            ) from None
         self._database.notify(job_topic(job.id))
         return pb.AppendLogResponse(size_bytes=size)
 
@@ -233,9 +243,14 @@ def _mark_lost_devices(tx: Transaction, name: str, lost: set[str]) -> None:
 
 
 def _own_worker(tx: Transaction, caller: Caller, worker_id: int) -> tuple[JobRecord, WorkerRecord]:
+    """Present or awaited."""
     if job_id := tx.job_id_of_worker(worker_id):
         job = tx.job(job_id)
         worker = job.worker(worker_id)
         if worker and worker.node == caller.name:
             return job, worker
+    for job_id, awaited in tx.awaited_on(caller.name).items():
+        for worker in awaited:
+            if worker.id == worker_id:
+                return tx.job(job_id), worker
     raise NotFoundError(f"Worker {worker_id} is not, or no longer, assigned to {caller.name}.")

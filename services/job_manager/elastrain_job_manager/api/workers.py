@@ -1,24 +1,22 @@
 """WorkerService."""
 
-import asyncio
-
 from elastrain.errors import PermissionDeniedError
 from elastrain.rpc.wire import join_address, split_address
 from elastrain.v1 import worker_service_pb2 as pb
-from elastrain_job_manager import lifecycle, pace, progress
+from elastrain_job_manager import lifecycle, pace, pausing, progress
 from elastrain_job_manager.access import Caller
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.records import JobRecord, WorkerState, staying
+from elastrain_job_manager.files.job_blobs import JobBlobs
+from elastrain_job_manager.records import JobRecord, State, WorkerState, staying
 from elastrain_job_manager.stopping import warn
-from elastrain_job_manager.store import history
+from elastrain_job_manager.store import checkpoints, history
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 
 
 class WorkerApi:
-    def __init__(self, database: Database, blobs: BlobStore) -> None:
+    def __init__(self, database: Database, job_blobs: JobBlobs) -> None:
         self._database = database
-        self._blobs = blobs
+        self._job_blobs = job_blobs
 
     async def GetGroup(self, request: pb.GetGroupRequest, caller: Caller) -> pb.Group:
         return await self._database.read(lambda tx: _group(tx, tx.job(caller.job_id)))
@@ -35,27 +33,20 @@ class WorkerApi:
         return await self._database.write(report)
 
     async def CreateCheckpoint(self, request: pb.CreateCheckpointRequest, caller: Caller) -> pb.Checkpoint:
-        parent = f"jobs/{caller.job_id}"
         digests = {request.checkpoint.manifest_digest, *request.digests}
 
-        def create(tx: Transaction) -> tuple[set[str], list[str]]:
+        def create(tx: Transaction) -> set[str]:
             with tx.changing(_job_led_by(tx, caller)) as job:
-                self._blobs.require(parent, digests)
-                job.kills = 0
-            left_by_chiefs = [chief.files_digest for chief in tx.chiefs_of(job.id) if chief.files_digest]
-            return tx.add_checkpoint(job.id, request.checkpoint, digests), left_by_chiefs
+                job.kills, job.checkpoint_error = 0, ""
+            return checkpoints.add(tx, job, request.checkpoint, digests)
 
-        def delete_unless_output(unneeded: set[str], folders: list[str]) -> None:
-            outputs = {entry.digest for folder in folders for entry in self._blobs.entries(parent, folder)}
-            self._blobs.delete(parent, unneeded - outputs - set(folders))
-
-        await asyncio.to_thread(delete_unless_output, *await self._database.write(create))
+        await self._job_blobs.commit(caller.job_id, digests, create)
         return request.checkpoint
 
     async def HoldJob(self, request: pb.HoldJobRequest, caller: Caller) -> pb.HoldJobResponse:
         def hold(tx: Transaction) -> None:
             with tx.changing(_job_led_by(tx, caller)) as job:
-                lifecycle.pause(job, "its chief", tx.now)
+                pausing.chief_holds(job, request.reason[: progress.MAX_REASON_CHARACTERS], tx.now)
 
         await self._database.write(hold)
         return pb.HoldJobResponse()
@@ -115,5 +106,9 @@ def _group(tx: Transaction, job: JobRecord) -> pb.Group:
         chief_address=job.chief_address,
         fit_index=job.fit_index,
         wanted_workers=len(staying(job.workers)),
-        checkpoints=tx.checkpoints_of(job.id),
+        checkpoints=checkpoints.of_run(tx, job.id, job.run),
+        may_resume_inexact=job.inexact_generation == job.generation,
+        pause_requested=bool(job.pause_requested_by),
+        data_workers=len(data_workers),
+        is_ending=job.next_state in (State.CANCELLED, State.FAILED),
     )

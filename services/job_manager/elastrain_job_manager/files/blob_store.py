@@ -12,9 +12,12 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from elastrain.errors import InvalidInputError, NotFoundError
+from elastrain.files.listing import digest_of
 from elastrain.files.transfer import chunks_of
 from elastrain.v1.blob_service_pb2 import BlobChunk
-from elastrain.v1.folder_pb2 import Folder, FolderEntry
+from elastrain.v1.folder_pb2 import FolderEntry
+from elastrain.v1.node_service_pb2 import WorkerFiles
+from elastrain_job_manager.files.room import require_room
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _MAX_FOLDER_BYTES = 64 * 1024 * 1024
@@ -69,11 +72,22 @@ class BlobStore:
                     path.replace(path.with_suffix(".damaged"))
                 yield chunk
 
+    def set_aside_if_damaged(self, parent: str, digests: Iterable[str]) -> None:
+        for digest in set(digests):
+            with contextlib.suppress(FileNotFoundError):
+                if digest_of(path := self.path(parent, digest)) != digest:
+                    path.replace(path.with_suffix(".damaged"))
+
     def entries(self, parent: str, digest: str) -> Sequence[FolderEntry]:
+        return self.listing(parent, digest).entries
+
+    def listing(self, parent: str, digest: str) -> WorkerFiles:
         self.require(parent, [digest])
         try:
             if self.path(parent, digest).stat().st_size <= _MAX_FOLDER_BYTES:
-                return Folder.FromString(self.path(parent, digest).read_bytes()).entries
+                files = WorkerFiles.FromString(self.path(parent, digest).read_bytes())
+                if all(0 <= index < len(files.entries) for index in files.inherited):
+                    return files
         except DecodeError:
             pass
         raise InvalidInputError(f"The blob {digest[:12]} is not a Folder.")
@@ -102,6 +116,7 @@ class Draft:
         self._file = os.fdopen(descriptor, "wb")
 
     def add(self, data: bytes, last: bool) -> None:
+        require_room(Path(self._name), len(data))
         self._hasher.update(data)
         self._file.write(data)
         if last:

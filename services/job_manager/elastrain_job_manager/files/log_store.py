@@ -1,4 +1,4 @@
-"""Each worker's output, as bytes in files. A long log keeps its beginning and its end."""
+"""Each worker's output, as bytes in files. A log that has to be cut keeps its beginning and its end."""
 
 import shutil
 import threading
@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elastrain.units import format_size
+from elastrain_job_manager.files.room import require_room
 
 CHUNK_BYTES = 256 * 1024
-DEFAULT_LIMIT_BYTES = 64 * 1024**2
 MAX_TAIL_BYTES = 8 * 1024**2
 
 _SEGMENTS = 8
+_SEGMENT_BYTES = 8 * 1024**2
 _LAST_WORDS_BYTES = 16 * 1024
 _LAST_WORDS_LINES = 20
 _TRACEBACK = "Traceback (most recent call last):"
@@ -32,15 +33,29 @@ class _Segment(NamedTuple):
 class LogStore:
     """A log is WORKER.log, then WORKER.log.OFFSET for each later segment. Offsets count dropped bytes."""
 
-    def __init__(self, root: Path, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> None:
+    def __init__(self, root: Path, limit_bytes: int = 0) -> None:
+        """A limit of 0 keeps all."""
         self._root = root
-        self._segment_bytes = max(limit_bytes // _SEGMENTS, 1)
+        self._has_limit = bool(limit_bytes)
+        self._segment_bytes = max(limit_bytes // _SEGMENTS, 1) if limit_bytes else _SEGMENT_BYTES
         self._lock = threading.RLock()
 
-    def append(self, job_id: int, worker_id: int, offset: int, data: bytes, after_gap: bool = False) -> int:
-        """Returns the log's size. Bytes that it has already, or that would leave a gap, are not written."""
+    def append(
+        self,
+        job_id: int,
+        worker_id: int,
+        offset: int,
+        data: bytes,
+        after_gap: bool = False,
+        may_grow: bool = True,
+    ) -> int:
+        """Returns the log's size. Bytes that it has already, or that would leave a gap, are not written.
+
+        A long log that may not grow makes room for each new segment by dropping one from its middle.
+        """
         first = self.folder(job_id) / f"{worker_id}.log"
         first.parent.mkdir(parents=True, exist_ok=True)
+        require_room(first.parent, len(data))
         with self._lock:
             segments = self._segments(job_id, [worker_id])
             last = segments[-1] if segments else _Segment(0, 0, first)
@@ -54,8 +69,10 @@ class LogStore:
                 with last.path.open("ab") as file:
                     position += file.write(data[:room])
                 last, data = last._replace(end=position), data[room:]
-            for dropped in self._segments(job_id, [worker_id])[1 : 1 - _SEGMENTS]:
-                dropped.path.unlink()
+            if self._has_limit or not may_grow:
+                room = _SEGMENTS if self._has_limit else max(_SEGMENTS, len(segments))
+                for dropped in self._segments(job_id, [worker_id])[room - _SEGMENTS + 1 : 1 - _SEGMENTS]:
+                    dropped.path.unlink()
             return last.end
 
     def read(self, job_id: int, worker_ids: Sequence[int], offset: int) -> Chunk:
@@ -64,7 +81,7 @@ class LogStore:
             for segment in self._segments(job_id, worker_ids):
                 if offset < segment.start:
                     dropped = format_size(segment.start - offset)
-                    mark = f"\nelastrain: {dropped} of this log were dropped here, as it is too long.\n"
+                    mark = f"\nelastrain: {dropped} of this log were dropped here, for want of room.\n"
                     return Chunk(mark.encode(), segment.start)
                 if offset < segment.end:
                     data = _read(segment, offset, CHUNK_BYTES)

@@ -13,7 +13,7 @@ from elastrain.errors import ConflictError, ElastrainError, InvalidInputError, U
 from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store import sealing
 
-NEWEST_REVISION = "0004"
+NEWEST_REVISION = "0005"
 
 _READ_ONLY = "25006"
 _LOCK_KEY = 0x656C61737472  # "elastr"

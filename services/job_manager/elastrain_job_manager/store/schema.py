@@ -32,6 +32,7 @@ nodes = sa.Table(
     sa.Column("draining", sa.Boolean, nullable=False),
     sa.Column("memory_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("leased", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("admins_only", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 jobs = sa.Table(
@@ -78,7 +79,7 @@ jobs = sa.Table(
     sa.Column("pace_window", sa.JSON),
     sa.Column("pinned_node", sa.Text, nullable=False, server_default=""),
     sa.Column("display_name", sa.Text, nullable=False, server_default=""),
-    sa.Column("files_can_expire", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("has_run", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("sweep_id", sa.Text, nullable=False, server_default=""),
     sa.Column("memory_key", sa.Text, nullable=False, server_default=""),
     sa.Column("peak_bytes", sa.BigInteger, nullable=False, server_default="0"),
@@ -87,6 +88,22 @@ jobs = sa.Table(
     sa.Column("input", sa.JSON),
     sa.Column("no_data_workers_reason", sa.Text, nullable=False, server_default=""),
     sa.Column("files_expired", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("files_removal", sa.Text, nullable=False, server_default=""),
+    sa.Column("kept_seconds", sa.Double),
+    sa.Column("counted_seconds", sa.Double, nullable=False, server_default="0"),
+    sa.Column("run", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("unfinished_workers", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("awaited", sa.JSON, nullable=False, server_default="[]"),
+    sa.Column("stop_cause", sa.Text, nullable=False, server_default=""),
+    sa.Column("hold_reason", sa.Text, nullable=False, server_default=""),
+    sa.Column("pause_requested_by", sa.Text, nullable=False, server_default=""),
+    sa.Column("checkpoint_error", sa.Text, nullable=False, server_default=""),
+    sa.Column("failed_checkpoints", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("is_outside_fit", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("inexact_resume_reason", sa.Text, nullable=False, server_default=""),
+    sa.Column("inexact_generation", sa.Integer),
+    sa.Column("inexact_since_step", sa.BigInteger),
     sa.Index("ix_jobs_held_since", "held_since"),
     sa.Index("ix_jobs_sweep_id", "sweep_id"),
     sa.Index("ix_jobs_memory_key", "memory_key"),
@@ -118,7 +135,12 @@ workers = sa.Table(
     sa.Column("successor", sa.JSON),
     sa.Column("outputs_asked", sa.Integer, nullable=False, server_default="0"),
     sa.Column("outputs_stored", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("run", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("is_awaited", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("late_files_digest", sa.Text, nullable=False, server_default=""),
     sa.Index("ix_workers_present", "ended_at", "node"),
+    sa.Index("ix_workers_awaited", "is_awaited", "node"),
     sqlite_autoincrement=True,
 )
 
@@ -131,6 +153,9 @@ checkpoints = sa.Table(
     sa.Column("finished_fits", sa.Integer, nullable=False),
     sa.Column("manifest_digest", sa.Text, nullable=False),
     sa.Column("digests", sa.JSON, nullable=False),
+    sa.Column("run", sa.Integer, nullable=False, server_default="1"),
+    # Set for the files that a node has stored of a running worker, whose manifest is a WorkerFiles message.
+    sa.Column("worker_id", _ID),
     sqlite_autoincrement=True,
 )
 
@@ -144,5 +169,6 @@ events = sa.Table(
     sa.Column("traceparent", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("published", sa.Boolean, nullable=False, index=True),
+    sa.Column("owners_detail", sa.Text, nullable=False, server_default=""),
     sqlite_autoincrement=True,
 )

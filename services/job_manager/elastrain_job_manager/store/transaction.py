@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -12,12 +12,10 @@ from elastrain.errors import NotFoundError
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain.v1.worker_service_pb2 import Checkpoint
 from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
 from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
-from elastrain_job_manager.store.schema import checkpoints, events, jobs, nodes, users, workers
+from elastrain_job_manager.store.schema import events, jobs, nodes, users, workers
 
-KEPT_CHECKPOINTS = 2
 OUTBOX_TOPIC = "outbox"
 IDENTITIES_TOPIC = "users and nodes"
 
@@ -25,6 +23,8 @@ IDENTITIES_TOPIC = "users and nodes"
 _PROGRESS_COLUMNS = {
     "step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place", "input",
 }  # fmt: skip
+# What a node is told about a worker depends on these.
+_ASSIGNMENT_COLUMNS = {"resumable", "fit_returned", "inexact_resume_reason", "carried_digest", "awaited"}
 _WORKER_FIELDS = [column.name for column in workers.c if column.name != "job_id"]
 _JOB_FIELDS = [column.name for column in jobs.c if column.name != "id"]
 _JSON_FIELDS = [column.name for column in jobs.c if isinstance(column.type, sa.JSON)]
@@ -40,6 +40,7 @@ _PRESENT_WORKERS = (
     .where(workers.c.job_id.in_(sa.bindparam("jobs", expanding=True)), workers.c.ended_at.is_(None))
     .order_by("rank", "id")
 )
+_AWAITED_WORKERS = workers.select().filter_by(is_awaited=True, node=sa.bindparam("place")).order_by("id")
 _ADD_JOB = jobs.insert()
 _CHANGE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("job"))
 _ADD_EVENT = events.insert()
@@ -149,10 +150,21 @@ class Transaction:
         query = sa.select(jobs.c.id).filter_by(user=user, files_expired=False)
         return self.run(query.where(jobs.c.started_at.is_not(None))).scalars().all()
 
-    def ids_ended_before(self, seconds: float) -> Sequence[int]:
-        """Of jobs whose files can still expire."""
-        query = sa.select(jobs.c.id).filter_by(files_expired=False, files_can_expire=True)
-        return self.run(query.where(jobs.c.ended_at < seconds)).scalars().all()
+    def ids_kept_for(self, seconds: float) -> Sequence[int]:
+        """Of jobs that still have files. Both the date and the steady clock have to say so."""
+        query = sa.select(jobs.c.id).filter_by(files_expired=False).where(jobs.c.kept_seconds >= seconds)
+        return self.run(query.where(jobs.c.ended_at < self.now - seconds)).scalars().all()
+
+    def age_ended_jobs(self, seconds: float) -> None:
+        """A job's count starts at the first call after its end."""
+        ended = jobs.update().filter_by(files_expired=False).where(jobs.c.ended_at.is_not(None))
+        self.run(ended.values(kept_seconds=sa.func.coalesce(jobs.c.kept_seconds + seconds, 0.0)))
+
+    def count_against_time_limits(self, seconds_of_job: Mapping[int, float]) -> None:
+        if seconds_of_job:
+            statement = _CHANGE_JOB.values(counted_seconds=jobs.c.counted_seconds + sa.bindparam("more"))
+            self.run(statement, [{"job": job, "more": more} for job, more in seconds_of_job.items()])
+            self.changed_jobs.update(seconds_of_job)
 
     def workdirs_in_use(self, user: str) -> set[str]:
         specs = self.run(sa.select(jobs.c.spec).filter_by(user=user, files_expired=False)).scalars()
@@ -199,8 +211,18 @@ class Transaction:
         query = sa.select(workers.c.job_id).where(workers.c.id == worker_id, workers.c.ended_at.is_(None))
         return self.run(query).scalar()
 
-    def chiefs_of(self, job_id: int) -> list[WorkerRecord]:
-        return self.workers_of(job_id, 0)
+    def awaited_on(self, node: str) -> dict[int, list[WorkerRecord]]:
+        """By job: the workers whose exit or files this node still owes."""
+        found: dict[int, list[WorkerRecord]] = {}
+        for row in self.run(_AWAITED_WORKERS, {"place": node}):
+            found.setdefault(row.job_id, []).append(_worker(row))
+        return found
+
+    def workers_with_files(self, job_id: int) -> list[WorkerRecord]:
+        """Past and present, oldest first."""
+        has_files = sa.or_(workers.c.files_digest != "", workers.c.late_files_digest != "")
+        query = workers.select().filter_by(job_id=job_id).where(has_files).order_by("id")
+        return [_worker(row) for row in self.run(query)]
 
     def workers_of(self, job_id: int, rank: int) -> list[WorkerRecord]:
         """Past and present, oldest first."""
@@ -228,7 +250,7 @@ class Transaction:
                 self.run(workers.update().where(workers.c.id == worker.id), values)
             else:
                 worker.id = self.insert(workers.insert(), values | {"job_id": job.id})
-        if changed_workers:
+        if changed_workers or changed.keys() & _ASSIGNMENT_COLUMNS:
             self.topics.update(node_topic(worker.node) for worker in everyone)
         if changed_workers or changed.keys() - _PROGRESS_COLUMNS:
             changed["version"] = job.version = job.version + 1
@@ -248,33 +270,6 @@ class Transaction:
                 job, worker = found[row.job_id], _worker(row)
                 (job.data_workers if worker.is_data_worker else job.workers).append(worker)
         return list(found.values())
-
-    # Checkpoints
-
-    def checkpoints_of(self, job_id: int) -> list[Checkpoint]:
-        return [
-            Checkpoint(step=row.step, finished_fits=row.finished_fits, manifest_digest=row.manifest_digest)
-            for row in self._checkpoint_rows(job_id)
-        ]
-
-    def add_checkpoint(self, job_id: int, checkpoint: Checkpoint, digests: Collection[str]) -> set[str]:
-        """Returns the blobs that no kept checkpoint needs any more."""
-        earlier = self._checkpoint_rows(job_id)
-        if earlier and earlier[0].manifest_digest == checkpoint.manifest_digest:
-            return set()
-        values = {name: getattr(checkpoint, name) for name in ("step", "finished_fits", "manifest_digest")}
-        self.run(checkpoints.insert(), values | {"job_id": job_id, "digests": sorted(digests)})
-        kept, dropped = earlier[: KEPT_CHECKPOINTS - 1], earlier[KEPT_CHECKPOINTS - 1 :]
-        self.run(checkpoints.delete().where(checkpoints.c.id.in_([row.id for row in dropped])))
-        needed = {digest for row in kept for digest in row.digests} | set(digests)
-        return {digest for row in dropped for digest in row.digests} - needed
-
-    def digests_in_checkpoints(self, job_id: int) -> set[str]:
-        return {digest for row in self._checkpoint_rows(job_id) for digest in row.digests}
-
-    def _checkpoint_rows(self, job_id: int) -> Sequence[Any]:
-        query = checkpoints.select().where(checkpoints.c.job_id == job_id).order_by(checkpoints.c.id.desc())
-        return self.run(query).all()
 
     # Users and nodes
 
@@ -321,7 +316,11 @@ class Transaction:
     # Events
 
     def add_event(
-        self, event_type: "Event.Type.ValueType", message: str, job: JobRecord | None = None
+        self,
+        event_type: "Event.Type.ValueType",
+        message: str,
+        job: JobRecord | None = None,
+        owners_detail: str = "",
     ) -> None:
         self.run(
             _ADD_EVENT,
@@ -329,6 +328,7 @@ class Transaction:
                 "type": event_type,
                 "job_id": job.id if job else None,
                 "message": message,
+                "owners_detail": owners_detail,
                 "traceparent": job.traceparent if job else self.traceparent,
                 "created_at": self.now,
                 "published": False,
@@ -337,13 +337,19 @@ class Transaction:
         self.topics.add(OUTBOX_TOPIC)
 
     def page_of_events(
-        self, after_id: int, size: int, job_id: int | None, newest: bool = False
+        self,
+        after_id: int,
+        size: int,
+        job_id: int | None,
+        newest: bool = False,
+        sees_details_of: Callable[[str], bool] = lambda owner: False,
     ) -> list[Event]:
         """Oldest first."""
-        query = events.select().where(events.c.id > after_id).limit(size)
+        query = sa.select(events, jobs.c.user).outerjoin(jobs).where(events.c.id > after_id).limit(size)
         query = query.order_by(events.c.id.desc() if newest else events.c.id)
-        rows = self.run(query if job_id is None else query.filter_by(job_id=job_id))
-        return sorted(map(_event, rows), key=lambda event: event.id)
+        rows = self.run(query if job_id is None else query.where(events.c.job_id == job_id))
+        found = [_event(row, row.owners_detail if sees_details_of(row.user) else "") for row in rows]
+        return sorted(found, key=lambda event: event.id)
 
     def unpublished_events(self, limit: int) -> list[Unpublished]:
         query = events.select().filter_by(published=False).order_by("id").limit(limit)
@@ -358,8 +364,8 @@ class Transaction:
         self.run(events.update().where(events.c.id.in_(event_ids)), {"published": True})
 
     def _add_events_of(self, job: JobRecord) -> None:
-        for event_type, message in job.events:
-            self.add_event(event_type, message, job)
+        for event_type, message, owners_detail in job.events:
+            self.add_event(event_type, message, job, owners_detail)
         job.events.clear()
 
 
@@ -383,7 +389,8 @@ def _worker(row: Any) -> WorkerRecord:
     return WorkerRecord(**{name: getattr(row, name) for name in _WORKER_FIELDS})
 
 
-def _event(row: Any) -> Event:
-    event = Event(id=row.id, type=row.type, job_id=str(row.job_id or ""), message=row.message)
+def _event(row: Any, detail: str = "") -> Event:
+    message = f"{row.message} {detail}" if detail else row.message
+    event = Event(id=row.id, type=row.type, job_id=str(row.job_id or ""), message=message)
     event.create_time.FromMilliseconds(round(row.created_at * 1000))
     return event
