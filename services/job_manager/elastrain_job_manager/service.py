@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from elastrain import tls
-from elastrain.bus import Bus, NatsBus, in_background
+from elastrain.bus import Bus, in_background
 from elastrain.cluster_tokens import ensure_tokens, kept_secret
 from elastrain.errors import ElastrainError
 from elastrain.folder_lock import locked
@@ -68,7 +68,7 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         liveness, samples = Liveness(online, settings.node_timeout_seconds), Samples()
         job_blobs = JobBlobs(database, blobs)
         storage = Storage(database, blobs, logs, settings.storage_per_user_bytes)
-        cluster_api = ClusterApi(database, access, samples, uses_nats=isinstance(bus, NatsBus))
+        cluster_api = ClusterApi(database, access, samples, bus)
         scheduling_api = SchedulingApi(database, samples)
         await cluster_api.ensure_first_admin()
         apis = {

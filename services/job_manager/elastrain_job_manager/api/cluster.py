@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import elastrain
 from elastrain import tls
+from elastrain.bus import Bus, NatsBus
 from elastrain.cluster_tokens import new_token
 from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
 from elastrain.v1 import cluster_service_pb2 as pb
@@ -23,11 +24,11 @@ FIRST_ADMIN = "admin"
 
 
 class ClusterApi:
-    def __init__(self, database: Database, access: Access, samples: Samples, uses_nats: bool) -> None:
+    def __init__(self, database: Database, access: Access, samples: Samples, bus: Bus) -> None:
         self._database = database
         self._access = access
         self._samples = samples
-        self._uses_nats = uses_nats
+        self._bus = bus
         self.dashboard_port = 0
 
     async def ensure_first_admin(self) -> None:
@@ -42,7 +43,8 @@ class ClusterApi:
             lambda tx: Cluster(
                 version=elastrain.__version__,
                 user=views.user(_existing(tx, caller.name)),
-                uses_nats=self._uses_nats,
+                uses_nats=isinstance(self._bus, NatsBus),
+                nats_connected=self._bus.is_connected,
                 dashboard_port=self.dashboard_port,
                 unpublished_events=tx.count_unpublished_events(),
             )
