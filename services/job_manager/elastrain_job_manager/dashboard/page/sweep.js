@@ -8,7 +8,7 @@ import { poll } from "./polling.js";
 
 const METRIC_COLUMNS = 24;
 const ENDED_MS = 10_000;
-const DIRECTIONS = [["", "Best by its name"], ["lowest", "Lowest is best"], ["highest", "Highest is best"]];
+const DIRECTIONS = [["", "As its name tells"], ["lowest", "Lowest is best"], ["highest", "Highest is best"]];
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 
 /** In `filters`, `by` and `best` choose the ranking. `sort` and `reversed` only order its rows. */
@@ -50,7 +50,7 @@ export function sweepView({ root, signal }, filters) {
 
     show(root, card(id,
       h("div.filters", by && [
-        menu("Rank by", metrics.map((name) => [name, name]), by, (name) => rankBy({ by: name, best: "" })),
+        menu("Rank by", metrics.map((name) => [name, `By ${name}`]), by, (name) => rankBy({ by: name, best: "" })),
         menu("Direction", DIRECTIONS, filters.get("best"), (best) => rankBy({ best })),
       ]),
       h("div.line", h("bdi", jobs[0].spec.displayName), userLink(jobs[0].user), h("span.quiet", census(jobs))),
