@@ -1,6 +1,7 @@
 """Curves, the timeline, usage and searches, on a database with a clock of the test's own."""
 
 import asyncio
+import dataclasses
 import itertools
 import math
 import time
@@ -109,6 +110,21 @@ def test_a_job_that_goes_back_to_a_checkpoint_keeps_its_curve_and_its_speed(stor
         30: 0.1,
         50: 0.2,
     }
+
+
+def test_a_new_run_draws_curves_of_its_own(store):
+    job = store.add("ann", worker(0))
+    for second, step in [(1, 10), (2, 20), (3, 30)]:
+        store.report(job, second, step, loss=1.0)
+    with store.tx.changing(job):
+        job.run, job.step, job.metrics = 2, 0, {}
+        job.workers[:] = [dataclasses.replace(worker(4), run=2)]
+    assert not store.ask("GetCurves", name="jobs/1").metrics
+
+    for second, step in [(5, 10), (6, 20)]:
+        store.report(job, second, step, loss=2.0)
+
+    assert list(store.ask("GetCurves", name="jobs/1").metrics["loss"].values) == [2.0, 2.0]
 
 
 def test_of_too_many_metrics_the_losses_are_kept(store):

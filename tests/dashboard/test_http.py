@@ -2,10 +2,12 @@
 
 import asyncio
 import base64
+import http.client
 import json
 import ssl
 import subprocess
 from collections import defaultdict
+from contextlib import closing, nullcontext
 from unittest.mock import AsyncMock
 from urllib.parse import urlencode
 
@@ -64,6 +66,20 @@ def test_a_stranger_gets_no_curve_log_file_or_command_of_a_job(cluster, address)
     assert download(token, "../../signing-key").status == 404
 
 
+def test_a_followed_log_ends_when_its_token_is_revoked(cluster, address):
+    user, token = cluster.new_user()
+    job = cluster.submit("echo begun; sleep 600", user)
+    request = json.dumps({"name": f"jobs/{job.id}", "follow": True})
+    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
+        connection.request("POST", "/api/JobService/ReadLog", request, {"Authorization": f"Bearer {token}"})
+        replies = connection.getresponse()
+        assert base64.b64decode(json.loads(replies.readline())["data"]) == b"begun\n"
+
+        cluster.admin.revoke_user(user.whoami().name)
+
+        assert json.loads(replies.read())["error"]["code"] == "UNAUTHENTICATED"
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
@@ -114,7 +130,7 @@ class Failing:
 def served(visit, metrics=None, tls=None):
     async def scenario():
         apis = {job_service_pb2: Failing()}
-        async with serving_dashboard("127.0.0.1:0", apis, AsyncMock(), tls, metrics) as port:
+        async with serving_dashboard("127.0.0.1:0", apis, AsyncMock(), tls, metrics, nullcontext) as port:
             return await asyncio.to_thread(visit, f"127.0.0.1:{port}")
 
     return asyncio.run(scenario())
@@ -154,4 +170,4 @@ def test_metrics_are_served_over_tls_to_the_right_token(tmp_path):
 
 def test_a_port_that_is_taken_is_named(address):
     with pytest.raises(ElastrainError, match=f"cannot listen on {address}"):
-        asyncio.run(serving_dashboard(address, {}, None, None, None).__aenter__())
+        asyncio.run(serving_dashboard(address, {}, None, None, None, nullcontext).__aenter__())

@@ -1,6 +1,5 @@
 """HistoryService."""
 
-import functools
 import itertools
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -13,7 +12,8 @@ from elastrain.v1.job_pb2 import Job, JobSpec
 from elastrain_job_manager import views
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.api import names
-from elastrain_job_manager.dashboard import search, summaries
+from elastrain_job_manager.dashboard import summaries
+from elastrain_job_manager.dashboard.search import Search
 from elastrain_job_manager.dashboard.size_limit import size_limit
 from elastrain_job_manager.records import JobRecord, State
 from elastrain_job_manager.store import history
@@ -37,7 +37,7 @@ class HistoryApi:
         def read(tx: Transaction) -> pb.Curves:
             job = tx.job(names.job_id(request.name))
             caller.require_owner(job)
-            return summaries.curves(history.points_of(tx, job.id), job.step, history.charted_metrics(job))
+            return summaries.curves(history.points_of(tx, job), job.step, history.charted_metrics(job))
 
         return await self._database.read(read)
 
@@ -79,7 +79,7 @@ class HistoryApi:
             raise InvalidInputError(f"state: {request.state} is not a job's state.")
         if len(query := request.query.strip()) > MAX_QUERY_CHARACTERS:
             raise InvalidInputError(f"query: give up to {MAX_QUERY_CHARACTERS} characters.")
-        wanted = functools.partial(search.matches, query) if query else None
+        wanted = Search(query).finds if query else None
         equal = {
             "user": _checked(request.user, "user"),
             "sweep_id": _checked(request.sweep_id, "sweep_id"),

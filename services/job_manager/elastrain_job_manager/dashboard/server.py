@@ -3,7 +3,7 @@
 import hashlib
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -35,7 +35,7 @@ async def serving_dashboard(
     guard: Guard,
     tls: ssl.SSLContext | None,
     metrics: Callable[[str], Awaitable[bytes]],
-    while_valid: WhileValid = nullcontext,
+    while_valid: WhileValid,
 ) -> AsyncIterator[int]:
     """Yields the bound port. `metrics` takes a bearer token, and returns Prometheus's text for /metrics."""
     host, port = split_address(listen)

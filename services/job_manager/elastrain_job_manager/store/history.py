@@ -39,7 +39,8 @@ points = sa.Table(
 
 # Built once, since it runs for every report.
 _LATEST_POINT = (
-    sa.select(points.c.step, points.c.created_at, points.c.gap_seconds)
+    sa.select(points.c.step, points.c.created_at, points.c.gap_seconds, workers.c.run)
+    .outerjoin_from(points, workers, workers.c.id == points.c.chief_id)
     .where(points.c.job_id == sa.bindparam("job"))
     .order_by(points.c.step.desc())
     .limit(1)
@@ -71,6 +72,9 @@ def record_point(tx: Transaction, job: JobRecord) -> None:
     if not job.step:
         return
     latest = tx.run(_LATEST_POINT, {"job": job.id}).first()
+    if latest and (latest.run or job.run) < job.run:  # it has started again from the top
+        tx.run(points.delete().where(points.c.job_id == job.id))
+        latest = None
     # A job that went back to a checkpoint repeats steps, and while it replays its script it reports old ones.
     if latest and (job.step <= latest.step or tx.now - latest.created_at < latest.gap_seconds):
         return
@@ -95,8 +99,11 @@ def charted_metrics(job: JobRecord) -> dict[str, str]:
     return {name: job.metrics[name] for name in names[:MAX_CURVES]}
 
 
-def points_of(tx: Transaction, job_id: int) -> list[Point]:
-    query = sa.select(*points.c[Point._fields]).where(points.c.job_id == job_id).order_by("step")
+def points_of(tx: Transaction, job: JobRecord) -> list[Point]:
+    """Of its present run. An earlier run's stay in the table until this one reports."""
+    earlier_chiefs = sa.select(workers.c.id).where(workers.c.job_id == job.id, workers.c.run < job.run)
+    own = sa.and_(points.c.job_id == job.id, points.c.chief_id.not_in(earlier_chiefs))
+    query = sa.select(*points.c[Point._fields]).where(own).order_by("step")
     return [Point(*row) for row in tx.run(query)]
 
 
