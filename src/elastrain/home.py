@@ -1,13 +1,17 @@
 """ELASTRAIN_HOME: the client's login, and where a local cluster keeps its state."""
 
+import contextlib
 import json
 import os
+import stat
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastrain.errors import AuthenticationError, ElastrainError, UnavailableError
 
 LOGIN_FORMAT = 1
+HOMES_PLACE = "/var/tmp"
 
 
 class Login(NamedTuple):
@@ -27,6 +31,32 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+def own_folder_in(shared: str) -> Path:
+    """This account's private folder in a place where every account can write."""
+    path = private_folder(Path(shared, f"elastrain-{os.geteuid()}"))
+    status = path.lstat()
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+        raise ElastrainError(f"{path} is not this account's own folder. Have it removed.")
+    return path
+
+
+def note_home() -> None:
+    """Jobs have the account of a daemon that is not root, so it must hide all of that account's homes."""
+    with contextlib.suppress(OSError, ElastrainError):
+        if os.geteuid() != 0:
+            (own_folder_in(HOMES_PLACE) / f"home-{zlib.crc32(bytes(home())):08x}").symlink_to(home())
+
+
+def noted_homes() -> list[Path]:
+    homes = []
+    for link in own_folder_in(HOMES_PLACE).glob("home-*"):
+        if os.path.exists(link):
+            homes.append(link.resolve())
+        else:
+            link.unlink(missing_ok=True)
+    return homes
+
+
 def write_private(path: Path, text: str, *, durable: bool = True) -> None:
     """Replace a file in one step, readable by its owner alone. If `durable`, it outlasts a power cut."""
     draft = private_folder(path.parent) / f".{path.name}.{os.getpid()}"
@@ -40,6 +70,7 @@ def write_private(path: Path, text: str, *, durable: bool = True) -> None:
 
 def save_login(login: Login) -> None:
     write_private(home() / "login.json", json.dumps({"format": LOGIN_FORMAT, **login._asdict()}))
+    note_home()
 
 
 def saved_login() -> Login | None:

@@ -136,6 +136,7 @@ class NodeStatus:
     memory_bytes: int | None = None
     booked_memory_bytes: int = 0
     leased: bool = False
+    admins_only: bool = False
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
@@ -213,6 +214,7 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         memory_bytes=node.memory_bytes or None,
         booked_memory_bytes=node.booked_memory_bytes,
         leased=node.leased,
+        admins_only=node.admins_only,
     )
 
 

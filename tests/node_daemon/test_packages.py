@@ -1,6 +1,5 @@
 import importlib.metadata
 import os
-import stat
 import subprocess
 import sys
 import zipfile
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastrain.errors import ElastrainError
+from elastrain_node_daemon.inheritance import Inheritance
 from elastrain_node_daemon.packages import environment_for
 from elastrain_node_daemon.pip_settings import uv_variables
 from tests.support.waiting import is_running, wait_for
@@ -49,10 +49,13 @@ def work(tmp_path, monkeypatch):
     return tmp_path / "work"
 
 
-def install(work, text=None, should_stop=lambda: False, **options):
+def install(work, text=None, should_stop=lambda: False, **variables):
     if text is not None:
         (work / "requirements.txt").write_text(text)
-    return environment_for(work / "requirements.txt", work.parent / "the cache", should_stop, **options)
+    cache = work.parent / "the cache"
+    cache.mkdir(exist_ok=True)
+    env = Inheritance(dict(os.environ), ["BUILDS"]).for_installs() | variables
+    return environment_for(work / "requirements.txt", cache, should_stop, env, workdir=work)
 
 
 def evaluate(environment, modules, expression):
@@ -74,7 +77,7 @@ def source_project(work):
 def test_packages_lie_on_top_of_the_nodes_and_a_dependency_cannot_replace_the_runtime(work):
     wheel(work.parent / "mirror", "tracker", needs=["protobuf<4", "psutil"])
     wheel(work.parent / "mirror", "protobuf", "3")
-    environment = install(work, "tracker\n", account=(os.getuid(), os.getgid()))
+    environment = install(work, "tracker\n")
 
     found = evaluate(
         environment,
@@ -82,7 +85,6 @@ def test_packages_lie_on_top_of_the_nodes_and_a_dependency_cannot_replace_the_ru
         "m.version('protobuf'), psutil.__file__",
     )
     assert found == f"{importlib.metadata.version('protobuf')} {sys.modules['psutil'].__file__}"
-    assert stat.S_IMODE(environment.parent.stat().st_mode) == 0o700
 
 
 @pytest.mark.slow
@@ -130,12 +132,40 @@ def test_an_install_that_was_killed_leaves_no_process_and_is_done_again(work):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("absent==2\n", "absent"), ("-r other.txt\n", "no file other.txt"), ("a b c\n", "requirements.txt")],
+    [
+        ("absent==2\n", "absent"),
+        ("-r other.txt\n", "no file other.txt"),
+        ("a b c\n", "requirements.txt"),
+        ("a==${V}\n", "V}, which is not set"),
+    ],
 )
 def test_a_failed_install_gives_the_installers_message_and_keeps_nothing(work, text, message):
     with pytest.raises(ElastrainError, match=f"(?s)could not be installed: .*{message}"):
         install(work, text)
     assert list(work.parent.glob("the cache/*/bin")) == []
+
+
+@pytest.mark.slow
+def test_a_variable_in_the_file_is_part_of_the_content(work):
+    for version in "123":
+        wheel(work / "more/wheels", "tool", version)
+    (work / "more/tools.txt").write_text("-f wheels\n-c pins.txt\ntool\n")
+    (work / "more/pins.txt").write_text("tool==${V}  # and not ${UNSET}\n")
+    for version in "12":
+        environment = install(work, "-r more/tools.txt\n", V=version)
+        assert evaluate(environment, "tool", "tool.__version__") == version
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pyproject.toml", "uv.toml"])
+def test_a_project_that_demands_another_uv_is_installed_with_its_other_settings(work, name):
+    source_project(work)
+    wheel(work / "wheels", "tool")
+    (work / "project/uv.toml").write_text('required-version = "==0.0.1"\n')
+    table = "[tool.uv]\n" if name == "pyproject.toml" else ""
+    (work / name).write_text(f'{table}required-version = "==0.0.1"\nfind-links = ["wheels"]\n')
+    environment = install(work, "./project\ntool\n", UV_FIND_LINKS="")
+    assert evaluate(environment, "built, tool", "tool.__version__") == "1"
 
 
 def test_a_mirror_that_only_pip_knows_is_handed_to_uv(tmp_path):

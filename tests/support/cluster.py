@@ -34,7 +34,7 @@ class Cluster:
         for client in self._clients:
             client.close()
         if (self.home / "cluster/up").exists():
-            self.cli("down")
+            self.cli("down", "--force")
         for name in list(self.processes):
             self.kill(name)
         # Workers outlive their daemons by design. Their keepers recorded who they are.

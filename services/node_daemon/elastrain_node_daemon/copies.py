@@ -1,6 +1,7 @@
 """Copies of a running job's files, which still change while they are being sent."""
 
 import contextlib
+import errno
 import io
 import os
 import shutil
@@ -16,7 +17,6 @@ import psutil
 from elastrain.files.job_folders import JobFolders, stamp_of
 from elastrain.files.listing import Listing, Source, digest_of
 from elastrain.v1.folder_pb2 import FolderEntry
-from elastrain_node_daemon.accounts import with_rights_of
 
 _TICK_NANOSECONDS = 10**8  # a file this young could change again without a new time
 
@@ -28,8 +28,12 @@ class JobsFile:
     account: int | None
 
     def open(self, mode: str) -> io.BufferedReader:
-        with with_rights_of(self.account):
-            return self.folders.open(self.path)
+        file = self.folders.open(self.path)
+        status = os.fstat(file.fileno())
+        if self.account not in (None, status.st_uid) and not status.st_mode & stat.S_IROTH:  # a hard link
+            file.close()
+            raise PermissionError(errno.EACCES, "it is not a file of the job's own", self.path)
+        return file
 
 
 class Copy(NamedTuple):

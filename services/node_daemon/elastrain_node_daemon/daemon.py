@@ -16,8 +16,8 @@ from elastrain.rpc.connection import Connection
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_node_daemon.accounts import Accounts
 from elastrain_node_daemon.fence import Contact
+from elastrain_node_daemon.launcher import Launcher
 from elastrain_node_daemon.meters import nvml_for
 from elastrain_node_daemon.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.worker import NodeContext, Worker
@@ -33,8 +33,7 @@ class DaemonSettings:
     job_manager: str
     join_token: str
     node: Node
-    grace_seconds: float
-    accounts: Accounts | None = None
+    launcher: Launcher
 
 
 class Daemon:
@@ -45,10 +44,8 @@ class Daemon:
         self._context = NodeContext(
             self._connection,
             settings.node.host,
-            settings.grace_seconds,
             threading.Event(),
-            self._folder.parent / "packages",
-            settings.accounts,
+            settings.launcher,
             self._has_lost_any,
             Contact(settings.job_manager),
         )
@@ -163,7 +160,7 @@ class Daemon:
             workers = list(self._workers.values())
             for worker in workers:
                 worker.stop()
-        deadline = time.monotonic() + self._settings.grace_seconds + 60
+        deadline = time.monotonic() + self._settings.launcher.grace_seconds + 60
         for worker in workers:
             worker.has_reported.wait(max(deadline - time.monotonic(), 0))
 

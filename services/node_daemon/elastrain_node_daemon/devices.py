@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import psutil
 import pynvml
 
 from elastrain.v1.cluster_pb2 import Device
+from elastrain_node_daemon.capacity import core_count, memory_bytes
 
 T = TypeVar("T")
 
@@ -19,10 +19,6 @@ SLOT_TYPE = "CPU"
 class Inventory:
     devices: list[Device] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def find_devices(
@@ -36,7 +32,7 @@ def find_devices(
             return inventory
         slots = fallback_slots or core_count()
     for index in range(slots):
-        memory = slot_memory_bytes or psutil.virtual_memory().total // slots
+        memory = slot_memory_bytes or memory_bytes() // slots
         inventory.devices.append(Device(id=f"{node}/slot{index}", type=SLOT_TYPE, memory_bytes=memory))
     return inventory
 

@@ -2,19 +2,19 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import psutil
-
 from elastrain import hook, job_spec
 from elastrain.files.job_folders import JobFolders
 from elastrain.rpc.wire import join_address
+from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import Assignment
+from elastrain_node_daemon.capacity import memory_bytes
 
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_NOT_INHERITED = ("TF_CONFIG", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OLDPWD")
 
 
 def environment_of(
@@ -24,9 +24,9 @@ def environment_of(
     traceparent: str,
     packages: Path | None = None,
 ) -> dict[str, str]:
-    """The daemon's variables less its tokens, then defaults, then the job's own, then the fixed ones."""
+    """What it inherits, then defaults, then the job's own, then the fixed ones."""
     spec = assignment.spec
-    env = {k: v for k, v in inherited.items() if not k.startswith("ELASTRAIN_") and k not in _NOT_INHERITED}
+    env = dict(inherited)
     env["PATH"] = _prepend(str(Path(sys.executable).parent), env.get("PATH", os.defpath))
     if packages:
         env |= {"PATH": _prepend(str(packages / "bin"), env["PATH"]), "VIRTUAL_ENV": str(packages)}
@@ -36,8 +36,8 @@ def environment_of(
         env["PYTHONHASHSEED"] = str(spec.seed)
         if assignment.devices and not any(device.uuid for device in assignment.devices):
             # It keeps what is freed. malloc hands each large gradient back, and faults it in again.
-            env |= _pooled_host_memory(psutil.virtual_memory().total)
-    env |= {**spec.env, **spec.secrets}
+            env |= _pooled_host_memory(memory_bytes())
+    env = with_own_variables(env, spec)
     env |= {
         "PWD": str(folders.work),
         "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in assignment.devices if device.uuid),
@@ -50,12 +50,27 @@ def environment_of(
     }
     if traceparent:
         env["TRACEPARENT"] = traceparent
-    env["PYTHONPATH"] = _prepend(str(Path(hook.__file__).parent), env.get("PYTHONPATH", ""))
+    # This install's Python finds the hook by a .pth file, whatever the command does to PYTHONPATH. Other
+    # Pythons find it only there.
+    env["ELASTRAIN_HOOK_DIR"] = str(Path(hook.__file__).parent)
+    env["PYTHONPATH"] = _prepend(env["ELASTRAIN_HOOK_DIR"], env.get("PYTHONPATH", ""))
     env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
     if assignment.cap_bytes:
         env.pop("TF_GPU_ALLOCATOR", None)  # cuda_malloc_async would turn the cap into a hint
         env |= cap_variables(assignment.cap_bytes, on_gpus=any(device.uuid for device in assignment.devices))
-    return env if job_spec.is_live(spec) else env | _distributed_variables(assignment)
+    if job_spec.is_live(spec):
+        return env
+    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | env | _distributed_variables(assignment)
+
+
+def with_own_variables(env: Mapping[str, str], spec: JobSpec) -> dict[str, str]:
+    """In `PATH: ./bin:${PATH}`, the name stands for the value that it had. All other text stays as it is."""
+
+    def expanded(name: str, value: str) -> str:
+        itself = re.escape(name)
+        return re.sub(rf"\$(?:\{{{itself}\}}|{itself}\b)", lambda _: env.get(name, ""), value)
+
+    return {**env, **{name: expanded(name, value) for name, value in spec.env.items()}, **spec.secrets}
 
 
 def cap_variables(cap_bytes: int, *, on_gpus: bool) -> dict[str, str]:
@@ -70,14 +85,21 @@ def _pooled_host_memory(limit_bytes: int) -> dict[str, str]:
 
 
 def _distributed_variables(assignment: Assignment) -> dict[str, str]:
+    """TensorFlow's, and all that torchrun sets. A worker sees only its own devices, so it is a node."""
     addresses = [join_address(peer.host, peer.ports[0]) for peer in assignment.peers]
     return {
         "TF_CONFIG": json.dumps(
             {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": assignment.rank}}
         ),
-        "RANK": str(assignment.rank),
-        "LOCAL_RANK": "0",  # each worker sees only its own devices
-        "WORLD_SIZE": str(len(assignment.peers)),
+        **dict.fromkeys(("RANK", "NODE_RANK", "GROUP_RANK", "ROLE_RANK"), str(assignment.rank)),
+        **dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(len(assignment.peers))),
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": assignment.job_id,
+        "TORCHELASTIC_RESTART_COUNT": "0",  # no agent restarts a worker: the job starts anew, on new ports
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
         "MASTER_ADDR": assignment.peers[0].host,
         "MASTER_PORT": str(assignment.peers[0].ports[1]),
     }

@@ -23,29 +23,27 @@ from uv import find_uv_bin
 
 from elastrain.errors import ElastrainError
 from elastrain.text_file import read_text
-
-MAX_FILE_BYTES = 1024 * 1024
-MAX_FILES = 100
+from elastrain_node_daemon.requirements_file import MAX_FILE_BYTES, RequirementsFile
 
 # What the training runtime cannot load without, in the versions that it was installed with.
 _RUNTIME = ("tensorflow", "keras", "numpy", "protobuf", "grpcio", "h5py", "ml-dtypes", "xoscar")
-_INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")
 _PATH_OPTION = re.compile(r"^(-e|--editable|-f|--find-links)[\s=]*|^[\w.\[\], -]+@\s*")
 _STAND_IN = "STAND_IN"
+_UV_SETTINGS = ("pyproject.toml", "uv.toml")
+_REQUIRED_VERSION = re.compile(r"""^[ \t]*(\w+\.)*["']?required-version["']?[ \t]*=.*""", re.MULTILINE)
 
 Installed = dict[str, importlib.metadata.Distribution]
 
 
-def main(requirements: Path, cache: Path) -> None:
-    lines = list(_lines(requirements, set()))
+def main(requirements: RequirementsFile, cache: Path) -> None:
     on_node = _on_node()
-    folder = cache / _content_key(lines, on_node)
+    folder = cache / _content_key(requirements.lines, on_node)
     with (cache / f"{folder.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
             try:
-                _install(requirements, [line for _, line in lines], on_node, folder, lock.fileno())
+                _install(requirements, on_node, folder, lock.fileno())
             except (ElastrainError, OSError):
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -57,28 +55,12 @@ def _on_node() -> Installed:
     return {canonicalize_name(each.name): each for each in found if "Name" in each.metadata}
 
 
-def _lines(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
-    """Each line with its file's folder, less comments, and followed by the lines that it includes."""
-    if path.resolve() in seen:
-        return
-    seen.add(path.resolve())
-    if len(seen) > MAX_FILES:
-        raise ElastrainError(f"It includes more than the limit of {MAX_FILES} files.")
-    if not path.is_file():
-        raise ElastrainError(f"There is no file {os.path.relpath(path)} in the working directory.")
-    for line in read_text(path, MAX_FILE_BYTES).replace("\\\n", "").split("\n"):
-        if line := re.sub(r"(^|\s)#.*", "", line).strip():
-            yield path.parent, line
-        if (include := _INCLUDE.fullmatch(os.path.expandvars(line))) and "://" not in line:
-            yield from _lines(path.parent / include[2].strip("\"'"), seen)
-
-
 def _content_key(lines: list[tuple[Path, str]], on_node: Installed) -> str:
     parts = [sys.prefix, sys.version, *sorted(f"{name} {each.version}" for name, each in on_node.items())]
     for folder, line in lines:
         parts.append(line)
         path = re.split(r"\s+--|[;\[#]", _PATH_OPTION.sub("", line))[0].strip("\"' ")
-        path = re.sub(r"^file:(//)?", "", os.path.expandvars(path))
+        path = re.sub(r"^file:(//)?", "", path)
         is_package_name = re.fullmatch(r"[\w-]+", line)
         if path and not is_package_name:
             parts += [part for base in sorted({Path.cwd(), folder}) for part in _fingerprints(base / path)]
@@ -98,17 +80,20 @@ def _fingerprints(path: Path) -> Iterator[str]:
                 yield f"{each.relative_to(path)} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-def _install(requirements: Path, lines: list[str], on_node: Installed, folder: Path, lock: int) -> None:
+def _install(requirements: RequirementsFile, on_node: Installed, folder: Path, lock: int) -> None:
+    lines = [line for _, line in requirements.lines]
+    path, descriptors = requirements.for_uv()
     env = {"UV_INDEX_STRATEGY": "unsafe-best-match", **os.environ}  # several indexes work as under pip
     env["UV_CACHE_DIR"] = str(folder.parent / "downloads")
     env["UV_NO_EDITABLE"] = "1"  # the working directory goes when its job does
     if any(re.match(r"-i|--index-url", line) for line in lines):
         env = {name: value for name, value in env.items() if name not in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")}
+    project = _project_for_any_uv(folder.with_suffix(".project"))
 
     def uv(*arguments: str | Path) -> None:
         # uv holds the lock too, since it can outlive this process.
-        command = [find_uv_bin(), "--quiet", "--color=never", *arguments]
-        if subprocess.run(command, env=env, stdout=sys.stderr, pass_fds=[lock]).returncode:
+        command = [find_uv_bin(), "--quiet", "--color=never", "--project", project, *arguments]
+        if subprocess.run(command, env=env, stdout=sys.stderr, pass_fds=[lock, *descriptors]).returncode:
             raise ElastrainError("")
 
     uv("venv", "--no-project", "--python", sys.executable, folder)
@@ -120,7 +105,7 @@ def _install(requirements: Path, lines: list[str], on_node: Installed, folder: P
         env["UV_OVERRIDE"] = (folder / "kept.txt").as_uri()  # a path would be split at its spaces
     if env.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on"):
         flags.append("--no-index")
-    uv("pip", "install", *flags, "--requirements", os.path.join(".", os.path.relpath(requirements)))
+    uv("pip", "install", *flags, "--requirements", path)
     for mark in list(packages.glob(f"*.dist-info/{_STAND_IN}")):
         shutil.rmtree(mark.parent)
     of_node = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
@@ -130,6 +115,23 @@ def _install(requirements: Path, lines: list[str], on_node: Installed, folder: P
     )
     _flush(folder)
     (folder / "complete").touch()
+
+
+def _project_for_any_uv(copy: Path) -> Path:
+    """The folder with the job's settings for uv. Its `required-version` is about its author's uv, and not the
+    node's, so a copy leaves that out. The rest counts: without its index, a private name would be looked up
+    in public."""
+    texts = {path: read_text(path, MAX_FILE_BYTES) for path in map(Path, _UV_SETTINGS) if path.is_file()}
+    if not any(map(_REQUIRED_VERSION.search, texts.values())):
+        return Path.cwd()
+    shutil.rmtree(copy, ignore_errors=True)
+    copy.mkdir()
+    for path in Path().iterdir():
+        if path in texts:
+            (copy / path).write_text(_REQUIRED_VERSION.sub("", texts[path]), "utf-8")
+        else:  # for paths in the settings
+            (copy / path).symlink_to(path.absolute())
+    return copy
 
 
 def _add_stand_ins(on_node: Installed, packages: Path) -> None:
@@ -175,6 +177,6 @@ def _flush(folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        main(Path(sys.argv[1]), Path(sys.argv[2]))
+        main(RequirementsFile(Path(sys.argv[1])), Path(sys.argv[2]))
     except (ElastrainError, OSError) as error:
         sys.exit(str(error))

@@ -1,8 +1,9 @@
 """Runs one worker's command, and outlives the daemon: `python -I -S keeper.py FOLDER`.
 
 The command's processes all stay its descendants, even those that leave the session or lose their parent. So
-it can end the whole tree, and record the exit code for a daemon that was restarted in between. It prints
-"started" once SIGTERM is safe to send. Every worker pays for its start, so it imports next to nothing.
+it can end the whole tree, and record the exit code for a daemon that was restarted in between. It reads
+what to run from its input, so that no secret touches the disk, and prints "started" once SIGTERM is safe to
+send. Every worker pays for its start, so it imports next to nothing.
 """
 
 import _thread
@@ -14,16 +15,22 @@ import sys
 import time
 import warnings  # noqa: F401 - execvpe imports it, by when the account may be unable to read Python's files
 
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+from elastrain_node_daemon import confinement
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _PR_SET_CHILD_SUBREAPER = 36
-_PR_SET_NO_NEW_PRIVS = 38
+_OOM_SCORE = "500"  # out of memory, the kernel picks a job before the daemon
 _LEFTOVER_GRACE_SECONDS = 2.0
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1}  # the last: stop with no grace
 
 
 def main(folder: str) -> None:
-    with open(f"{folder}/launch.json") as file:
-        launch = json.load(file)
-    os.unlink(f"{folder}/launch.json")  # it holds the job's environment
+    launch = json.load(sys.stdin)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -34,16 +41,14 @@ def main(folder: str) -> None:
     log = os.open(f"{folder}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     # Through a pipe, since `echo > /dev/stderr` would empty a file.
     output, writing_end = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        _become(launch["argv"], launch["env"], launch["cwd"], writing_end, launch["account"])
+    pid = _start(launch, writing_end)
     os.close(writing_end)
     copying = _thread.allocate_lock()
     copying.acquire()
     _thread.start_new_thread(_copy, (output, log, copying))
     _record(folder, "started.json", {"pid": pid, "keeper": os.getpid()})
     os.write(1, b"started\n")
-    outcome = _supervise(pid, launch["grace_seconds"])
+    outcome = _supervise(folder, pid, launch["grace_seconds"])
     copying.acquire(
         timeout=_LEFTOVER_GRACE_SECONDS
     )  # a process outside the tree may have been handed the pipe
@@ -59,18 +64,52 @@ def _copy(output: int, log: int, copying: _thread.LockType) -> None:
     copying.release()
 
 
-def _become(argv: list[str], env: dict[str, str], cwd: str, output: int, account: int | None) -> None:
+def _start(launch: "dict[str, Any]", output: int) -> int:
+    """Returns the command's pid. If its walls cannot be built, the command never runs."""
+    news, telling = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            _confine(launch["walls"], output, telling)
+        except BaseException as error:
+            os.write(telling, f"\n{error}\n".encode(errors="replace"))
+            os._exit(1)
+        os.close(telling)
+        _become(launch["argv"], launch["env"], launch["cwd"], output)
+    os.close(telling)
+    with open(news) as told:
+        for line in filter(None, told.read().splitlines()):
+            if not line.isdecimal():
+                _signal_tree(signal.SIGKILL)
+                sys.exit(line)
+            pid = int(line)
+    return pid
+
+
+def _confine(walls: "dict[str, Any]", output: int, telling: int) -> None:
+    try:
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write(_OOM_SCORE)
+    except OSError:  # it is higher already, and only root may lower it
+        pass
+    if walls["mounts"]:
+        confinement.unshare(own_processes=walls["own_processes"])
+        confinement.mount_all(walls["mounts"])
+    if walls["own_processes"] and (pid := confinement.fork_into_own_processes()):
+        os.write(telling, f"{pid}\n".encode())
+        os._exit(0)  # the keeper inherits the command
+    if (account := walls["account"]) is not None:
+        os.fchown(output, account, account)  # or it could not open /dev/stdout
+    if walls["mounts"] or account is not None:
+        confinement.drop_rights(account)
+    if walls["umask"] is not None:
+        os.umask(walls["umask"])
+
+
+def _become(argv: list[str], env: dict[str, str], cwd: str, output: int) -> None:
     try:
         os.setsid()  # so that the job's own `kill 0` does not reach the keeper
         os.dup2(output, 1)
         os.dup2(output, 2)
-        if account is not None:
-            os.fchown(output, account, account)  # or it could not open /dev/stdout
-            os.setgroups([])
-            os.setgid(account)
-            os.setuid(account)
-            ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-            os.umask(0o077)
         os.chdir(cwd)
         for ignored_by_a_parent in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP):
             signal.signal(ignored_by_a_parent, signal.SIG_DFL)
@@ -81,9 +120,9 @@ def _become(argv: list[str], env: dict[str, str], cwd: str, output: int, account
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _supervise(root: int, grace_seconds: float) -> dict[str, object]:
+def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object]:
     code, stopped, kill_at = None, False, None
-    asked_to_stop = False
+    asked_to_stop = frozen = False
     while True:
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
@@ -97,10 +136,27 @@ def _supervise(root: int, grace_seconds: float) -> dict[str, object]:
             _signal_tree(signal.SIGTERM)
         elif kill_at is not None and time.monotonic() > kill_at:
             _signal_tree(signal.SIGKILL)
-        received = signal.sigtimedwait(_AWAITED, 60 if kill_at is None else 0.05)
+        elif kill_at is None:
+            fence = _lapsed_fence(folder)
+            if fence == "kill":
+                stopped, kill_at = True, 0.0
+            elif frozen or fence == "freeze":
+                frozen = fence == "freeze"
+                _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT)
+        received = signal.sigtimedwait(_AWAITED, 1 if kill_at is None else 0.05)
         asked_to_stop |= received is not None and received.si_signo == signal.SIGTERM
         if received is not None and received.si_signo == signal.SIGUSR1:
             stopped, kill_at = stopped or code is None, 0.0
+
+
+def _lapsed_fence(folder: str) -> str:
+    """What to do, "kill" or "freeze", once the daemon has not renewed the lease in time. The file's date is
+    its deadline on the monotonic clock."""
+    try:
+        with open(f"{folder}/lease") as file:
+            return file.read() if os.fstat(file.fileno()).st_mtime < time.monotonic() else ""
+    except OSError:
+        return ""
 
 
 def _signal_tree(number: int) -> None:
@@ -117,7 +173,8 @@ def _signal_tree(number: int) -> None:
         pending += children.pop(pid, [])
         try:
             os.kill(pid, number)
-            os.kill(pid, signal.SIGCONT)
+            if number != signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
         except OSError:
             continue
 

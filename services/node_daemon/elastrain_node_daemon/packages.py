@@ -1,74 +1,62 @@
-"""A job's own packages. An install runs the user's code, so all of it happens in a process of its own."""
+"""A job's own packages. An install runs the user's code, so it has a keeper and walls, as the job has."""
 
-import contextlib
 import os
-import signal
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from elastrain.errors import ElastrainError
-from elastrain_node_daemon.pip_settings import uv_variables
+from elastrain_node_daemon.log_reader import forms_of, masked
+from elastrain_node_daemon.process_tree import ProcessTree
+from elastrain_node_daemon.walls import NO_WALLS, Walls
 
 _POLL_SECONDS = 0.1
-_MAX_MESSAGE_BYTES = 2000
+_MAX_MESSAGE_CHARACTERS = 2000
+_READ_BYTES = 1024**2
 
 
 def environment_for(
     requirements: Path,
     cache: Path,
     should_stop: Callable[[], bool],
-    account: tuple[int, int] | None = None,
-    workdir: Path | None = None,
+    env: Mapping[str, str],
+    *,
+    workdir: Path,
+    walls: Walls = NO_WALLS,
+    secrets: Collection[str] = (),
 ) -> Path:
-    """The folder of a virtual environment with these packages on top of the node's own.
+    """The folder in `cache` of a virtual environment with these packages on top of the node's own.
 
-    With an `account` (uid, gid), the installer runs under it and `cache` becomes its own. Paths in the file
-    count from `workdir`, by default the file's folder. Raises ElastrainError, also once `should_stop`.
+    Paths in the file count from `workdir`. Raises ElastrainError, also once `should_stop`.
     """
-    cache = cache.absolute()
-    if not cache.is_dir():
-        cache.mkdir(parents=True, exist_ok=True)
-        cache.chmod(0o755)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("ELASTRAIN_")}
-    env = uv_variables(env) | env
-    if account:
-        cache.chmod(0o700)  # it holds the user's own packages
-        os.chown(cache, *account, follow_symlinks=False)
-        env = {name: value for name, value in env.items() if not name.startswith("XDG_")}
-        env["HOME"] = str(cache)
-    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as complaints:
-        installer = subprocess.Popen(
-            # -P, since the working directory holds the user's modules.
-            [sys.executable, "-P", "-m", "elastrain_node_daemon.installer", requirements.absolute(), cache],
-            cwd=workdir or requirements.parent,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=answer,
-            stderr=complaints,
-            start_new_session=True,
-            umask=0o022,
-            user=account[0] if account else None,
-            group=account[1] if account else None,
-            extra_groups=[] if account and os.geteuid() == 0 else None,
+    # -P, since the working directory holds the user's modules.
+    command = [sys.executable, "-P", "-m", "elastrain_node_daemon.installer", str(requirements), str(cache)]
+    with tempfile.TemporaryDirectory(prefix="install-", dir=cache.parent) as folder:
+        tree = ProcessTree(Path(folder))
+        tree.start(command, env, workdir, 0, walls)
+        waiting = threading.Thread(target=tree.wait, daemon=True)
+        waiting.start()
+        try:
+            while waiting.is_alive():
+                if should_stop():
+                    raise ElastrainError("The install was stopped.")
+                waiting.join(_POLL_SECONDS)
+        finally:
+            tree.kill()
+            tree.wait()
+            end = tree.outcome()
+        said = end.node_error or _end_of(tree.log, secrets)
+    if end.code or end.node_error or end.lost:
+        raise ElastrainError(
+            f"{requirements.name} could not be installed: {said or 'The installer was killed.'}"
         )
-        if _wait(installer, should_stop):
-            complaints.seek(max(0, complaints.seek(0, os.SEEK_END) - _MAX_MESSAGE_BYTES))
-            message = complaints.read().decode(errors="replace").strip() or "The installer was killed."
-            raise ElastrainError(f"{requirements.name} could not be installed: {message}")
-        answer.seek(0)
-        return cache / answer.read().decode().strip()
+    return cache / said.splitlines()[-1]
 
 
-def _wait(installer: "subprocess.Popen[bytes]", should_stop: Callable[[], bool]) -> int:
-    try:
-        while not should_stop():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return installer.wait(_POLL_SECONDS)
-        raise ElastrainError("The install was stopped.")
-    finally:
-        if installer.returncode is None:
-            os.killpg(installer.pid, signal.SIGKILL)
-            installer.wait()
+def _end_of(log: Path, secrets: Collection[str]) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
+        text = masked(file.read(), forms_of(secrets)).decode(errors="replace")  # before any is cut in two
+    return text[-_MAX_MESSAGE_CHARACTERS:].strip()

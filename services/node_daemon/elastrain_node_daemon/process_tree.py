@@ -1,6 +1,7 @@
 """The daemon's side of a keeper: starting it, finding it again, and ending what it leaves."""
 
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
@@ -15,6 +16,7 @@ import psutil
 
 from elastrain.home import write_private
 from elastrain.v1.node_service_pb2 import WorkerExit
+from elastrain_node_daemon.walls import NO_WALLS, Walls
 
 MARKER = "ELASTRAIN_WORKER_DIR"
 
@@ -30,8 +32,8 @@ class ProcessTree:
 
     @property
     def job_root(self) -> Path:
-        """What the job may write. Under an account of its own, the keeper's files are out of its reach."""
-        return self._folder / "job" if (self._folder / "account").exists() else self._folder
+        """What the job may write. The keeper's files lie outside it, except in a folder that 0.2 made."""
+        return self._folder if (self._folder / "uploaded.json").exists() else self._folder / "job"
 
     @property
     def keeper_pid(self) -> int:
@@ -53,28 +55,29 @@ class ProcessTree:
         env: Mapping[str, str],
         cwd: Path,
         grace_seconds: float,
-        account: int | None = None,
+        walls: Walls = NO_WALLS,
     ) -> None:
         launch = {
             "argv": argv,
             "env": {**env, MARKER: str(self.job_root)},
-            "account": account,
+            "walls": dataclasses.asdict(walls),
             "cwd": str(cwd),
             "grace_seconds": grace_seconds,
         }
-        write_private(self._folder / "launch.json", json.dumps(launch), durable=False)
         # The keeper holds this lock as its stderr for as long as it lives. Unlike a pid, it is never reused.
         with (self._folder / "keeper.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(self._folder)],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=lock,
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 start_new_session=True,
             )
-        assert self._keeper.stdout is not None
+        assert self._keeper.stdin is not None and self._keeper.stdout is not None
+        with contextlib.suppress(BrokenPipeError), self._keeper.stdin:  # `outcome` tells why it is gone
+            self._keeper.stdin.write(json.dumps(launch).encode())
         with self._keeper.stdout:
             self._keeper.stdout.readline()
 

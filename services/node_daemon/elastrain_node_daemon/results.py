@@ -14,7 +14,6 @@ from elastrain.files.listing import Listing, Source, digest_of, in_entry
 from elastrain.files.transfer import Blobs
 from elastrain.v1.folder_pb2 import Folder, FolderEntry
 from elastrain.v1.node_service_pb2 import WorkerFiles
-from elastrain_node_daemon.accounts import with_rights_of
 from elastrain_node_daemon.copies import Copies, Copy, JobsFile, descendants_of, open_for_writing
 
 _TRIES_FOR_ONE_MOMENT = 20
@@ -121,8 +120,7 @@ class Results:
         return being_written, logs
 
     def _changes(self, folders: Sequence[str] = (WORK, OUTPUT, CHECKPOINT)) -> Listing:
-        with with_rights_of(self._account):
-            return self._folders.changes(folders)
+        return self._folders.changes(folders)
 
     def _listed(self, name: str) -> list[FolderEntry]:
         path = self._folder / name

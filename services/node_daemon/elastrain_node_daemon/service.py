@@ -6,21 +6,23 @@ import os
 import re
 import socket
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from elastrain.errors import InvalidInputError
 from elastrain.folder_lock import locked
 from elastrain.rpc.connection import patiently
 from elastrain.rpc.wire import split_address
 from elastrain.v1.cluster_pb2 import Node
-from elastrain_node_daemon.accounts import accounts_if_isolating
+from elastrain_node_daemon.capacity import core_count, memory_bytes
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
-from elastrain_node_daemon.devices import SLOT_TYPE, core_count, find_devices
+from elastrain_node_daemon.devices import SLOT_TYPE, find_devices
+from elastrain_node_daemon.inheritance import Inheritance
+from elastrain_node_daemon.isolation import choose_isolation
+from elastrain_node_daemon.launcher import Launcher
+from elastrain_node_daemon.report import Report, write_report
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,11 @@ class NodeOptions:
     fallback_slots: int | None = None
     """How many CPU slots to offer if there turns out to be no GPU."""
     memory_bytes: int | None = None
-    isolate_users: bool | None = False
+    isolate_users: bool | None = None
+    inherit_env: Sequence[str] = ()
+    """Patterns for the names of variables that jobs get, beyond the usual ones."""
+    hidden: Sequence[Path] = ()
+    shared: Sequence[Path] = ()
 
     @property
     def node_name(self) -> str:
@@ -58,10 +64,9 @@ async def running(
     """Yields once the node has joined. Workers outlive the block unless it `owns_workers`."""
     with locked(folder, "node daemon"):
         node = describe_node(options, job_manager)
-        accounts = accounts_if_isolating(folder, options.isolate_users)
-        daemon = Daemon(
-            DaemonSettings(folder, job_manager, join_token, node, options.grace_seconds, accounts)
-        )
+        launcher = await asyncio.to_thread(_launcher_for, folder.resolve(), options, owns_workers)
+        node.admins_only = bool(launcher.isolation.obstacle)
+        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
         for loop in (daemon.run, daemon.keep_leases, daemon.watch_devices, daemon.report_samples):
             threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()
@@ -71,6 +76,26 @@ async def running(
             if owns_workers:
                 await asyncio.to_thread(daemon.stop_workers)
             daemon.detach()
+
+
+def _launcher_for(folder: Path, options: NodeOptions, is_embedded: bool) -> Launcher:
+    inheritance = Inheritance(dict(os.environ), options.inherit_env)
+    isolation = choose_isolation(
+        folder,
+        options.isolate_users,
+        inheritance.for_jobs(),
+        hidden=options.hidden,
+        shared=options.shared,
+        is_embedded=is_embedded,
+    )
+    warnings = isolation.warnings() + [
+        f"Jobs get {name} without its password. `--inherit-env {name}` gives that to all of them."
+        for name in inheritance.stripped()
+    ]
+    for warning in warnings:
+        log.warning("%s", warning)
+    write_report(folder, Report(options.node_name, isolation.method.value, warnings))
+    return Launcher(isolation, inheritance, folder / "packages", options.grace_seconds)
 
 
 def describe_node(options: NodeOptions, job_manager: str) -> Node:
@@ -86,7 +111,7 @@ def describe_node(options: NodeOptions, job_manager: str) -> Node:
         host=options.host or _host_towards(job_manager),
         cpus=cpus,
         cores=core_count(),
-        memory_bytes=options.memory_bytes or psutil.virtual_memory().total,
+        memory_bytes=options.memory_bytes or memory_bytes(),
         devices=inventory.devices,
     )
 

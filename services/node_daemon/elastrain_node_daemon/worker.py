@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import logging
-import os
 import shutil
 import threading
 import time
@@ -23,17 +22,15 @@ from elastrain.errors import (
 from elastrain.files.carried import shared_folders
 from elastrain.files.job_folders import JobFolders
 from elastrain.files.transfer import Blobs
-from elastrain.home import private_folder, write_private
 from elastrain.rpc.connection import Connection
 from elastrain.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_node_daemon import packages, relay
-from elastrain_node_daemon.accounts import Accounts, hand_over, with_rights_of
+from elastrain_node_daemon import relay, seed_check
 from elastrain_node_daemon.carried_files import Carried, DamageError, unpack_carried, unpack_upload
 from elastrain_node_daemon.delivery import Backoff, LogSender, ProgressSender, is_refused_by_its_disk
-from elastrain_node_daemon.environment import environment_of
 from elastrain_node_daemon.fence import Contact, renew_lease
+from elastrain_node_daemon.launcher import Launcher
 from elastrain_node_daemon.log_reader import forms_of, masked
 from elastrain_node_daemon.ports import free_ports
 from elastrain_node_daemon.process_tree import ProcessTree
@@ -57,11 +54,9 @@ _WIPED = (
 class NodeContext:
     connection: Connection
     host: str
-    grace_seconds: float
     detaching: threading.Event
     """Set when the daemon exits and leaves its workers running."""
-    package_cache: Path
-    accounts: Accounts | None
+    launcher: Launcher
     has_lost_any: Callable[[Collection[str]], bool]
     """Of these devices."""
     contact: Contact
@@ -157,6 +152,8 @@ class Worker:
                 end.lost, end.cause_of_loss = True, "The node's disk was full."
             elif end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
                 end.lost, end.cause_of_loss = True, "The node's driver no longer reaches its device."
+            elif self._assignment.rank == 0 and self._tree.was_started and end == pb.WorkerExit():
+                end.node_error = seed_check.verdict(self._assignment.spec, self._folders)
         except _Detached:
             raise
         except Exception as error:  # without a report, the job would hold its devices for ever
@@ -176,8 +173,7 @@ class Worker:
         disk = shutil.disk_usage(self._folder)
         if disk.free > _NEARLY_FULL_BYTES:
             return False
-        with with_rights_of(self._account):
-            written = sum(status.st_size for status in self._folders.changes().files.values())
+        written = sum(status.st_size for status in self._folders.changes().files.values())
         return written < disk.total / 100
 
     def _start(self) -> pb.WorkerExit | None:
@@ -192,9 +188,7 @@ class Worker:
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 self._fetch_files()
-                if self._account is not None:
-                    hand_over(self._tree.job_root, self._account)
-                installed = self._install_packages()
+                installed = self._node.launcher.prepare(self._tree, assignment, lambda: self._stopping)
                 self._await_peers()
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
@@ -203,7 +197,7 @@ class Worker:
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                self._launch(installed)
+                self._node.launcher.start(self._tree, assignment, relay.command_of(assignment), installed)
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))
         except OSError as error:
@@ -226,12 +220,7 @@ class Worker:
 
         def fetch() -> Carried:
             remove_folder(self._folder)
-            self._folder.mkdir(mode=0o700)
-            if self._node.accounts:
-                write_private(self._folder / "account", str(self._node.accounts.id_of(assignment.user)))
-                private_folder(self._tree.job_root / "home")
-                self._tree.job_root.chmod(0o700)
-                self._folder.chmod(0o711)
+            self._node.launcher.make_folder(self._folder, assignment)
             folders = self._folders
             folders.output.mkdir()
             folders.checkpoint.mkdir()
@@ -252,27 +241,6 @@ class Worker:
         )
         while not (self._assignment.peers or self._stopping):
             self._rest(1.0)
-
-    def _install_packages(self) -> Path | None:
-        if not (name := self._assignment.spec.requirements):
-            return None
-        work, account, cache = self._folders.work, self._account, self._node.package_cache
-        if account is None:
-            return packages.environment_for(work / name, cache, lambda: self._stopping, workdir=work)
-        own = cache / f"account-{account}"
-        return packages.environment_for(work / name, own, lambda: self._stopping, (account, account), work)
-
-    def _launch(self, installed: Path | None) -> None:
-        assignment, folders, inherited = self._assignment, self._folders, dict(os.environ)
-        if self._account is not None:
-            inherited |= {
-                "HOME": str(folders.root / "home"),
-                "USER": assignment.user,
-                "LOGNAME": assignment.user,
-            }
-        env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
-        command = relay.command_of(assignment)
-        self._tree.start(command, env, folders.work, self._node.grace_seconds, self._account)
 
     def _serve(self) -> pb.WorkerExit:
         node = self._node

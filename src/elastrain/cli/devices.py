@@ -35,6 +35,7 @@ def _print_nodes(found: "list[NodeStatus]") -> None:
         state = (
             "lost" if not node.online else in_use if node.draining else "leased" if node.leased else "online"
         )
+        state += ", admins only" if node.admins_only else ""
         rows.append([node.name, state, f"{node.booked_cpus} of {node.cpus}", node.host])
     print_table(["NODE", "STATE", "CPUS", "HOST"], rows)
     rows = [

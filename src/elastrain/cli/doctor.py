@@ -74,7 +74,7 @@ def _machine_checks(needs_tensorflow: bool) -> Iterator[Check]:
     import shutil
     from importlib import metadata
 
-    from elastrain.cli.serve import describe_gpus
+    from elastrain.cli.serve import describe_gpus, reports_of_nodes
 
     yield Check("elastrain", "ok", f"{elastrain.__version__}, on Python {sys.version.split()[0]}")
     for package in ("tensorflow", "keras", "xoscar") if needs_tensorflow else ():
@@ -92,6 +92,9 @@ def _machine_checks(needs_tensorflow: bool) -> Iterator[Check]:
         yield Check(
             "CUDA", "note", "Unless CUDA and cuDNN are on the system, install Elastrain's `gpu` extra."
         )
+    for report in reports_of_nodes():
+        detail = " ".join([f"{report.node}:", report.method, *report.warnings])
+        yield Check("isolation", "note" if report.warnings else "ok", detail)
     folder = next(path for path in [home.home(), *home.home().parents] if path.exists())
     free = shutil.disk_usage(folder).free
     yield Check(
@@ -114,13 +117,19 @@ def _cluster_checks(client: "Client") -> Iterator[Check]:
                 else ("failed", f"{address} does not answer.")
             ),
         )
-    if cluster.uses_nats and cluster.unpublished_events > 20:
-        yield Check("events", "note", f"{cluster.unpublished_events} wait to be published. Is NATS up?")
+    if cluster.uses_nats and not cluster.nats_connected:
+        yield Check(
+            "events", "failed", "NATS does not answer. Events are kept, and jobs start later than they could."
+        )
+    elif cluster.uses_nats and cluster.unpublished_events > 20:
+        yield Check("events", "note", f"{cluster.unpublished_events} wait to be published.")
     else:
         yield Check("events", "ok", "Through NATS." if cluster.uses_nats else "Without NATS.")
     nodes = client.nodes()
     if broken := [device.id for node in nodes for device in node.devices if device.lost]:
         yield Check("devices", "note", f"Lost: {', '.join(broken)}.")
+    if for_admins := [node.name for node in nodes if node.online and node.admins_only]:
+        yield Check("users", "note", f"Only admins' jobs run on {', '.join(for_admins)}. Run `doctor` there.")
     online, lost = [node for node in nodes if node.online], [node.name for node in nodes if not node.online]
     detail = f"{len(online)} online, with {count_of(sum(len(node.devices) for node in online), 'device')}."
     result = "failed" if not online else "note" if lost else "ok"

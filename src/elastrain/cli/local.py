@@ -13,6 +13,7 @@ import typer
 
 from elastrain import home, tls
 from elastrain.cli import security, serve, settings
+from elastrain.cli.isolation_flags import Hide, InheritEnv, IsolateUsers, Share, absolute
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain.errors import ConflictError, ElastrainError, InvalidInputError
 from elastrain.units import count_of
@@ -27,7 +28,8 @@ class LocalCluster(NamedTuple):
     services: dict[str, str]
     devices: list[str]
     uses_nats: bool
-    dashboard_url: str = ""
+    dashboard_url: str
+    node: str = "local"
 
 
 def record_path(folder: Path | None = None) -> Path:
@@ -39,8 +41,8 @@ def running_cluster(folder: Path | None = None) -> LocalCluster | None:
     from elastrain.folder_lock import holder_pid
 
     path = record_path(folder)
-    cluster = LocalCluster(**json.loads(path.read_bytes())) if path.exists() else None
-    return cluster if cluster and cluster.pid == holder_pid(path.parent) else None
+    record = json.loads(path.read_bytes()) if path.exists() else None
+    return LocalCluster(**record) if record and record["pid"] == holder_pid(path.parent) else None
 
 
 @settings.takes_settings
@@ -72,14 +74,22 @@ def up(
     provider: serve.Provider = "",
     tls_dir: security.TlsDir = None,
     insecure: security.Insecure = False,
+    isolate_users: IsolateUsers = None,
+    inherit_env: InheritEnv = None,
+    share: Share = None,
+    hide: Hide = None,
     fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a whole cluster on this machine: on its GPUs, or else on CPU slots."""
     from dataclasses import replace
 
+    hidden = [*(hide or []), *([tls_dir] if tls_dir else [])]
+    hidden += [Path(provider)] if provider not in ("", "local") else []  # its commands run as this account
     node = replace(
-        serve.node_options(name, host, slots, slot_memory, cpus, grace, memory, False),
+        serve.node_options(
+            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hidden
+        ),
         fallback_slots=fallback_slots,
     )
     if host in ("0.0.0.0", "::"):
@@ -94,6 +104,10 @@ def up(
     def announce(cluster: LocalCluster) -> None:
         say(f"The cluster is up at {cluster.address}, with {count_of(len(cluster.devices), 'device')}.")
         say(f"Its dashboard is at {cluster.dashboard_url}")
+        if detach:  # its log has them too, but nobody reads that
+            for report in serve.reports_of_nodes():
+                for warning in report.warnings if report.node == cluster.node else []:
+                    say(f"warning: {warning}")
         if as_json:
             print_json(cluster._asdict())
 
@@ -114,23 +128,33 @@ def up(
         }
         words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         words += [f"--prices={_absolute(source)}" for source in prices or []]
-        words += [
-            word
-            for word, is_set in [("--pack", pack), ("--insecure", insecure), ("--no-nats", not nats)]
-            if is_set
+        words += [f"--inherit-env={pattern}" for pattern in node.inherit_env]
+        words += [f"--share={path}" for path in absolute(share)] + [
+            f"--hide={path}" for path in absolute(hide)
         ]
+        switches = {
+            "--pack": pack,
+            "--insecure": insecure,
+            "--no-nats": not nats,
+            "--isolate-users": isolate_users is True,
+            "--no-isolate-users": isolate_users is False,
+        }
+        words += [word for word, is_set in switches.items() if is_set]
         # Not as flags: a URL can hold a password, and any account can read a command line.
         os.environ.update({settings.variable_of(flag): text for flag, text in given.items()})
         return announce(start_cluster(home.home(), words, outlives_us=True)[1])
     from elastrain.cli.embedded import ServiceOptions, embedded_cluster
     from elastrain.cli.lifetime import run_until_signalled
+    from elastrain.cli.shutdown import objection_to_stopping
 
     overhead_bytes = serve.size_of("--overhead", overhead)
     options = ServiceOptions(
         settings.read_settings(given), pack, jobs_per_card, overhead_bytes, prices or [], provider
     )
     with tls.presenting(security.identity_of_job_manager(serve.cluster_folder(), host, tls_dir, insecure)):
-        return run_until_signalled(embedded_cluster(host, port, node, nats, options), announce)
+        return run_until_signalled(
+            embedded_cluster(host, port, node, nats, options), announce, objection_to_stopping
+        )
 
 
 def _absolute(source: str) -> str:
@@ -138,16 +162,22 @@ def _absolute(source: str) -> str:
     return source if "://" in source else os.path.abspath(source)
 
 
-def down() -> None:
-    """Stop the cluster on this machine. Running jobs are checkpointed, and go on after the next `up`."""
+def down(
+    force: Annotated[
+        bool, typer.Option("--force", help="Also if that loses work, or cancels a lease plan.")
+    ] = False,
+) -> None:
+    """Stop the cluster on this machine. Jobs that can resume are saved, and go on after the next `up`."""
     import psutil
 
+    from elastrain.cli.shutdown import prepare_to_stop
     from elastrain.folder_lock import holder_pid
 
-    folder = record_path().parent
-    pid = holder_pid(folder)
+    pid = holder_pid(record_path().parent)
     if pid is None:
         return say("No cluster is running here.")
+    if cluster := running_cluster():
+        prepare_to_stop(cluster, force=force)
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         process.terminate()

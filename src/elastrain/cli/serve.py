@@ -1,5 +1,8 @@
 """`serve` and `join`: one service as its own process."""
 
+import itertools
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
@@ -9,6 +12,7 @@ import typer
 
 from elastrain import tls
 from elastrain.cli import security, settings
+from elastrain.cli.isolation_flags import Hide, InheritEnv, IsolateUsers, Share, absolute
 from elastrain.cli.security import Insecure, TlsDir
 from elastrain.errors import InvalidInputError
 from elastrain.service_log import announce
@@ -16,6 +20,7 @@ from elastrain.units import count_of, parse_size
 
 if TYPE_CHECKING:
     from elastrain.bus import Bus
+    from elastrain_node_daemon.report import Report
     from elastrain_node_daemon.service import NodeOptions
 
 serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
@@ -69,10 +74,6 @@ Overhead = Annotated[
 ]
 HostMemory = Annotated[
     str | None, typer.Option("--memory", metavar="SIZE", help="Host memory that jobs may book. Default: all.")
-]
-IsolateUsers = Annotated[
-    bool | None,
-    typer.Option(help="Run each user's jobs under an account of their own. Default: if root, and possible."),
 ]
 
 
@@ -191,12 +192,17 @@ def node(
     grace: Grace = GRACE,
     memory: HostMemory = None,
     isolate_users: IsolateUsers = None,
+    inherit_env: InheritEnv = None,
+    share: Share = None,
+    hide: Hide = None,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
     _run_node(
         job_manager,
         _token("join"),
-        node_options(name, host, slots, slot_memory, cpus, grace, memory, isolate_users),
+        node_options(
+            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+        ),
         float("inf"),
     )
 
@@ -212,14 +218,28 @@ def join(
     grace: Grace = GRACE,
     memory: HostMemory = None,
     isolate_users: IsolateUsers = None,
+    inherit_env: InheritEnv = None,
+    share: Share = None,
+    hide: Hide = None,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
+    _move_to_environment("--token", "ELASTRAIN_JOIN_TOKEN", token)
     _run_node(
         address,
         token.strip(),
-        node_options(name, host, slots, slot_memory, cpus, grace, memory, isolate_users),
+        node_options(
+            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+        ),
         10,
     )
+
+
+def _move_to_environment(flag: str, variable: str, secret: str) -> None:
+    """Every account can read a command line. So this process starts anew, without the flag."""
+    pairs = itertools.pairwise(["", *sys.orig_argv])
+    kept = [word for before, word in pairs if flag not in (before, word.partition("=")[0])]
+    if kept != sys.orig_argv:
+        os.execve(sys.executable, [sys.executable, *kept[1:]], os.environ | {variable: secret})
 
 
 def node_options(
@@ -231,6 +251,9 @@ def node_options(
     grace: str,
     memory: str | None,
     isolate_users: bool | None,
+    inherit_env: list[str] | None,
+    share: list[Path] | None,
+    hide: list[Path] | None,
 ) -> "NodeOptions":
     from elastrain_node_daemon.service import NodeOptions
 
@@ -243,6 +266,11 @@ def node_options(
         _seconds("--grace", grace),
         memory_bytes=size_of("--memory", memory),
         isolate_users=isolate_users,
+        inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
+        shared=absolute(share),
+        hidden=absolute(
+            [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
+        ),
     )
 
 
@@ -254,12 +282,20 @@ def size_of(flag: str, text: str | None) -> int | None:
 
 def describe_gpus() -> tuple[list[str], list[str]]:
     """The types of the GPUs that a node here would offer, and remarks on those it would not."""
-    import os
-
     from elastrain_node_daemon.devices import find_gpus
 
     inventory = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
     return [device.type for device in inventory.devices], inventory.remarks
+
+
+def reports_of_nodes() -> "list[Report]":
+    """Of the daemons that run in this home."""
+    from elastrain.folder_lock import holder_pid
+    from elastrain.home import home
+    from elastrain_node_daemon.report import read_report
+
+    folders = filter(holder_pid, [cluster_folder() / "node", *sorted(home().glob("nodes/*"))])
+    return list(filter(None, map(read_report, folders)))
 
 
 def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds: float) -> None:

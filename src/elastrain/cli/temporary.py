@@ -21,7 +21,8 @@ class TemporaryCluster:
 
     def __init__(self, folder: Path, spec: JobSpec) -> None:
         self._folder = folder
-        self._flags = ["--port=0", *_room_for(spec)]
+        # Its one user's job runs as it would in their shell.
+        self._flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *_room_for(spec)]
         self._start()
 
     def client(self) -> Client:
