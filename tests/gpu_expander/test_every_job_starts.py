@@ -10,11 +10,12 @@ from elastrain_gpu_expander.speeds import Shape, Speeds
 from tests.gpu_expander.builders import ALL_FOUR, NOON, cluster, job, node, nodes_of, settled, sizes
 
 
+@pytest.mark.parametrize("resumable", [False, True])
 @pytest.mark.parametrize("waited", [1, 600])
-def test_a_large_job_starts_once_the_running_jobs_of_an_older_backlog_have_ended(waited):
+def test_a_large_job_starts_once_the_running_jobs_of_an_older_backlog_have_ended(waited, resumable):
     backlog = [job(f"a{n}", "vision", resumable=False, waiting_since=NOON - waited) for n in range(60)]
     snapshot = settled(cluster(node(gpus=3), *backlog, speech=User()))
-    large = job("large", "speech", 3, live=False, resumable=False)
+    large = job("large", "speech", 3, live=False, resumable=resumable)
     snapshot = settled(replace(snapshot, jobs=(*snapshot.jobs, large)))
     for second in (1, 2, 3):
         snapshot = settled(replace(snapshot, jobs=snapshot.jobs[1:]), NOON + second)

@@ -51,7 +51,7 @@ def due_sizes(survey: Survey, shares: Shares) -> dict[str, Due]:
     for job in survey.jobs:
         if job.urgent:
             dealer.give(job, job.floor)
-    if overdue := shares.first_overdue:
+    if (overdue := shares.first_overdue) and overdue.id not in shares.next_in_backlog:
         dealer.give(overdue, overdue.min_workers)
     dealer.deal()
     return dealer.dues

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from elastrain_gpu_expander.draft import Draft
 from elastrain_gpu_expander.shares import Shares
 from elastrain_gpu_expander.snapshot import Job, Worker
+from elastrain_gpu_expander.survey import ROUNDING
 
 
 class _Cut(NamedTuple):
@@ -69,7 +70,8 @@ def _cuts_by_harm(draft: Draft, job: Job, shares: Shares) -> list[_Cut]:
         if other.urgent:
             continue
         if not job.urgent:
-            if other.resumable and not shares.keeps_its_turn(other, against=job):
+            is_within_share = job.id in shares.next_in_backlog and other.user != job.user and excess(other) <= ROUNDING
+            if other.resumable and not is_within_share and not shares.keeps_its_turn(other, against=job):
                 suspensions.append(_Cut(other, workers, []))
         elif survey.as_submitted(other).resumable:
             suspensions.append(_Cut(other, workers, []))

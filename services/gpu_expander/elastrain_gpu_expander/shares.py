@@ -5,9 +5,12 @@ order of claims is not that of submissions: each job of a backlog draws its numb
 stands behind a job that another user has submitted meanwhile.
 """
 
+import math
+from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from elastrain_gpu_expander.snapshot import Job
 from elastrain_gpu_expander.survey import ROUNDING, Survey
@@ -29,6 +32,8 @@ class Shares:
     """Those of the claimants, including the ones that were just drawn."""
     next_claim: int
     overdue: set[str]
+    next_in_backlog: set[str]
+    """Claimants for which their owners' running jobs will make room. They push no user below their share."""
     on_turn: set[str]
     """Jobs that had to wait for their start, and are not suspended until their turn is over."""
 
@@ -59,11 +64,6 @@ def fair_shares(survey: Survey) -> Shares:
     )
 
     entitled = _entitled(survey, devices, footprints)
-    on_turn = {
-        job.id
-        for job in entitled
-        if job.staying and job.waiting_since + PATIENCE_SECONDS <= job.held_since > survey.now - TURN_SECONDS
-    }
     claimants = [job for job in entitled if _may_claim(survey, job)]
     claimants.sort(key=lambda job: (not job.claim, job.claim, job.waiting_since))
     claims, next_claim = {}, max((job.claim for job in survey.cluster.jobs), default=0) + 1
@@ -71,7 +71,16 @@ def fair_shares(survey: Survey) -> Shares:
         claims[job.id] = job.claim or next_claim
         next_claim += not job.claim
     overdue = {job.id for job in claimants if job.staying or _waited(survey, job) >= PATIENCE_SECONDS}
-    return Shares(weights, devices, claimants, claims, next_claim, overdue, on_turn)
+    on_turn = _on_turn(survey, entitled, claimants, claims)
+    held: defaultdict[str, float] = defaultdict(float)
+    for job in entitled:
+        held[job.user] += sum(map(survey.portion, job.staying))
+    next_in_backlog = {
+        job.id
+        for job in claimants
+        if not job.staying and 0 < survey.devices_at(job, job.min_workers) <= held[job.user]
+    }
+    return Shares(weights, devices, claimants, claims, next_claim, overdue, next_in_backlog, on_turn)
 
 
 def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, float]) -> list[Job]:
@@ -95,6 +104,23 @@ def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, f
                 entitled.append(job)
             ahead[job.user] += job.min_workers * footprints[job.id]
     return entitled
+
+
+def _on_turn(survey: Survey, entitled: list[Job], claimants: list[Job], claims: dict[str, int]) -> set[str]:
+    """A job has a turn if it waited long, or if its claim put it before a backlog that would take its place."""
+    numbers = [claims[job.id] for job in claimants]
+    waits = (math.inf if job.workers else job.waiting_since for job in reversed(claimants))
+    oldest_from = list(accumulate(waits, min, initial=math.inf))[::-1]
+    return {
+        job.id
+        for job in entitled
+        if job.staying
+        and job.held_since > survey.now - TURN_SECONDS
+        and (
+            job.waiting_since + PATIENCE_SECONDS <= job.held_since
+            or oldest_from[bisect_right(numbers, job.claim)] < job.waiting_since
+        )
+    }
 
 
 def _may_claim(survey: Survey, job: Job) -> bool:
