@@ -7,7 +7,7 @@ from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Device, Node
 from elastrain.v1.job_pb2 import Input, Job, JobSpec, MemoryUse, Worker
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
-from elastrain_gpu_expander import messages
+from elastrain_gpu_expander.mirror import Mirror
 from elastrain_gpu_expander.policy import decide
 from elastrain_gpu_expander.snapshot import Change
 
@@ -23,8 +23,8 @@ def snapshot_of(cards, *jobs):
 
 
 def planned(snapshot, grants):
-    changes = decide(messages.read_snapshot(snapshot, grants), 0)
-    return {change.job_id: change for change in messages.write_plan(snapshot, changes).changes}
+    mirror = Mirror(snapshot)
+    return {change.job_id: change for change in mirror.plan(decide(mirror.cluster(grants), 0)).changes}
 
 
 def test_without_the_controller_jobs_get_whole_cards_and_a_fixed_request_is_the_cap():
@@ -45,7 +45,7 @@ def test_what_was_learnt_goes_to_the_controller_and_comes_back_as_a_regrant():
         offered_bytes={"n/0": 15}, overhead_bytes={"n/0": 1}, needed_bytes={"1": 3, "2": 8}
     )
 
-    assert dict(messages.grants_request(snapshot).learnt) == {"1": MemoryUse(peak_bytes=2)}
+    assert dict(Mirror(snapshot).grants_request().learnt) == {"1": MemoryUse(peak_bytes=2)}
     assert list(planned(snapshot, grants)["1"].regrants) == [
         pb.Regrant(worker_id=7, grant_bytes=4, cap_bytes=3)
     ]
@@ -64,7 +64,7 @@ def test_a_worker_that_is_being_replaced_is_read_with_its_successors_grant():
     auto = demand("1", auto_gpu_memory=True)
     auto.regrants.add(worker_id=7, grant_bytes=3, cap_bytes=3)
     auto.job.workers.add(id=7, node="n", device_ids=["n/0"], state=Worker.STATE_STOPPING, grant_bytes=16)
-    (read,) = messages.read_snapshot(snapshot_of(1, auto), ComputeGrantsResponse()).jobs
+    (read,) = Mirror(snapshot_of(1, auto)).cluster(ComputeGrantsResponse()).jobs
     assert [(worker.grant_bytes, worker.next_grant_bytes) for worker in read.workers] == [(16, 3)]
 
 
@@ -75,7 +75,4 @@ def test_a_worker_that_is_being_replaced_is_read_with_its_successors_grant():
 def test_only_a_place_far_back_in_the_queue_may_lag(told, place, is_sent):
     waiting = demand("1")
     waiting.job.queue_place = told
-    assert (
-        bool(messages.write_plan(snapshot_of(0, waiting), {"1": Change(queue_place=place)}).changes)
-        == is_sent
-    )
+    assert bool(Mirror(snapshot_of(0, waiting)).plan({"1": Change(queue_place=place)}).changes) == is_sent

@@ -10,7 +10,7 @@ from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_gpu_expander import messages
+from elastrain_gpu_expander.mirror import Mirror
 from elastrain_gpu_expander.policy import decide
 from elastrain_job_manager import pace, progress, upkeep, views
 from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
@@ -72,8 +72,8 @@ def test_a_slower_size_is_undone_unless_slots_outnumber_cores(cores, stopped):
 
     snapshot = Snapshots(Samples()).take(store, [job])
 
-    cluster = messages.read_snapshot(snapshot, ComputeGrantsResponse())
-    assert decide(cluster, messages.seconds(snapshot.read_time))["1"].stop == stopped
+    mirror = Mirror(snapshot)
+    assert decide(mirror.cluster(ComputeGrantsResponse()), mirror.now)["1"].stop == stopped
 
 
 def test_a_day_on_two_devices_counts_as_one_and_fades():

@@ -111,7 +111,8 @@ def _plan(survey: Survey) -> _Plan:
     placer = _Placer(draft, reservations)
     placer.place_dues(dues)
     _undo_needless_cuts(draft)
-    placer.fill_idle_devices(queue := _queue(draft, shares, reservations))
+    queue = _queue(draft, shares, reservations)
+    placer.fill_idle_devices([job for job in queue if job.id not in survey.far_back])
     for job in survey.jobs:
         draft.keep_instead_of_replacing(job)
     return _Plan(draft, shares, reservations, queue)
@@ -216,7 +217,8 @@ def _queue(draft: Draft, shares: Shares, reservations: list[Reservation]) -> lis
     level = draft.devices_of.copy()
     first = {each.job.id for each in reservations if each.is_firm}
     turns = []
-    waiting = (job for job in draft.survey.jobs if not draft.planned[job.id])
+    unplaced = draft.survey.far_back | {job.id for job in draft.survey.jobs if not draft.planned[job.id]}
+    waiting = (job for job in draft.survey.cluster.jobs if job.id in unplaced)
     for job in sorted(waiting, key=lambda job: -job.priority):
         level[job.user] += job.min_workers * draft.survey.new_portion(job)
         turns.append(((not job.urgent, job.id not in first, level[job.user] / shares.weights[job.user]), job))

@@ -70,7 +70,9 @@ def _cuts_by_harm(draft: Draft, job: Job, shares: Shares) -> list[_Cut]:
         if other.urgent:
             continue
         if not job.urgent:
-            is_within_share = job.id in shares.next_in_backlog and other.user != job.user and excess(other) <= ROUNDING
+            is_within_share = (
+                job.id in shares.next_in_backlog and other.user != job.user and excess(other) <= ROUNDING
+            )
             if other.resumable and not is_within_share and not shares.keeps_its_turn(other, against=job):
                 suspensions.append(_Cut(other, workers, []))
         elif survey.as_submitted(other).resumable:

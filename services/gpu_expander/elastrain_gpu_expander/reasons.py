@@ -163,9 +163,9 @@ class _Teller:
         return self._told[key]
 
     def waits_far_back(self, job: Job) -> str:
-        quota = self._survey.cluster.users[job.user].quota
         key = "far back", job.user, job.needs
         if key not in self._told:
+            quota = self._survey.cluster.users[job.user].quota
             within = f" or for room in {job.user}'s quota of {quota}" if quota and job.gpus else ""
             self._told[key] = f"Needs {_need(job)}, and waits for the jobs ahead of it in the queue{within}."
         return self._told[key]

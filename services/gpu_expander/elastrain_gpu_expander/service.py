@@ -15,9 +15,8 @@ from elastrain.v1.event_pb2 import Event
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
 from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
-from elastrain_gpu_expander import messages
+from elastrain_gpu_expander.mirror import Mirror
 from elastrain_gpu_expander.policy import decide
-from elastrain_gpu_expander.snapshot import Change
 
 log = logging.getLogger(__name__)
 
@@ -39,47 +38,40 @@ class Expander:
         self._scheduling = SchedulingServiceStub(job_manager.channel)
         self._memory = MemoryControllerServiceStub(mem_controller.channel)
         self._has_controller = True
-        self._snapshot = pb.Snapshot()
-        self._claims: dict[str, int] = {}
-        """After a restart they are drawn anew, which delays a waiting job by one round of starts at most."""
+        self._mirror = Mirror()
 
     async def PreviewPlan(self, request: gpu_expander_pb2.PreviewPlanRequest, caller: object) -> pb.Plan:
         def preview() -> pb.Plan:
-            is_given = request.HasField("snapshot")
-            snapshot = request.snapshot if is_given else self._scheduling.GetSnapshot(pb.GetSnapshotRequest())
-            return messages.write_plan(snapshot, self._decide(snapshot, {} if is_given else self._claims))
+            if request.HasField("snapshot"):
+                return self._plan(Mirror(request.snapshot))
+            mirror = Mirror(self._scheduling.GetSnapshot(pb.GetSnapshotRequest()))
+            mirror.claims = self._mirror.claims
+            return self._plan(mirror)
 
         return await asyncio.to_thread(preview)
 
     def schedule(self) -> None:
         # A job that changed since the snapshot is skipped, and no event may follow to bring it up again.
         for _ in range(_TRIES):
-            news = self._scheduling.GetSnapshot(pb.GetSnapshotRequest(since=self._snapshot.cursor))
-            self._snapshot = messages.completed(news, self._snapshot)
-            changes = self._decide(self._snapshot, self._claims)
-            self._claims = {job_id: change.claim for job_id, change in changes.items() if change.claim}
-            plan = messages.write_plan(self._snapshot, changes)
+            self._mirror.update(
+                self._scheduling.GetSnapshot(pb.GetSnapshotRequest(since=self._mirror.cursor))
+            )
+            plan = self._plan(self._mirror)
             if (
                 not plan.changes
                 or not self._scheduling.ApplyPlan(pb.ApplyPlanRequest(plan=plan)).skipped_job_ids
             ):
                 return
 
-    def _decide(self, snapshot: pb.Snapshot, claims: dict[str, int]) -> dict[str, Change]:
-        if not snapshot.jobs:
-            return {}
-        cluster = messages.read_snapshot(
-            snapshot,
-            self._grants(snapshot),
-            claims=claims,
-            pack=self._pack,
-            jobs_per_card=self._jobs_per_card,
-        )
-        return decide(cluster, messages.seconds(snapshot.read_time))
+    def _plan(self, mirror: Mirror) -> pb.Plan:
+        if not mirror.has_jobs:
+            return pb.Plan()
+        cluster = mirror.cluster(self._grants(mirror), pack=self._pack, jobs_per_card=self._jobs_per_card)
+        return mirror.plan(decide(cluster, mirror.now))
 
-    def _grants(self, snapshot: pb.Snapshot) -> ComputeGrantsResponse:
+    def _grants(self, mirror: Mirror) -> ComputeGrantsResponse:
         try:
-            grants = self._memory.ComputeGrants(messages.grants_request(snapshot), timeout=2)
+            grants = self._memory.ComputeGrants(mirror.grants_request(), timeout=2)
         except ElastrainError as error:
             if self._has_controller:
                 log.warning("Memory controller: %s Until it is back, jobs get only whole devices.", error)

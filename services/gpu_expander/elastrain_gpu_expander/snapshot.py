@@ -164,6 +164,12 @@ class Job:
         nodes = self.pinned_node, self.barred_nodes
         return self.min_workers, self.cpus, self.memory_bytes, self.exact, *nodes, *devices
 
+    @cached_property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for waiting jobs of which the older always starts first."""
+        backfill = self.resumable, self.seconds_allowed, self.device_seconds > 0, bool(self.workers)
+        return self.user, self.priority, self.urgent, *backfill, *self.needs
+
     def may_use(self, node: str) -> bool:
         return (not self.pinned_node or node == self.pinned_node) and node not in self.barred_nodes
 

@@ -14,7 +14,7 @@ def changes_now(draft: Draft) -> dict[str, Change]:
     for job in holdings.jobs.values():
         for worker in job.workers:
             occupied[job.user] += survey.portion(worker)
-    changes = {}
+    changes = {job.id: Change() for job in survey.cluster.jobs if job.id in survey.far_back}
     for job in survey.jobs:
         planned = draft.planned[job.id]
         if not (planned or job.workers) or job.is_being_tightened:

@@ -37,9 +37,11 @@ class Survey:
         }
         self._outlooks: dict[str, Outlook] = {}
         self._pools: dict[tuple[object, ...], list[tuple[str, ...]]] = {}
-        self.jobs = [
-            job for job in cluster.jobs if job.max_workers and (job.staying or self._can_ever_run(job))
-        ]
+        self.jobs: list[Job] = []
+        """Those that run, or could start in this decision."""
+        self.far_back: set[str] = set()
+        """Those behind so many like them that they could not. They need only a place in the queue."""
+        self._sort_out_jobs()
 
     @cached_property
     def whole(self) -> Room:
@@ -134,6 +136,23 @@ class Survey:
 
     def fits_quota(self, job: Job) -> bool:
         return job.min_workers * self.new_portion(job) <= self.quota(job.user) + ROUNDING
+
+    def _sort_out_jobs(self) -> None:
+        cpus = sum(node.cpus for node in self.open_nodes)
+        places: dict[tuple[object, ...], int | None] = {}
+        """For how many more jobs of a kind the empty cluster may have room. None: they can never run."""
+        for job in (job for job in self.cluster.jobs if job.max_workers):
+            if job.staying:
+                self.jobs.append(job)
+                continue
+            if job.kind not in places:
+                most = cpus if job.shares or not job.gpus else len(self._open_devices)
+                places[job.kind] = most if self._can_ever_run(job) else None
+            if left := places[job.kind]:
+                places[job.kind] = left - 1
+                self.jobs.append(job)
+            elif left == 0:
+                self.far_back.add(job.id)
 
     def _can_ever_run(self, job: Job) -> bool:
         return not self.cluster.users[job.user].revoked and self.fits_quota(job) and bool(self.pools(job))
