@@ -69,7 +69,7 @@ async def node(address, join_token, name, gpus):
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(sample())
-        poll = pb.WaitAssignmentsRequest(omit_unchanged=True)
+        poll = pb.WaitAssignmentsRequest()
         while True:
             reply = await stub.WaitAssignments(poll, metadata=own)
             poll.etag = reply.etag

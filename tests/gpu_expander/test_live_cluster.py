@@ -39,7 +39,54 @@ def test_status_shows_the_place_in_the_queue_and_only_an_admin_grants_urgency(cl
 
     cluster.admin.job(first.id).set_priority("urgent")
     assert running(first).queue_place is None
-    assert holder.status().state == "queued"
+    assert holder.status().state == "failed"
+    assert f"losing its work, to make room for urgent job {first.id}" in holder.status().reason
+
+
+def test_a_large_job_starts_once_the_running_jobs_of_another_users_backlog_have_ended(cluster, tmp_path):
+    (ann, _), (bob, _) = cluster.new_user(), cluster.new_user()
+    gated = 'until [ -e "$GATE" ]; do sleep 0.1; done'
+    backlog = [cluster.submit(gated, client=ann, env={"GATE": f"{tmp_path}/gate{n}"}) for n in range(20)]
+    for job in backlog[:4]:
+        running(job)
+    large = cluster.submit("sleep 600", client=bob, workers=4, resize="restart")
+    until(large, lambda status: status.queue_place)
+    for n, job in enumerate(backlog[:4]):
+        (tmp_path / f"gate{n}").touch()
+        succeeded(job)
+        if n == 0:
+            until(backlog[4], lambda status: f"reserved for job {large.id}" in status.reason)
+
+    running(large, workers=4)
+    assert not any(job.status().started_at for job in backlog[4:])
+
+
+def test_a_restart_job_is_suspended_only_if_it_can_resume_and_the_event_says_for_whom(cluster):
+    (ann, _), (bob, _) = cluster.new_user(), cluster.new_user()
+    unsaved, resumable = (
+        cluster.submit("sleep 600", client=ann, workers=2, resize="restart", resumable=each)
+        for each in (False, True)
+    )
+    pids = [worker.pid for worker in running(unsaved, workers=2).workers]
+    running(resumable, workers=2)
+    newcomer = cluster.submit("true", client=bob)
+    succeeded(newcomer)
+
+    assert [worker.pid for worker in unsaved.status().workers] == pids
+    messages = [event.message for event in cluster.admin.events(resumable.id)]
+    assert f"It is suspended to make room for job {newcomer.id}." in messages
+
+
+def test_a_lowered_quota_says_which_jobs_give_way(cluster):
+    ann, _ = cluster.new_user()
+    jobs = [cluster.submit("sleep 600", client=ann, resumable=each) for each in (True, False, False)]
+    for job in jobs:
+        running(job)
+    said = cluster.cli("users", "set", jobs[0].status().user, "--quota", "1").stderr.splitlines()
+
+    assert said[0].startswith(f"Job {jobs[0].id} is suspended")
+    assert [line.endswith("since a stop would lose its work.") for line in said] == [False, True, True]
+    until(jobs[0], lambda status: status.state == "queued")
 
 
 def test_shares_spread_over_the_idle_slots_and_then_double_up(cluster):
@@ -78,7 +125,7 @@ def test_a_mirrored_strategy_loop_goes_from_one_worker_to_two_and_back_without_l
     cluster, tmp_path
 ):
     shutil.copy(Path(__file__).parent / "scripts/mirrored.py", cluster.workdir)
-    job = cluster.submit(["python", "mirrored.py", tmp_path / "finish"], resize="restart")
+    job = cluster.submit(["python", "mirrored.py", tmp_path / "finish"], resize="restart", resumable=True)
 
     def starts():
         return [tuple(map(int, each)) for each in re.findall(r"from step (\d+) on (\d+)", log_of(job))]

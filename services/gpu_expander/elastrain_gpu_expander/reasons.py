@@ -111,10 +111,10 @@ class _Teller:
         if self._is_over_quota(job) and not asked.resumable and size <= job.floor:
             quota = self._survey.quota(job.user)
             return f"It runs on beyond {job.user}'s quota of {quota}, since a stop would lose its work."
-        if not (job.live or asked.resumable) and (asked.min_workers, asked.max_workers) != (size, size):
+        if not (job.live or asked.resumable):
             return (
-                f"It keeps its {count_of(size, 'worker')}, since it has saved nothing and a restart would "
-                "lose its work. It is resized once it has a checkpoint, or if it says `resumable`."
+                f"It keeps its {count_of(size, 'worker')}, since a restart would lose its work: it has saved "
+                "nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable."
             )
         if size < job.min_workers:
             limit = self._limit_on(job, job.min_workers)

@@ -107,7 +107,7 @@ def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, f
 
 
 def _on_turn(survey: Survey, entitled: list[Job], claimants: list[Job], claims: dict[str, int]) -> set[str]:
-    """A job has a turn if it waited long, or if its claim put it before a backlog that would take its place."""
+    """A job has a turn if it waited long, or if its claim put it before an older backlog."""
     numbers = [claims[job.id] for job in claimants]
     waits = (math.inf if job.workers else job.waiting_since for job in reversed(claimants))
     oldest_from = list(accumulate(waits, min, initial=math.inf))[::-1]

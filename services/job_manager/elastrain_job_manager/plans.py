@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from elastrain import job_spec, tracing
 from elastrain.v1.cluster_pb2 import Device
+from elastrain.v1.event_pb2 import Event
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
 from elastrain_job_manager import lifecycle
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, staying
@@ -72,6 +73,7 @@ def apply_change(
         return False
     job.reason, job.queue_place = change.reason or job.reason, change.queue_place
     if change.stop_worker_ids:
+        job.announce(Event.TYPE_JOB_CHANGED, job.reason)
         lifecycle.stop_workers(job, change.stop_worker_ids, job.reason, now)
     _change_data_workers(job, change, owner, nodes, bookings, parent, now)
     return True
@@ -184,7 +186,7 @@ def _change_data_workers(
 
 def _is_open_to(job: JobRecord, owner: UserRecord, node: NodeRecord) -> bool:
     is_allowed = node.name == job.pinned_node if job.pinned_node else not node.leased
-    return is_allowed and node.online and not node.draining
+    return is_allowed and node.online and not node.draining and (owner.admin or not node.admins_only)
 
 
 def _share(grant_bytes: int, node: NodeRecord, device_ids: Iterable[str]) -> float:

@@ -70,7 +70,10 @@ class Snapshots:
 def _demand(
     job: JobRecord, states: Mapping[str, str], nodes: Sequence[NodeRecord], now: float
 ) -> pb.JobDemand:
-    low, high = (0, 0) if lifecycle.awaited_jobs(job, states) else lifecycle.usable_range(job)
+    is_on_a_silent_node = any(worker.is_awaited for worker in job.workers)
+    low, high = (
+        (0, 0) if is_on_a_silent_node or lifecycle.awaited_jobs(job, states) else lifecycle.usable_range(job)
+    )
     demand = pb.JobDemand(
         job=views.public_job(job),
         min_workers=low,
@@ -91,6 +94,10 @@ def _demand(
         figures = {key: speed[key] for key in ("workers", "nodes", "step_seconds")}
         demand.speeds.add(device_types=speed["types"], **figures)
     held = job.held_seconds + (max(now - job.held_since, 0) if job.held_since else 0)
+    if job.spec.HasField(
+        "time_limit"
+    ):  # backfill relies on what is left of it, which no change of date affects
+        held = job.counted_seconds
     demand.held.FromMilliseconds(round(held * 1000))
     for timestamp, seconds in [
         (demand.wait_time, job.waiting_since or job.created_at),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.cli.quota import consequences, running_jobs
 from elastrain.cli.targets import connect
 from elastrain.errors import ElastrainError, InvalidInputError
 from elastrain.units import parse_duration
@@ -60,7 +61,10 @@ def set_user(
     expires: Expires = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change a user's quota or weight, or when their token expires."""
+    """Change a user's quota or weight, or when their token expires.
+
+    Under a lower quota their jobs shrink, or are suspended if they can resume. The command says which.
+    """
     if quota is None and weight is None and expires is None:
         raise InvalidInputError("Give --quota, --weight or --expires.")
     limit, lifetime = _quota(quota), _lifetime(expires)
@@ -70,7 +74,10 @@ def set_user(
         if expires is not None:
             user = client.set_expiry(name, lifetime)
         if quota is not None:
+            running = running_jobs(client, name)
             user = client.set_quota(name, limit)
+            for line in consequences(client, running, limit) if limit is not None else ():
+                say(line)
     return print_json(user) if as_json else _print_users([user])
 
 
