@@ -180,9 +180,9 @@ class Job:
         return self._download(saved.files.entries, self._name, folder, origin, overwrite)
 
     def download_code(self, folder: _Path, *, overwrite: bool = False) -> list[Path]:
-        """Likewise, the files that the job was given."""
-        job, caller = self._get(), self._client.whoami()
-        if job.user != caller.name and not caller.admin:
+        """Likewise, the files that the job was given. Only its owner can read those."""
+        job = self._get()
+        if job.user != self._client.whoami().name:
             raise PermissionDeniedError(f"Job {self.id} belongs to {job.user}, and so do its files.")
         if job.files_expired:
             raise NotFoundError(f"The files of job {self.id} have been deleted. {job.files_removal}".strip())

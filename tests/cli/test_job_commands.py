@@ -85,7 +85,7 @@ def test_outputs_are_what_the_job_made_or_changed(cluster, tmp_path):
 
 def test_outputs_of_every_start_are_kept_and_a_link_between_folders_becomes_its_file(cluster, tmp_path):
     job = cluster.submit(
-        'if mkdir "$ELASTRAIN_CHECKPOINT_DIR/begun"; then echo 1 > first; exit 1; fi; '
+        'if (set -C; echo 1 > "$ELASTRAIN_CHECKPOINT_DIR/begun"); then echo 1 > first; exit 1; fi; '
         'echo 2 > second; ln -s "$PWD/second" "$ELASTRAIN_OUTPUT_DIR/best"',
         retries=1,
     )
@@ -147,7 +147,8 @@ def test_retries_time_limits_and_order(cluster, tmp_path):
     slow = cluster.submit("sleep 600", time_limit="1s")
     never = cluster.submit("true", after=[slow.id])
 
-    assert (flaky.wait().state, b"".join(flaky.logs())) == ("succeeded", b"try\ntry\n")
+    assert (flaky.wait().state, b"".join(flaky.logs()).count(b"try\n")) == ("succeeded", 2)
+    assert cluster.cli("logs", flaky.id, "--run", "1").stdout == "try\n"
     assert second.wait().state == "succeeded"
     assert "time limit of 1s" in slow.wait().reason
     assert (never.wait().state, never.status().started_at) == ("failed", None)
