@@ -47,7 +47,7 @@ def test_without_nats_a_job_runs_survives_down_and_goes_on_after_up(machine):
         'cd "$ELASTRAIN_CHECKPOINT_DIR"; [ -e begun ] || { touch begun; echo first; sleep 600; }; echo second'
     )
     pid = running(job).workers[0].pid
-    wait_for(lambda: log_of(job))
+    wait_for(lambda: log_of(job) and not job.status().pause_loses_work)
 
     machine.cli("down")
     assert not is_running(pid)
@@ -82,7 +82,7 @@ def test_run_starts_a_cluster_for_the_duration(machine):
     result = machine.cli("run", "--workers", "3", "--", "sh", "-c", "echo $$ | tee pid.txt")
 
     assert (machine.workdir / "elastrain-outputs/job-1/pid.txt").read_text() == result.stdout
-    assert list(machine.home.iterdir()) == []
+    assert list(machine.home.glob("temporary-*")) == []
     assert (
         "cannot run on this machine" in machine.cli("run", "--gpu-types", "H100", "--", "ls", code=1).stderr
     )

@@ -187,7 +187,7 @@ def test_shares_count_overhead_and_strangers_and_only_the_offender_is_stopped(ma
 @pytest.mark.slow
 def test_an_idle_job_is_flagged_and_a_lost_cards_job_moves(machine, cards):
     machine.up("--cpus", "4", "--idle-after", "1s")
-    job = machine.submit("sleep 600")
+    job = machine.submit("sleep 600", retries=1)
     (before,) = until(job, lambda status: status.idle_since).workers
     index = before.device[-1]
     assert "idle" in machine.cli("jobs").stdout

@@ -55,7 +55,7 @@ def test_a_password_in_pips_file_reaches_no_install_unless_the_admin_says_so(tmp
 
 def test_a_variables_reference_to_itself_is_expanded_and_nothing_else_is(tmp_path):
     own = {"PATH": "./bin:${PATH}", "LIBS": "$LIBS:$LIBS_2", "NEW": "a${NEW}", "TEXT": "$PATH \\1"}
-    spec = JobSpec(env=own, secrets={"KEY": "pa$KEY"}, resize=JobSpec.RESIZE_LIVE)
+    spec = JobSpec(env=own, secrets={"KEY": "pa$KEY"}, resize_mode=JobSpec.RESIZE_MODE_LIVE)
     env = environment_of(Assignment(spec=spec), {"PATH": "/bin", "LIBS": "/l\\1"}, JobFolders(tmp_path), "")
     assert env["PATH"] == f"./bin:{os.path.dirname(sys.executable)}:/bin"
     assert [env[name] for name in ("LIBS", "NEW", "TEXT", "KEY")] == [
@@ -68,7 +68,9 @@ def test_a_variables_reference_to_itself_is_expanded_and_nothing_else_is(tmp_pat
 
 def test_each_worker_of_a_restart_job_is_a_node_of_its_own_to_torchruns_programs(tmp_path):
     peers = [Peer(host=host, ports=[1, 2]) for host in "abc"]
-    assignment = Assignment(job_id="7", rank=2, peers=peers, spec=JobSpec(resize=JobSpec.RESIZE_RESTART))
+    assignment = Assignment(
+        job_id="7", rank=2, peers=peers, spec=JobSpec(resize_mode=JobSpec.RESIZE_MODE_RESTART)
+    )
     env = environment_of(assignment, {}, JobFolders(tmp_path), "")
     expected = (
         "RANK=2 NODE_RANK=2 GROUP_RANK=2 ROLE_RANK=2 LOCAL_RANK=0 WORLD_SIZE=3 GROUP_WORLD_SIZE=3 "
@@ -136,7 +138,7 @@ def test_a_seed_needs_the_hook_only_where_python_is_run(tmp_path, command, is_re
     folders = JobFolders(tmp_path)
     folders.work.mkdir()
     (folders.work / "run.sh").write_text(". run.sh\nfor n in 1 2; do python -S t.py; done\n")
-    spec = JobSpec(shell_command=command, seed_was_given=True, resize=JobSpec.RESIZE_LIVE)
+    spec = JobSpec(shell_command=command, seed_was_given=True, resize_mode=JobSpec.RESIZE_MODE_LIVE)
     assert bool(seed_check.refusal(spec, folders)) == is_refused
     assert bool(seed_check.verdict(spec, folders)) == needs_the_hook
     spec.seed_was_given = False

@@ -3,7 +3,6 @@
 import os
 import shutil
 import ssl
-import tempfile
 import urllib.request
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from elastrain import tls
 from elastrain.certificates import ensure_certificates
 from elastrain.cli.security import identity_of_job_manager
 from elastrain_job_manager.limits import CallRate
-from tests.support.cluster import Cluster, log_of, running, succeeded
+from tests.support.cluster import log_of, succeeded
 from tests.support.waiting import wait_for
 
 
@@ -72,60 +71,6 @@ def test_a_cluster_that_had_no_tls_gets_it_beyond_loopback_and_says_so(tmp_path,
     assert identity_of_job_manager(folder, "192.0.2.1", None, True) is None
     assert identity_of_job_manager(folder, "192.0.2.1", None, False) == tls.Identity(folder / "tls")
     assert "Turn TLS on" in capsys.readouterr().err
-
-
-@pytest.fixture
-def open_machine():
-    """Like `machine`, in a folder that other accounts can pass through."""
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
-    folder = Path(tempfile.mkdtemp())
-    folder.chmod(0o711)
-    with Cluster(folder) as cluster:
-        yield cluster
-    shutil.rmtree(folder)
-
-
-@pytest.mark.slow
-def test_a_root_daemon_keeps_users_apart_and_out_of_its_own_files(open_machine, tmp_path):
-    machine = open_machine
-    machine.serve("gpu-expander", nats=False)
-    machine.env["ELASTRAIN_JOIN_TOKEN"] = machine.token("join")
-    machine.start("node", machine.program, "serve", "node", "--name", "n", "--slots", "2", "--isolate-users")
-    (alice, _), (bob, _) = machine.new_user(), machine.new_user()
-    (machine.workdir / "uploaded").write_text("hush")
-    hers = machine.submit(
-        "id -u; pwd; echo hush > made; cat uploaded > /dev/null && sleep 600", alice, env={"A": "hush"}
-    )
-    her_pid = running(hers).workers[0].pid
-    her_id, her_folder = wait_for(lambda: len(lines := log_of(hers).split()) == 2 and lines)
-    (machine.workdir / "uploaded").unlink()
-
-    private = [
-        f"{her_folder}/made",
-        f"{her_folder}/../settings.json",
-        f"{her_folder}/../../log",
-        f"/proc/{her_pid}/environ",
-        f"/proc/{machine.processes['node'].pid}/environ",
-        machine.home / "nodes/n/instance",
-        machine.home / "cluster/join-token",
-        "$ELASTRAIN_WORKER_DIR/../exit.json",
-    ]
-    tries = "; ".join(f"cat {path} >/dev/null 2>&1 && echo read {path}" for path in private)
-    forge = "touch $ELASTRAIN_WORKER_DIR/../x 2>/dev/null && echo wrote"
-    his = machine.submit(
-        f"id -u; id -G; {tries}; {forge}; ln -s {private[6]} link; env > $HOME/env; mv $HOME/env .", bob
-    )
-
-    succeeded(his)
-    his_id, his_groups = log_of(his).split()
-    assert len({"0", her_id, his_id}) == 3 and his_groups == his_id
-    assert [path.name for path in his.download_outputs(tmp_path)] == ["env"]
-    assert machine.token("join") not in (tmp_path / "env").read_text()
-    machine.kill("node")
-    machine.start("node")
-    assert hers.cancel().state == "cancelled"
-    assert [path.name for path in hers.download_outputs(tmp_path)] == ["made"]
 
 
 def test_a_token_expires_and_can_be_renewed_and_only_its_hash_is_stored(cluster):

@@ -197,7 +197,8 @@ class Worker:
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                self._node.launcher.start(self._tree, assignment, relay.command_of(assignment), installed)
+                command = relay.command_of(assignment)
+                self._node.launcher.start(self._tree, self._assignment, command, installed)  # with its peers
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))
         except OSError as error:

@@ -214,7 +214,9 @@ def temporary_cluster(flags: Sequence[str]) -> Iterator[home.Login]:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="temporary-", dir=home.private_folder(home.home())) as folder:
-        process, cluster = start_cluster(Path(folder), ["--port=0", *flags], outlives_us=False)
+        # All of its jobs are the caller's own.
+        flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *flags]
+        process, cluster = start_cluster(Path(folder), flags, outlives_us=False)
         try:
             yield home.Login(cluster.address, Path(folder, "cluster", "admin-token").read_text().strip())
         finally:
