@@ -57,7 +57,7 @@ def test_a_job_that_never_ran_takes_the_speed_of_its_like():
     with tx.changing(tx.job(3)) as done:
         done.state, done.held_seconds, done.device_type = State.SUCCEEDED, 45, "V100"
 
-    queue = read_queue(waiting_jobs(tx), [T4, V100], assumed_seconds=9)
+    queue = read_queue(waiting_jobs(tx, "admin"), [T4, V100], assumed_seconds=9)
 
     assert {task.name: task.runtimes for task in queue.tasks} == {
         "job 1": {"T4": 60},
