@@ -220,4 +220,5 @@ async def run_on_events(
             except Exception:
                 log.exception("%s: this round failed", service)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), wait)
+                async with asyncio.timeout(wait):  # Python 3.11's wait_for can swallow a cancellation
+                    await woken.wait()

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from elastrain.errors import ConflictError, InvalidInputError
+from elastrain.errors import ConflictError, InvalidInputError, PermissionDeniedError
 from elastrain.rpc.wire import StaleEtagError
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.lease_service_pb2 import AppliedPlan, Lease
 from elastrain_job_manager import lease_changes
+from elastrain_job_manager.records import JobRecord, UserRecord
 from elastrain_job_manager.store import leases as store
 from elastrain_planner.applying.replanning import MAX_FAILED_ROUNDS
 from elastrain_planner.model import Billing, Order, Quota, Task
@@ -232,6 +233,13 @@ def test_a_job_cannot_be_in_two_plans(world):
     world.apply(order(task("a")), job_ids=job_ids)
     with pytest.raises(ConflictError, match="no longer waits"):
         world.apply(order(task("a")), job_ids=job_ids)
+
+
+def test_another_users_job_goes_to_a_cloud_only_if_they_allow_it(world):
+    world.tx.save_user(UserRecord("alice", False, None, 1.0, "hash"))
+    world.tx.add_job(job := JobRecord("alice", JobSpec(argv=["x"], gpus=1), world.now))
+    with pytest.raises(PermissionDeniedError, match="--allow-cloud"):
+        world.apply(order(task("a")), job_ids={"a": str(job.id)})
 
 
 def test_an_update_cannot_be_stale_take_a_launch_back_or_raise_the_limit(world):

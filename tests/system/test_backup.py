@@ -191,7 +191,7 @@ def test_a_running_cluster_goes_back_to_its_backup_and_its_node_follows(postgres
     (machine.workdir / "input").write_text("uploaded")
     done = machine.submit("cat input | tee output", alice)
     succeeded(done)
-    long = machine.submit('echo "${ELASTRAIN_WORKER_DIR##*-}"; exec sleep 600', alice)
+    long = machine.submit('echo "${ELASTRAIN_WORKER_DIR##*-}"; exec sleep 600', alice, retries=1)
     pids = [running(long).workers[0].pid]
     wait_for(lambda: log_of(long))
 

@@ -18,7 +18,7 @@ from aiohttp import web
 from cryptography import x509
 
 from elastrain import certificates, tls
-from elastrain.bus import STREAM, SUBJECT_PREFIX, in_background, open_bus
+from elastrain.bus import STREAM, SUBJECT_PREFIX, LocalBus, in_background, open_bus, run_on_events
 from elastrain.errors import ElastrainError, UnavailableError
 from elastrain.rpc import connection as rpc_connection
 from elastrain.rpc.connection import Connection, patiently
@@ -79,6 +79,22 @@ def test_events_resume_after_nats_refused_the_token_and_under_an_admins_own_limi
     machine.start("nats", require("nats-server"), "--config", settings)
     wait_for(lambda: is_listening(port))
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("ticks", range(4))
+def test_a_service_stops_even_if_an_event_wakes_it_at_that_moment(ticks):
+    async def scenario():
+        bus, rounds = LocalBus(), []
+        loop = asyncio.create_task(run_on_events(bus, "test", {0}, 600, lambda: rounds.append(1)))
+        await until(lambda: rounds)
+        await bus.publish(Event(), "1")
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        loop.cancel()
+        await asyncio.wait([loop], timeout=10)
+        return loop.cancelled()
+
+    assert asyncio.run(scenario())
 
 
 def test_a_tls_url_never_sends_its_token_to_a_nats_server_without_tls():

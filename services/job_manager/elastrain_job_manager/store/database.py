@@ -112,7 +112,8 @@ class Database:
                 if wanted(result):
                     return result
                 try:
-                    await asyncio.wait_for(changed.wait(), deadline - time.monotonic())
+                    async with asyncio.timeout(deadline - time.monotonic()):
+                        await changed.wait()
                 except TimeoutError:
                     return result
 
