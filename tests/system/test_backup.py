@@ -191,9 +191,9 @@ def test_a_running_cluster_goes_back_to_its_backup_and_its_node_follows(postgres
     (machine.workdir / "input").write_text("uploaded")
     done = machine.submit("cat input | tee output", alice)
     succeeded(done)
-    long = machine.submit('echo "${ELASTRAIN_WORKER_DIR##*-}"; exec sleep 600', alice, retries=1)
+    long = machine.submit('dirname "${ELASTRAIN_WORKER_DIR##*-}"; exec sleep 600', alice, retries=1)
     pids = [running(long).workers[0].pid]
-    wait_for(lambda: log_of(long))
+    first = wait_for(lambda: log_of(long))
 
     machine.cli("backup", "backup.tar")
 
@@ -214,7 +214,7 @@ def test_a_running_cluster_goes_back_to_its_backup_and_its_node_follows(postgres
     assert [job.id for job in alice.jobs()] == [long.id, done.id]
     assert log_of(done) == "uploaded"
     assert [path.read_text() for path in done.download_outputs(machine.folder / "out")] == ["uploaded"]
-    first, second = wait_for(lambda: len(ids := log_of(long).split()) == 2 and ids)
+    second = wait_for(lambda: (latest := log_of(long)) != first and latest)
     assert int(second) > int(first) + 1  # the later job's worker had the id after the first
     newest = machine.submit("true", alice)
     assert int(succeeded(newest).id) > int(later.id)
