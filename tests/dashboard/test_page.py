@@ -2,14 +2,13 @@
 
 import http.server
 import re
-import shutil
 import threading
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.visiting import call, card, sign_in, tile
+from tests.dashboard.visiting import call, card, copy_scripts, sign_in, tile
 from tests.support.cluster import running, succeeded, until
 
 pytestmark = pytest.mark.slow
@@ -92,7 +91,7 @@ def test_html_in_a_name_a_log_a_command_and_a_file_stays_text(cluster, page):
 
 
 def test_curves_grow_with_their_resizes_marked_and_only_for_the_owner(cluster, page):
-    shutil.copy(Path(__file__).parent / "scripts/reports.py", cluster.workdir)
+    copy_scripts(cluster)
     (owner, token), (_, strangers_token) = cluster.new_user(), cluster.new_user()
     job = cluster.submit("python reports.py", owner)
     sign_in(page, token, f"jobs/{job.id}")

@@ -1,13 +1,11 @@
 """The page's buttons do what they say, once, and drop no work unasked."""
 
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.visiting import assert_fits_a_phone, card, on_a_phone, sign_in, tile
+from tests.dashboard.visiting import assert_fits_a_phone, card, copy_scripts, on_a_phone, sign_in, tile
 from tests.support.cluster import running, until
 from tests.support.waiting import wait_for
 
@@ -76,8 +74,25 @@ def test_a_pause_that_would_lose_work_needs_a_confirmation(cluster, page):
     assert running(job).workers[0].pid != pid
 
 
+def test_a_job_that_cannot_save_runs_on_until_its_owner_gives_the_work_up(cluster, page):
+    copy_scripts(cluster)
+    job = cluster.submit("python cannot_save.py")
+    until(job, lambda status: status.step)
+    sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
+
+    button(page, "Pause").click()
+    expect(page.get_by_text("could not be saved: The disk is full")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_count(1)
+    assert job.status().state == "running"
+
+    button(page, "Pause").click()
+    page.get_by_label("Stop it anyway").check()
+    button(page, "Pause the job").click()
+    expect(page.locator(".heading .badge")).to_have_text("paused")
+
+
 def test_a_held_job_shows_the_cause_and_resumes_inexactly_only_when_told_to(cluster, page):
-    shutil.copy(Path(__file__).parent / "scripts/holds.py", cluster.workdir)
+    copy_scripts(cluster)
     job = cluster.submit("python holds.py")
     sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
     expect(page.get_by_role("status")).to_contain_text(re.compile("holds it paused.*NumPy has changed"))
@@ -138,7 +153,7 @@ def test_a_resize_is_told_the_real_limits_and_a_cancel_ends_the_job(cluster, pag
 
 
 def test_a_worker_that_warms_up_is_counted_as_that(cluster, page):
-    shutil.copy(Path(__file__).parent / "scripts/reports.py", cluster.workdir)
+    copy_scripts(cluster)
     job = cluster.submit("python reports.py", workers=2)
     sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
 

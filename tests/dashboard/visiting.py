@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import shutil
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 PHONE = {"width": 360, "height": 740}
@@ -26,6 +28,10 @@ class Reply(NamedTuple):
 
 def dashboard_address(cluster):
     return f"127.0.0.1:{cluster.admin._describe_cluster().dashboard_port}"
+
+
+def copy_scripts(cluster):
+    shutil.copytree(Path(__file__).parent / "scripts", cluster.workdir, dirs_exist_ok=True)
 
 
 def fetch(address, path, body=None, headers=None, tls=None):

@@ -23,7 +23,7 @@ async function pause(job, send) {
   const insist = (cause) => ask(`Pause job ${job.id}, and lose work?`, h("p", cause),
     h("button.danger", "Pause and lose work"), () => send("Pause", { force: true }));
   if (job.pauseRequested) return insist("It is saving a checkpoint, and pauses by itself after that.");
-  if (job.checkpointError) return insist(`Its latest checkpoint could not be saved: ${job.checkpointError}`);
+  if (job.checkpointError) return pauseUnsaved(job, send);
   try {
     await send("Pause");
   } catch (error) {
@@ -31,6 +31,15 @@ async function pause(job, send) {
     if (error.code !== "FAILED_PRECONDITION" || !(pauseLosesWork || inexactResumeReason)) throw error;
     insist(inexactResumeReason || "It has nothing to resume from, so Resume would start it again from the top.");
   }
+}
+
+/** The cause may have been put right, so the way that loses nothing stays open. */
+function pauseUnsaved(job, send) {
+  const force = h("input", { type: "checkbox" });
+  ask(`Pause job ${job.id}?`, [
+    h("p", `Its latest checkpoint could not be saved: ${job.checkpointError} It tries again, and runs on if that fails.`),
+    h("label", force, " Stop it anyway, and lose the work since its last checkpoint."),
+  ], h("button.primary", "Pause the job"), () => send("Pause", { force: force.checked }));
 }
 
 async function resume(job, send) {

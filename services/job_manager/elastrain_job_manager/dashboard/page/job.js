@@ -67,6 +67,7 @@ function notices(job) {
   const { inexactSinceStep, checkpointError, silentNodes } = job;
   return [
     job.held && `The cluster holds it paused. ${job.reason}`,
+    job.pauseRequested && "It is saving a checkpoint, and pauses after that.",
     checkpointError && `Its latest checkpoint could not be saved: ${checkpointError}`,
     inexactSinceStep !== undefined &&
       `From step ${whole(inexactSinceStep)} on, it may differ from a run that never stopped: it resumed inexactly.`,
