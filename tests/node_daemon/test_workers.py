@@ -108,7 +108,7 @@ def test_what_a_finished_job_leaves_running_is_ended(cluster):
 
 
 def test_a_worker_whose_keeper_is_killed_is_ended_and_started_again(cluster):
-    job = cluster.submit("sleep 600")
+    job = cluster.submit("sleep 600", retries=1)
     pid = running(job).workers[0].pid
 
     os.kill(psutil.Process(pid).ppid(), signal.SIGKILL)
@@ -120,7 +120,7 @@ def test_a_worker_whose_keeper_is_killed_is_ended_and_started_again(cluster):
 def test_a_restart_job_starts_again_at_each_size_with_a_new_tf_config_and_its_checkpoint(cluster, tmp_path):
     record = tmp_path / "seen"
     record.touch()
-    job = cluster.submit(["python", "-c", RESTARTABLE, record], resize="restart")
+    job = cluster.submit(["python", "-c", RESTARTABLE, record], resize="restart", resumable=True)
 
     def seen_at(start, workers):
         found = [line for line in map(json.loads, record.read_text().splitlines()) if line["starts"] == start]
@@ -157,10 +157,10 @@ def test_a_restart_job_shows_a_failing_workers_traceback_once(cluster, failing):
 
 def test_two_users_share_by_shrinking_and_growing_back(cluster):
     (alice, _), (bob, _) = cluster.new_user(), cluster.new_user()
-    first = cluster.submit("sleep 600", alice, workers="1..4", resize="restart")
+    first = cluster.submit("sleep 600", alice, workers="1..4", resize="restart", resumable=True)
     running(first, 4)
 
-    second = cluster.submit("sleep 600", bob, workers="1..4", resize="restart")
+    second = cluster.submit("sleep 600", bob, workers="1..4", resize="restart", resumable=True)
     running(second, 2), running(first, 2)
     second.cancel()
 
