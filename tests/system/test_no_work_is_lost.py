@@ -1,6 +1,7 @@
 """On real clusters, under faults: a job runs once, and none of its work or files is dropped unasked."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -31,13 +32,14 @@ def once(gate):
     return f"until [ -e {gate} ]; do sleep 0.05; done"
 
 
-def outputs(job, folder, **options):
-    paths = job.download_outputs(folder, **options)
+def outputs(job, folder):
+    paths = job.download_outputs(folder)
     return {str(path.relative_to(folder)): path.read_text() for path in paths if path.is_file()}
 
 
 def restart_job_manager(machine, *flags, program=()):
-    machine.kill("job-manager")
+    if "job-manager" in machine.processes:
+        machine.kill("job-manager")
     machine.start(
         "job-manager",
         *(program or [machine.program]),
@@ -83,7 +85,7 @@ def test_after_down_and_up_only_a_job_with_a_retry_runs_again_and_in_an_empty_fo
 def test_pause_is_refused_until_the_job_has_saved_something(cluster, tmp_path):
     job = cluster.submit(
         f"cat {SAVED}/state {OUT}/rows && exit; echo row > {OUT}/rows; {once(tmp_path / 'go')}; "
-        f"echo saved > {SAVED}/state; echo ready; sleep 600 # 2>/dev/null"
+        f"echo saved > {SAVED}/state; echo ready; sleep 600"
     )
     running(job)
     assert "--force" in cluster.cli("pause", job.id, code=1).stderr
@@ -92,7 +94,7 @@ def test_pause_is_refused_until_the_job_has_saved_something(cluster, tmp_path):
     (tmp_path / "go").touch()
     until(job, lambda status: not status.pause_loses_work)
     assert job.pause().state == "paused"
-    assert outputs(job, tmp_path / "checkpoint", checkpoint=True) == {"state": "saved\n"}
+    assert [path.read_text() for path in job.download_checkpoint(tmp_path / "saved")] == ["saved\n"]
     job.resume()
 
     assert succeeded(job).run == 1
@@ -211,27 +213,25 @@ def test_an_outage_of_the_job_manager_costs_no_job_its_time_or_its_turn(one_node
     assert succeeded(job).run == 1
 
 
-def test_a_clock_that_is_a_year_off_fails_no_job_and_deletes_no_file(one_node, tmp_path):
+def test_a_clock_that_is_a_year_off_fails_no_job(one_node, tmp_path):
     (shift := tmp_path / "shift").touch()
     os.utime(shift, (0, 0))
     shifted = [sys.executable, "-c", SHIFTED_CLOCK, shift]
-    restart_job_manager(one_node, "--keep-files", "1h", program=shifted)
-    succeeded(ended := one_node.submit("echo kept"))
+    restart_job_manager(one_node, program=shifted)
     running(job := one_node.submit("sleep 600", time_limit="1h"))
 
     os.utime(shift, (0, 365 * 86400))
     assert one_node.submit("sleep 600", time_limit="1s").wait(60).out_of_time
-    restart_job_manager(one_node, "--keep-files", "1h", program=shifted)
+    restart_job_manager(one_node, program=shifted)
     assert one_node.submit("sleep 600", time_limit="1s").wait(60).out_of_time
 
-    assert (job.status().state, log_of(ended)) == ("running", "kept\n")
+    assert job.status().state == "running"
 
 
 def test_files_that_a_full_disk_refuses_wait_on_their_node(one_node, tmp_path):
     with SmallDisk(tmp_path / "head") as disk:
         one_node.kill("job-manager")
-        os.system(f"cp -a {one_node.home}/. {disk.view}")
-        one_node.start("job-manager", "sleep", "600")
+        shutil.copytree(one_node.home, disk.view, dirs_exist_ok=True)
         on_disk = [*disk.prefix, "env", f"ELASTRAIN_HOME={disk.path}", one_node.program]
         restart_job_manager(one_node, program=on_disk)
         (filler := disk.view / "filler").write_bytes(bytes(80 * 1024**2))

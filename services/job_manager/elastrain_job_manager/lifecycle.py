@@ -75,15 +75,16 @@ def resize(job: JobRecord, low: int, high: int) -> None:
     spec.CopyFrom(job.spec)
     spec.min_workers, spec.max_workers = low, high
     try:
-        job.spec = job_spec.complete(spec)
+        spec = job_spec.complete(spec)
     except job_spec.SpecError as error:
         raise error.at() from None
-    is_restarted = not job_spec.is_live(job.spec) and not low <= len(job.workers) <= job.spec.max_workers
+    is_restarted = not job_spec.is_live(job.spec) and not low <= len(job.workers) <= spec.max_workers
     if is_restarted and runs.stop_loses_work(job):
         raise ConflictError(
             f"Job {job.id} was not resized, since starting it again would lose its work: it has saved "
             "nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable."
         )
+    job.spec = spec
     job.worker_limit, job.worker_limit_reason, job.sized_at = None, "", None
     job.announce(Event.TYPE_JOB_CHANGED, f"Its size is set to {format_range(low, job.spec.max_workers)}.")
 
