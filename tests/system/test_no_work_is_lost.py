@@ -234,7 +234,7 @@ def test_files_that_a_full_disk_refuses_wait_on_their_node(one_node, tmp_path):
         shutil.copytree(one_node.home, disk.view, dirs_exist_ok=True)
         on_disk = [*disk.prefix, "env", f"ELASTRAIN_HOME={disk.path}", one_node.program]
         restart_job_manager(one_node, program=on_disk)
-        (filler := disk.view / "filler").write_bytes(bytes(80 * 1024**2))
+        (filler := disk.view / "other").write_bytes(bytes(80 * 1024**2))
         kept, cancelled = (one_node.submit(f"head -c 25000000 /dev/zero > {OUT}/model") for _ in range(2))
 
         for job in (kept, cancelled):

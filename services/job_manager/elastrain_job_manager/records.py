@@ -1,5 +1,6 @@
 """Jobs, workers, nodes and users as the job manager holds them."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -205,6 +206,11 @@ class JobRecord:
     @property
     def display_name(self) -> str:
         return self.spec.display_name
+
+    @functools.cached_property
+    def follows_others(self) -> bool:
+        """Kept, since it is asked of every queued job each second."""
+        return bool(self.spec.after)
 
     @property
     def chief(self) -> WorkerRecord | None:

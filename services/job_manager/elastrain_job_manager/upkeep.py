@@ -12,7 +12,7 @@ from elastrain.errors import ElastrainError
 from elastrain.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
-from elastrain_job_manager import exits, late_results, lifecycle
+from elastrain_job_manager import exits, late_joiners, late_results, lifecycle
 from elastrain_job_manager.records import JobRecord, State, WorkerRecord, WorkerState, staying
 from elastrain_job_manager.samples import Samples
 from elastrain_job_manager.store.database import Database
@@ -126,18 +126,20 @@ class _Upkeep:
         self._uncounted = Stopwatches()  # by job: time against its limit that is not stored yet
         self._before_fit = Stopwatches()  # by chief
         self._silence = Stopwatches()  # by worker
+        self._joining = Stopwatches()  # by worker
 
     def excuse_silence(self) -> None:
         self._silence = Stopwatches()
 
     async def make_a_round(self, jobs: list[JobRecord], silent: list[str], passed_seconds: float) -> None:
         holding = [job for job in jobs if job.held_since]
-        followers = [job for job in jobs if job.state == State.QUEUED and job.spec.after]
+        followers = [job for job in jobs if job.follows_others and job.state == State.QUEUED]
         counted = self._time_to_count(holding, passed_seconds)
         self._before_fit.advance(
             [job.chief.id for job in holding if job.chief and _reserves_for_a_fit(job)], passed_seconds
         )
         self._silence.advance([w.id for job in holding for w in job.workers if w.is_awaited], passed_seconds)
+        self._joining.advance([w.id for job in holding for w in late_joiners.joining(job)], passed_seconds)
 
         def tend(tx: Transaction) -> None:
             _give_up_nodes(tx, silent, self._timeout_seconds)
@@ -167,6 +169,7 @@ class _Upkeep:
             or _idleness_turns(job, self._samples, self._idle_seconds)
             or self._reaches_no_fit(job)
             or bool(self._given_up(job))
+            or bool(late_joiners.overdue(job, self._joining.seconds))
         )
 
     def _tend(self, job: JobRecord, now: float) -> None:
@@ -174,6 +177,7 @@ class _Upkeep:
             _turn_idle_flag(job, _idle_for(job, self._samples) or 0.0, now)
         if self._reaches_no_fit(job):
             lifecycle.keep_only_chief(job, now)
+        late_joiners.release(job, self._joining.seconds, now)
         lifecycle.enforce_time_limit(job, now)
         _lose(job, self._given_up(job), now)
 
