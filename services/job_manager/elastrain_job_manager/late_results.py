@@ -7,7 +7,7 @@ from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager import exits, runs
 from elastrain_job_manager.records import JobRecord, State, WorkerRecord
-from elastrain_job_manager.stopping import await_worker, settle
+from elastrain_job_manager.stopping import await_worker, erase_unneeded_secrets, settle
 
 
 def is_worth_waiting_for(job: JobRecord, worker: WorkerRecord) -> bool:
@@ -59,6 +59,7 @@ def worker_reported(
     elif is_latest and not was_counted and exits.has_finished(end):
         exits.count_as_finished(job, now)
     settle(job, now)
+    erase_unneeded_secrets(job)
 
 
 def _stop_awaiting(job: JobRecord, worker: WorkerRecord) -> None:

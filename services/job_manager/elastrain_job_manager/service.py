@@ -47,6 +47,7 @@ from elastrain_job_manager.secrets_key import keyring_of
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
+from elastrain_job_manager.upgraded_jobs import review_upgraded_jobs
 from elastrain_job_manager.upkeep import Liveness, keep_up
 
 _DASHBOARD_OFFSET = 4
@@ -62,6 +63,7 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         stack.push_async_callback(database.close)
         await database.write(pause_jobs_without_key)
         blobs, logs = BlobStore(folder / "blobs"), LogStore(folder / "logs", settings.log_limit_bytes)
+        await database.write(lambda tx: review_upgraded_jobs(tx, blobs))
         signing_key, rate = kept_secret(folder / "signing-key"), CallRate(settings.calls_per_second)
         access = Access(database, ensure_tokens(folder), signing_key, rate)
         online = [node.name for node in await database.read(Transaction.nodes) if node.online]

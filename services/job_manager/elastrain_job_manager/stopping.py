@@ -89,13 +89,19 @@ def settle(job: JobRecord, now: float) -> None:
         job.worker_limit_reason = ""
     if job.state in ENDED:
         job.ended_at = now
-        if job.stop_cause != StopCause.OUT_OF_TIME or runs.must_start_over(job):
-            erase_secrets(job)
+        erase_unneeded_secrets(job)
     else:
         job.exit_code = None
     job.announce(
         Event.TYPE_JOB_ENDED if job.state in ENDED else Event.TYPE_JOB_CHANGED, f"It is now {job.state}."
     )
+
+
+def erase_unneeded_secrets(job: JobRecord) -> None:
+    """An ended job needs them to go on after a time limit, and to mask a log that a node has yet to send."""
+    can_go_on = job.stop_cause == StopCause.OUT_OF_TIME and not runs.must_start_over(job)
+    if job.state in ENDED and not (can_go_on or job.awaited):
+        erase_secrets(job)
 
 
 def erase_secrets(job: JobRecord) -> None:

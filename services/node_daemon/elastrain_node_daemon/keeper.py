@@ -10,6 +10,7 @@ import _thread
 import ctypes
 import json
 import os
+import select
 import signal
 import sys
 import time
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _PR_SET_CHILD_SUBREAPER = 36
 _OOM_SCORE = "500"  # out of memory, the kernel picks a job before the daemon
 _LEFTOVER_GRACE_SECONDS = 2.0
+_UNWRITTEN_BYTES = 64 * 1024**2
+_DROPPED = b"\nelastrain: Some of this log was dropped here, since the node's disk was full.\n"
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGUSR1}  # the last: stop with no grace
 
 
@@ -56,12 +59,28 @@ def main(folder: str) -> None:
 
 
 def _copy(output: int, log: int, copying: _thread.LockType) -> None:
-    while data := os.read(output, 1024**2):
-        try:
-            os.write(log, data)
-        except OSError:  # a full disk costs output, and not the job
-            continue
+    """A full disk neither stops nor fails the job. Its output waits in memory meanwhile, up to a limit."""
+    unwritten = bytearray()
+    while True:
+        if not unwritten or select.select([output], [], [], 0.2)[0]:
+            if not (data := os.read(output, 1024**2)):
+                break
+            if len(unwritten) < _UNWRITTEN_BYTES:
+                unwritten += data
+            elif not unwritten.endswith(_DROPPED):
+                unwritten += _DROPPED
+        _write(log, unwritten)
+    _write(log, unwritten)
     copying.release()
+
+
+def _write(log: int, unwritten: bytearray) -> None:
+    """Takes from it as much as the disk has room for."""
+    try:
+        while unwritten:
+            del unwritten[: os.write(log, unwritten)]
+    except OSError:
+        return
 
 
 def _start(launch: "dict[str, Any]", output: int) -> int:
@@ -124,6 +143,7 @@ def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object
     code, stopped, kill_at = None, False, None
     asked_to_stop = frozen = False
     while True:
+        lease_seconds = 0.0
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 if reaped[0] == root:
@@ -137,26 +157,29 @@ def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object
         elif kill_at is not None and time.monotonic() > kill_at:
             _signal_tree(signal.SIGKILL)
         elif kill_at is None:
-            fence = _lapsed_fence(folder)
+            fence, lease_seconds = _lease(folder)
+            fence = "" if lease_seconds > 0 else fence
             if fence == "kill":
                 stopped, kill_at = True, 0.0
             elif frozen or fence == "freeze":
                 frozen = fence == "freeze"
                 _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT)
-        received = signal.sigtimedwait(_AWAITED, 1 if kill_at is None else 0.05)
+        # It wakes as the lease ends, since another copy of the job may start right after that.
+        seconds = lease_seconds if 0 < lease_seconds < 1 else 1
+        received = signal.sigtimedwait(_AWAITED, seconds if kill_at is None else 0.05)
         asked_to_stop |= received is not None and received.si_signo == signal.SIGTERM
         if received is not None and received.si_signo == signal.SIGUSR1:
             stopped, kill_at = stopped or code is None, 0.0
 
 
-def _lapsed_fence(folder: str) -> str:
-    """What to do, "kill" or "freeze", once the daemon has not renewed the lease in time. The file's date is
-    its deadline on the monotonic clock."""
+def _lease(folder: str) -> tuple[str, float]:
+    """What to do, "kill" or "freeze", unless the daemon renews the lease, and in how many seconds. The file's
+    date is its deadline on the monotonic clock."""
     try:
         with open(f"{folder}/lease") as file:
-            return file.read() if os.fstat(file.fileno()).st_mtime < time.monotonic() else ""
+            return file.read(), os.fstat(file.fileno()).st_mtime - time.monotonic()
     except OSError:
-        return ""
+        return "", 0.0
 
 
 def _signal_tree(number: int) -> None:

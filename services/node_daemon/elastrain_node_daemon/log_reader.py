@@ -8,8 +8,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from elastrain.job_spec import MIN_SECRET_BYTES
+
 CHUNK_BYTES = 1024**2
-MIN_SECRET_BYTES = 4
 
 _SHORT_BACKLOG_BYTES = 56 * 1024**2
 _KEPT_AFTER_SENDING_BYTES = 8 * 1024**2  # the job manager may lose the end in a power cut

@@ -126,14 +126,14 @@ class ProcessTree:
                 overrun_bytes=self._overrun_bytes or self._read("overrun.json").get("bytes", 0),
                 out_of_memory=bool(ended["code"]) and (self.job_root / "out-of-memory").exists(),
             )
-        self._kill_orphans()
+        self.kill_orphans()
         lock = self._folder / "keeper.lock"
         if complaint := lock.read_text(errors="replace").strip() if lock.exists() else "":
             return WorkerExit(node_error=f"Its keeper on the node failed: {complaint.splitlines()[-1]}")
         return WorkerExit(lost=True)
 
-    def _kill_orphans(self) -> None:
-        """The keeper itself was killed, so its processes are found by the marker that they inherited."""
+    def kill_orphans(self) -> None:
+        """For when the keeper or its files are gone. Its processes are found by a marker that they inherit."""
         while orphans := [
             process
             for process in psutil.process_iter(["environ"])

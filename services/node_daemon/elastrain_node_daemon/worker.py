@@ -46,7 +46,7 @@ _POLL_SECONDS = 0.05
 _FULL_DISK_SECONDS = 5.0
 _NEARLY_FULL_BYTES = 8 * 1024**2
 _WIPED = (
-    "It deleted the folder above $ELASTRAIN_OUTPUT_DIR, which holds its working directory and its outputs."
+    "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its working directory and its outputs."
 )
 
 
@@ -145,9 +145,10 @@ class Worker:
 
     def _live(self) -> pb.WorkerExit:
         try:
-            end = self._start() or self._serve()
-            if self._tree.was_started and self._folders.was_wiped and not end.lost:
-                end.node_error = _WIPED
+            unstarted = self._start()
+            end = unstarted or self._serve()
+            if not unstarted and self._folders.was_wiped:
+                end.lost, end.node_error = False, _WIPED
             elif end.code and not end.stopped and self._found_disk_full():
                 end.lost, end.cause_of_loss = True, "The node's disk was full."
             elif end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
@@ -181,6 +182,9 @@ class Worker:
         if self._tree.was_started:
             return None
         assignment = self._assignment
+        if assignment.has_started:
+            self._tree.kill_orphans()
+            return pb.WorkerExit(lost=True, cause_of_loss="Its folder on the node has been deleted.")
         try:
             with tracing.continued_span(
                 "node", "start worker", assignment.traceparent, job=assignment.job_id

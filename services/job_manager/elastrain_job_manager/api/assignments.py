@@ -42,6 +42,7 @@ def assignments_of(
                     data_worker=worker.is_data_worker,
                     outputs_request=worker.outputs_asked,
                     fence=_fence(job),
+                    has_started=bool(worker.pid),
                     stores_progress=runs.keeps_files(job, worker) and not job.resumable,
                     may_resume_inexact=job.inexact_generation == job.generation,
                     log_backlog_bytes=settings.log_limit_bytes or settings.storage_per_user_bytes,

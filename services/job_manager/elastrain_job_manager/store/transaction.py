@@ -12,7 +12,7 @@ from elastrain.errors import NotFoundError
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, UserRecord, WorkerRecord
+from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, StopCause, UserRecord, WorkerRecord
 from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store.schema import events, jobs, nodes, users, workers
 
@@ -103,6 +103,11 @@ class Transaction:
     def holding_jobs(self) -> list[JobRecord]:
         """Those with workers."""
         return self._jobs(jobs.select().where(jobs.c.held_since.is_not(None)))
+
+    def jobs_begun_before_generations(self) -> list[JobRecord]:
+        """Those that may yet start again."""
+        may_go_on = jobs.c.ended_at.is_(None) | (jobs.c.stop_cause == StopCause.OUT_OF_TIME)
+        return self._jobs(jobs.select().filter_by(generation=0, has_run=True).where(may_go_on))
 
     def jobs_by_id(self, job_ids: Iterable[int]) -> list[JobRecord]:
         wanted = sorted(job_ids)

@@ -52,3 +52,7 @@ def upgrade() -> None:
         "UPDATE jobs SET stop_cause = 'out_of_time' "
         "WHERE state = 'failed' AND reason LIKE 'It ran past its time limit%'"
     )
+    op.execute(
+        "UPDATE jobs SET stop_cause = 'interrupted' "
+        "WHERE has_run AND ((state = 'queued' AND next_state IS NULL) OR next_state = 'queued')"
+    )
