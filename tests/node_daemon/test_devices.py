@@ -110,6 +110,7 @@ def cards(machine, with_driver, tmp_path):
     machine.env = with_driver | {
         "ELASTRAIN_HOME": str(machine.home),
         "FAKE_NVML_STATE": str(tmp_path / "cards"),
+        "ELASTRAIN_INHERIT_ENV": "FAKE_NVML_STATE",
     }
     return tmp_path / "cards"
 
