@@ -1,13 +1,17 @@
-"""One Keras job that trains through faults while others are submitted, and what must hold after each."""
+"""Jobs that run through faults, two at once, and what must hold after each pair.
+
+A Keras job trains throughout. Some short jobs run when the faults strike, and others, one of them large,
+are submitted while they last.
+"""
 
 import contextlib
-import os
+import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from elastrain import ElastrainError
 from elastrain.errors import AuthenticationError
 from elastrain.files.listing import digest_of
 from elastrain.files.transfer import Blobs
@@ -15,178 +19,124 @@ from elastrain.rpc.connection import Connection, patiently
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
 from tests.support.cluster import log_of
-from tests.support.rig import NODES, SERVICES, SLOTS
+from tests.support.faults import KINDS
+from tests.support.rig import NODES, SLOTS
 from tests.support.tools import ROOT
+from tests.support.witnesses import Witness
 
-KILLS = {f"kill {name}": name for name in (*SERVICES, "nats")}
-FAULTS = (
-    *KILLS,
-    "kill postgres",
-    "kill a daemon",
-    "cut a node off",
-    "fill the head's disk",
-    "fill a node's disk",
-)
-
-# It writes nothing until its gate opens, and then says which worker it is.
-_SHORT_JOB = 'until [ -e "$GATE" ]; do sleep 0.2; done; echo "${ELASTRAIN_WORKER_DIR##*-}" | tee worker'
+_FAULT_SECONDS = (0.3, 1.2)  # the longest spans a round of the job manager's upkeep
 
 
 class Ordeal:
     def __init__(self, rig, workers, seed=0):
-        self._rig = rig
-        self._steps, self._stop = rig.folder / "steps", rig.folder / "stop"
-        self._steps.touch()
-        shutil.copy(ROOT / "benchmarks/workload/chaos.py", rig.workdir)
-        self._command = ["python", "chaos.py", str(self._steps), str(self._stop)]
-        self._keys = {"name": "training", "logical_workers": 2, "seed": seed}
-        self.training = rig.submit(self._command, workers=workers, checkpoint_interval="1s", **self._keys)
-        self.acknowledged = {self.training.id: "training"}
+        """With no `workers`, there is no Keras job."""
+        self._rig, self._rng = rig, random.Random(seed)
+        rig.admin.set_weight("admin", 100)  # so that no fair share suspends the training
+        self._ann, self._bob = (rig.new_user()[0] for _ in range(2))
+        self.training = Training(rig, workers, seed) if workers else None
+        self.witnesses = []
         self.refused_workers = 0
         self._round = 0
-        self._seen = set()
-        self._given_up = set()
-        self._await_training()
 
-    @property
-    def chiefs_node(self):
-        return self._rig.wait_for(lambda: self.training.status().workers)[0].node
-
-    def suffer(self, fault, node):
-        """`node` is the one that a fault of a node strikes."""
+    def suffer(self, *faults):
+        rig, rng = self._rig, self._rng
         self._round += 1
-        self._gate, self._submits = self._rig.folder / f"gate-{self._round}", []
-        with ThreadPoolExecutor(2) as self._submitting:
-            self._submit(SLOTS if fault == "cut a node off" else 1)
-            self._await_short_jobs_running()
-            self._strike(fault, node)
-        self._gate.touch()
-        jobs = [submit.result() for submit in self._submits]
-        self._check_that_no_job_is_lost(jobs)
-        self._await_training()
-        self._check_that_stale_workers_wrote_nothing(jobs)
-        self._check_that_no_device_is_leaked()
+        gate = rig.folder / f"gate-{self._round}"
+
+        def submit(label, kind, client, gpus):
+            name = f"{self._round}-{label}"
+            return patiently(lambda: Witness.submit(rig, client, name, kind, gpus, gate), rig.patience)
+
+        jobs = [submit(kind, kind, self._ann, 1) for kind in ("once", "retried")]
+        jobs.append(submit("resumable", "resumable", self._ann, 2))
+        rig.wait_for(lambda: all(job.noted("start") for job in jobs), self._describe)
+        workers = rig.workers()
+        self._check_that_tokens_work(workers)
+        with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as unless_undone:
+            undo = {}
+            for fault in faults:
+                undo[fault] = unless_undone.enter_context(contextlib.ExitStack())
+                undo[fault].enter_context(fault.strike(rig, rng))
+            late = [
+                pool.submit(submit, "large", "once", self._bob, SLOTS - 1),
+                pool.submit(submit, "small", rng.choice(["once", "retried"]), self._ann, 1),
+            ]
+            if rng.random() < 0.5:  # the jobs end while the faults last
+                gate.touch()
+            time.sleep(rng.uniform(*_FAULT_SECONDS))
+            for fault in sorted(faults, key=lambda each: KINDS.index(each.kind)):
+                if fault.kind == "cut a node off":
+                    self._await_loss_of(fault.node, gate)
+                undo[fault].close()
+            rig.heal()
+            jobs += [each.result() for each in late]
+        gate.touch()
+        self.witnesses += jobs
+        self._check(jobs, workers, was_restored=any(each.kind == "kill a restore" for each in faults))
+
+    def move_to_postgres(self):
+        """By a backup of the running cluster, whose workers are then stale."""
+        workers = self._rig.workers()
+        self._rig.move_to_postgres()
+        self._rig.wait_for(lambda: not set(workers) & set(self._rig.workers()), self._describe)
+        self._check([], workers, was_restored=True)
 
     def finish(self):
-        """The job's digest, and that of an undisturbed run to the same step."""
-        self._stop.touch()
-        disturbed = self._succeeded(self.training)
-        self._stop.write_text(str(disturbed.step))
-        reference = self._succeeded(self._rig.submit(self._command, **self._keys))
-        assert reference.step == disturbed.step
+        """The Keras job's digest, and that of an undisturbed run to the same step."""
+        rig = self._rig
+        listed = {job.id: job.name for job in rig.admin.jobs() if job.name != "training"}
+        assert listed == {each.job.id: each.name for each in self.witnesses}
+        for witness in self.witnesses:  # no clock and no restore has taken any files since
+            if witness.result:
+                witness.check_outputs(rig.folder / "outputs at the end")
+        digests = self.training.finish() if self.training else None
         self._check_that_no_device_is_leaked()
         self._check_that_no_device_was_given_twice()  # at any time, since it reads the whole history
-        return disturbed.weights_sha256, reference.weights_sha256
+        return digests
 
-    # Faults
-
-    def _strike(self, fault, node):
+    def _await_loss_of(self, node, gate):
+        """Its jobs then end, with files that the job manager no longer expects."""
         rig = self._rig
-        if fault in KILLS or fault == "kill a daemon":
-            rig.kill(name := KILLS.get(fault, node))
-            self._go_on()
-            rig.restart(name)
-        elif fault == "kill postgres":
-            rig.postgres.kill()
-            self._go_on()
-            rig.postgres.start()
-        elif fault == "cut a node off":
-            self._cut_off(node)
-        elif fault == "fill the head's disk":
-            with rig.disks["head"].full():
-                with pytest.raises(ElastrainError, match="No space left"):
-                    self._store(rig.token("admin"), "users/me", os.urandom(2**20))
-                self._go_on(steps=10)  # time for a checkpoint, and for the log, to find no room
-        elif fault == "fill a node's disk":
-            failures = rig.log(node).count("cannot start")
-            with rig.disks[node].full():
-                self._submit(2 * SLOTS - 2)  # more than the other node can take
-                self._go_on(steps=10)
-                rig.wait_for(lambda: rig.log(node).count("cannot start") > failures, lambda: rig.log(node))
-        else:
-            assert fault == "restore a backup"
-            self._given_up |= set(rig.workers())
-            rig.move_to_postgres()
-            rig.wait_for(lambda: not self._given_up & set(rig.workers()))
-            self._submit(1)
 
-    def _cut_off(self, node):
-        rig = self._rig
-        with rig.links[node].cut():
-            stranded = {worker for worker in rig.workers() if worker.node == node}
-            self._submit(1)
-            rig.wait_for(lambda: not next(each for each in rig.admin.nodes() if each.name == node).online)
-            self._given_up |= stranded
-            self._gate.touch()  # its short jobs now end, with logs and files that nobody may take
-            for worker in stranded:
-                self._write_as(worker)
-            self._await_training()  # on the other node, beside the stale chief if there is one
+        def is_lost():
+            rig.revive("job-manager")
+            return not next(each for each in rig.admin.nodes() if each.name == node).online
 
-    def _go_on(self, steps=2):
-        """Jobs are submitted during the fault, and training does not wait for its end."""
-        self._submit(1)
-        size = self._steps.stat().st_size
-        self._rig.wait_for(lambda: self._steps_since(size) >= steps, self._describe)
-
-    def _steps_since(self, size):
-        with self._steps.open("rb") as file:
-            file.seek(size)
-            return len(file.readlines())
-
-    def _submit(self, count):
-        def submit(name):
-            keys = {"name": name, "request_id": name, "env": {"GATE": self._gate}}
-            job = patiently(lambda: self._rig.submit(_SHORT_JOB, **keys), 600)
-            self.acknowledged[job.id] = name
-            return job
-
-        for _ in range(count):
-            self._submits.append(self._submitting.submit(submit, f"{self._round}-{len(self._submits)}"))
-
-    def _await_short_jobs_running(self):
-        ids = {submit.result().id for submit in self._submits}
-        self._rig.wait_for(lambda: ids <= {worker.job_id for worker in self._rig.workers()}, self._describe)
-        self._seen |= set(self._rig.workers())
+        rig.wait_for(is_lost, self._describe)
+        gate.touch()
 
     # What must hold
 
-    def _check_that_no_job_is_lost(self, newest):
-        assert {job.id: job.name for job in self._rig.admin.jobs()} == self.acknowledged
-        for job in newest:
-            self._succeeded(job)
+    def _check(self, jobs, earlier_workers, was_restored):
+        rig = self._rig
+        for job in jobs:  # every job starts, and none is lost
+            rig.wait_for(lambda job=job: job.job.status().ended, self._describe)
+        if self.training:
+            self.training.await_a_step(self._describe)
+        self._check_that_no_device_is_leaked()
+        events = rig.admin.events(last=500)
+        began = next((n for n, each in enumerate(events) if jobs and each.job == jobs[0].job.id), 0)
+        # A restore gives up every worker, as the loss of a node does its own.
+        lost_workers = was_restored or any(each.type == "node_lost" for each in events[began:])
+        for job in jobs:
+            job.check(rig.folder / "outputs", lost_workers)
+        for worker in set(earlier_workers) - set(rig.workers()):
+            self._check_that_it_cannot_write(worker)
 
-    def _await_training(self):
-        """The job manager hears of steps that the present chief has made since this call."""
-        size = self._steps.stat().st_size
+    def _check_that_tokens_work(self, workers):
+        """Or their refusal later on would prove nothing."""
+        with contextlib.closing(
+            Connection(self._rig.address, self._rig.worker_token(workers[-1]))
+        ) as connection:
+            patiently(lambda: WorkerServiceStub(connection.channel).GetGroup(pb.GetGroupRequest()), 120)
 
-        def has_moved():
-            status = self.training.status()
-            assert not status.ended, self._describe()
-            with self._steps.open() as file:
-                file.seek(size)
-                made = {tuple(map(int, line.split())) for line in file if line.endswith("\n")}
-            return status.workers and (status.workers[0].pid, status.step) in made
-
-        self._rig.wait_for(has_moved, self._describe)
-
-    def _check_that_stale_workers_wrote_nothing(self, newest):
-        stale = {str(worker.worker_id) for worker in self._given_up}
-        for job in newest:
-            (output,) = job.download_outputs(self._rig.folder / "outputs")
-            writers = {output.read_text().strip(), *log_of(job).split()}
-            assert not writers & stale, f"job {job.id} has the work of {writers}"
-        for worker in self._seen - set(self._rig.workers()):
-            if worker.job_id != self.training.id or worker in self._given_up:
-                self._write_as(worker)
-        self._seen.clear()
-
-    def _write_as(self, worker):
-        with contextlib.closing(Connection(self._rig.address, worker.token)) as connection:
+    def _check_that_it_cannot_write(self, worker):
+        with contextlib.closing(Connection(self._rig.address, self._rig.worker_token(worker))) as connection:
             stub = WorkerServiceStub(connection.channel)
             for write in (
                 lambda: stub.ReportProgress(pb.ReportProgressRequest(step=10**9)),
                 lambda: stub.CreateCheckpoint(pb.CreateCheckpointRequest(checkpoint=pb.Checkpoint(step=1))),
-                lambda: self._store(worker.token, f"jobs/{worker.job_id}", b"stale"),
+                lambda: Blobs(connection, f"jobs/{worker.job_id}").send({digest_of(b"stale"): b"stale"}),
             ):
                 with pytest.raises(AuthenticationError):
                     patiently(write, 120)
@@ -195,17 +145,19 @@ class Ordeal:
     def _check_that_no_device_was_given_twice(self):
         holders = {}
         for event in self._rig.admin.events():
-            device = event.message.split()[-1].rstrip(".")
-            if event.type == "worker_assigned":
-                assert device not in holders, f"{device} went to jobs {holders[device]} and {event.job}"
-                holders[device] = event.job
-            elif event.type == "worker_ended":
-                assert holders.pop(device) == event.job
+            for device in (word.rstrip(".,") for word in event.message.split() if "/slot" in word):
+                if event.type == "worker_assigned":
+                    assert device not in holders, f"{device} went to jobs {holders[device]} and {event.job}"
+                    holders[device] = event.job
+                elif event.type == "worker_ended":
+                    assert holders.pop(device) == event.job
 
     def _check_that_no_device_is_leaked(self):
+        """Nor does a stale process live on."""
+
         def only_training_holds_any():
-            nodes, status = self._rig.admin.nodes(), self.training.status()
-            workers = status.workers + status.standby_workers
+            nodes = self._rig.admin.nodes()
+            workers = self.training.workers() if self.training else []
             granted = [device.id for node in nodes for device in node.devices for _ in device.grants]
             return (
                 [node.name for node in nodes if node.online] == list(NODES)
@@ -215,17 +167,56 @@ class Ordeal:
 
         self._rig.wait_for(only_training_holds_any, self._describe)
 
-    def _store(self, token, parent, content):
-        with contextlib.closing(Connection(self._rig.address, token)) as connection:
-            Blobs(connection, parent).send({digest_of(content): content})
+    def _describe(self):
+        jobs = [(job.id, job.name, job.state, job.reason) for job in self._rig.admin.jobs(active=True)]
+        log = " ".join(log_of(self.training.job).split())[-1000:] if self.training else ""
+        return f"{jobs}\n{self._rig.workers()}\n{log}"
+
+
+class Training:
+    def __init__(self, rig, workers, seed):
+        self._rig = rig
+        self._steps, self._stop = rig.folder / "steps", rig.folder / "stop"
+        self._steps.touch()
+        (workdir := rig.folder / "training").mkdir()
+        shutil.copy(ROOT / "benchmarks/workload/chaos.py", workdir)
+        self._command = ["python", "chaos.py", str(self._steps), str(self._stop)]
+        self._keys = {"name": "training", "logical_workers": 2, "seed": seed, "workdir": workdir}
+        self.job = rig.admin.submit(self._command, workers=workers, checkpoint_interval="1s", **self._keys)
+        self.await_a_step(lambda: log_of(self.job)[-3000:])
+
+    @property
+    def chiefs_node(self):
+        return self._rig.wait_for(lambda: self.job.status().workers)[0].node
+
+    def workers(self):
+        status = self.job.status()
+        return status.workers + status.standby_workers
+
+    def await_a_step(self, describe):
+        """The job manager hears of steps that the present chief has made since this call."""
+        size = self._steps.stat().st_size
+
+        def has_moved():
+            status = self.job.status()
+            assert status.state in ("queued", "running") and status.run == 1, f"{status}\n{describe()}"
+            with self._steps.open() as file:
+                file.seek(size)
+                made = {tuple(map(int, line.split())) for line in file if line.endswith("\n")}
+            return status.workers and (status.workers[0].pid, status.step) in made
+
+        self._rig.wait_for(has_moved, describe)
+
+    def finish(self):
+        self._stop.touch()
+        disturbed = self._succeeded(self.job)
+        self._stop.write_text(str(disturbed.step))
+        reference = self._succeeded(self._rig.admin.submit(self._command, **self._keys))
+        assert reference.step == disturbed.step
+        return disturbed.weights_sha256, reference.weights_sha256
 
     def _succeeded(self, job):
-        self._rig.wait_for(lambda: job.status().ended, self._describe)
+        self._rig.wait_for(lambda: job.status().ended, job.status)
         status = job.status()
         assert status.state == "succeeded", f"{status}\n{log_of(job)[-3000:]}"
         return status
-
-    def _describe(self):
-        jobs = [(job.id, job.state, job.reason) for job in self._rig.admin.jobs(active=True)]
-        log = " ".join(log_of(self.training).split())[-1000:]
-        return f"{jobs}\n{self.training.status().reason}\n{[each[:3] for each in self._rig.workers()]}\n{log}"
