@@ -79,7 +79,8 @@ def main() -> None:
     for what, count in sorted(counts.items()):
         print(f"{count:5}  {what}")
     faults = sum(count for what, count in counts.items() if what.startswith("faults"))
-    print(f"The invariants held through {faults} faults, in {time.monotonic() - began:.0f} s.")
+    verdict = "FAILED after" if counts["clusters that FAILED"] else "held through"
+    print(f"The invariants {verdict} {faults} faults, in {time.monotonic() - began:.0f} s.")
     sys.exit(counts["clusters that FAILED"])
 
 

@@ -9,6 +9,7 @@ import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 
@@ -25,6 +26,7 @@ from tests.support.tools import ROOT
 from tests.support.witnesses import Witness
 
 _FAULT_SECONDS = (0.3, 1.2)  # the longest spans a round of the job manager's upkeep
+_OVERLAP_SECONDS = 3  # enough for a lost node's jobs to start again on the other, while its link is still cut
 
 
 class Ordeal:
@@ -103,6 +105,7 @@ class Ordeal:
             return not next(each for each in rig.admin.nodes() if each.name == node).online
 
         rig.wait_for(is_lost, self._describe)
+        time.sleep(self._rng.uniform(0, _OVERLAP_SECONDS))
         gate.touch()
 
     # What must hold
@@ -210,6 +213,8 @@ class Training:
     def finish(self):
         self._stop.touch()
         disturbed = self._succeeded(self.job)
+        chiefs = [pid for pid, _ in groupby(line.split()[0] for line in self._steps.read_text().splitlines())]
+        assert len(chiefs) == len(set(chiefs)), f"a chief trained beside a later one: {chiefs}"
         self._stop.write_text(str(disturbed.step))
         reference = self._succeeded(self._rig.admin.submit(self._command, **self._keys))
         assert reference.step == disturbed.step

@@ -1,6 +1,7 @@
 """Short shell jobs that note each of their starts outside the cluster, and what those notes must show."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from elastrain import Job
@@ -15,7 +16,7 @@ found=$(cat "$ELASTRAIN_OUTPUT_DIR/names" "$ELASTRAIN_CHECKPOINT_DIR/saved" 2>/d
 echo start "$me" $found >> "$NOTES"
 [ -z "$SAVES" ] || trap 'put "$ELASTRAIN_CHECKPOINT_DIR/saved"; echo saved "$me" >> "$NOTES"; exit 143' TERM
 [ -n "$SAVES" ] || put "$ELASTRAIN_OUTPUT_DIR/names"
-until [ -e "$GATE" ]; do sleep 0.2; done
+until [ -e "$GATE" ]; do echo alive "$me" >> "$NOTES"; sleep 0.2; done
 put result
 echo finished "$me" >> "$NOTES"
 """
@@ -53,7 +54,10 @@ class Witness:
     def check(self, folder, lost_workers):
         """After its end. Only the loss of workers excuses a second run, or a failure."""
         status, starts = self.job.status(), self.noted("start")
-        told = f"job {status.id} is {status.state}: {status.reason}\n{self.notes.read_text()}\n{log_of(self.job)[-2000:]}"
+        told = f"job {status.id} is {status.state}: {status.reason}\n{self._story()}\n"
+        told += log_of(self.job)[-2000:]
+        names = [line.split()[1] for line in self.notes.read_text().splitlines()]
+        assert names == sorted(names), f"a start went on beside a later one. {told}"
         if self.kind == "resumable":
             assert status.run == 1, told
             for name, _ in [] if lost_workers else self.noted("saved"):
@@ -73,4 +77,7 @@ class Witness:
         self.job.download_outputs(folder := folder / self.name)
         for name in ["result"] + ["names"] * (self.kind != "resumable"):
             found = (folder / name).read_text().split() if (folder / name).exists() else None
-            assert found == [self.result], f"job {self.job.id}: {name} is {found}\n{self.notes.read_text()}"
+            assert found == [self.result], f"job {self.job.id}: {name} is {found}\n{self._story()}"
+
+    def _story(self):
+        return "\n".join(line for line, _ in groupby(self.notes.read_text().splitlines()))
