@@ -30,7 +30,10 @@ _JOINED_BYTES = 2**16
 
 
 class Link:
-    """One thread may receive while others send. Arrays of objects are pickled, so the peer must be trusted."""
+    """One thread may receive while others send.
+
+    Arrays of objects are pickled, so the peer must be trusted.
+    """
 
     def __init__(self, connection: socket.socket, patience_seconds: float | None = None) -> None:
         """A message that is under way and makes no progress for `patience_seconds` loses the link."""
@@ -118,7 +121,8 @@ def aligned_empty(shape: int | Sequence[int], dtype: Any) -> Array:
     size = (shape if isinstance(shape, int) else math.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT_BYTES, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT_BYTES
-    return memory[start : start + size].view(dtype).reshape(shape)
+    aligned: Array = memory[start : start + size].view(dtype).reshape(shape)
+    return aligned
 
 
 def bytes_of(array: Array) -> memoryview:
