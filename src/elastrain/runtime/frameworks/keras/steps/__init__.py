@@ -1,0 +1,1 @@
+"""The training and validation steps of a model, whole or shared among workers."""
