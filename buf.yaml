@@ -7,3 +7,5 @@ lint:
   except: [RPC_REQUEST_RESPONSE_UNIQUE, RPC_RESPONSE_STANDARD_NAME]
 breaking:
   use: [FILE]
+  # They pass between the parts of one release, and no SDK has them.
+  ignore: [protos/elastrain/v1/worker_service.proto, protos/elastrain/v1/batch_service.proto]

@@ -29,10 +29,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import data_pipelines
 import data_serve
 import tensorflow as tf
+from elastrain.training.batches import Place
 
 from benchmarks.bench import WORKLOAD
 from benchmarks.data_bench import images
-from elastrain.training.batches import Place
 
 BATCHES = 120
 service = tf.data.experimental.service

@@ -64,7 +64,7 @@ def main() -> None:
     isolated, plain = (statistics.median(column) for column in zip(*rounds, strict=True))
     print(f"Submit to a running process, medians of {options.rounds} rounds")
     print(
-        f"  {isolated * 1000:.0f} ms with isolation, {plain * 1000:.0f} ms without. Ratio: {isolated / plain:.2f}"
+        f"  {isolated * 1000:.0f} ms isolated, {plain * 1000:.0f} ms without. Ratio: {isolated / plain:.2f}"
     )
 
 

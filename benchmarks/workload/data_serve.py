@@ -5,7 +5,6 @@ import sys
 import data_pipelines
 import keras
 import tensorflow as tf
-
 from elastrain.data.server import BatchServer
 from elastrain.data.wire import Access
 from elastrain.training.fit_call import FitCall

@@ -39,7 +39,7 @@ __all__ = [
 
 
 def is_chief() -> bool:
-    """False only in a job's additional workers. Use it to guard a side effect that comes before `fit`."""
+    """False in all but rank 0 of a `resize: restart` job. Any other job runs its script only once."""
     return os.getenv("ELASTRAIN_CHIEF", "1") == "1"
 
 
@@ -50,7 +50,7 @@ def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **
     """
     if hasattr(model.fit, "elastrain_hook"):
         return model.fit(*args, **kwargs)
-    from elastrain.training import standalone
+    from elastrain.runtime.frameworks.keras import standalone
 
     return standalone.fit(model, args, kwargs, logical_workers, exact)
 

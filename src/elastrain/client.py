@@ -324,7 +324,7 @@ def _texts_of(axis: str, values: object) -> list[str]:
     some = list(itertools.islice(values, sweep.MAX_JOBS + 1))
     if len(some) > sweep.MAX_JOBS:
         raise InvalidInputError(f"sweep: {axis} has more values than the limit of {sweep.MAX_JOBS} jobs.")
-    for value in (each for each in some if callable(each) or type(each).__repr__ is object.__repr__):
+    for value in (each for each in some if callable(each) or repr(each) == object.__repr__(each)):
         raise InvalidInputError(f"sweep: {axis}: a {type(value).__name__} has no text that a job could read.")
     return list(map(str, some))
 

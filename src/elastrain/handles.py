@@ -172,12 +172,29 @@ class Job:
         return self._download(entries, self._name, folder, _origin(job, "outputs", run or job.run), overwrite)
 
     def download_checkpoint(self, folder: _Path, *, run: int = 0, overwrite: bool = False) -> list[Path]:
-        """Likewise, the job's last checkpoint. The list is empty if it has saved none."""
+        """Likewise, the job's last checkpoint. The list is empty if it has saved none.
+
+        From an elastic `fit` it has `weights.npz`, whose arrays are those of `model.get_weights()`.
+        """
         request = job_service_pb2.GetCheckpointRequest(name=self._name, run=run)
         saved = self._client._call(self._stub.GetCheckpoint, request)
         job = self._get()
         origin = _origin(job, "checkpoint", run or job.run)
-        return self._download(saved.files.entries, self._name, folder, origin, overwrite)
+        if not saved.manifest_digests:
+            return self._download(saved.files.entries, self._name, folder, origin, overwrite)
+        import tempfile
+
+        from elastrain.files.saved_weights import fetch_weights
+
+        with tempfile.TemporaryDirectory() as made:
+            blobs = self._blobs(self._name)
+            weights = self._client._call(
+                lambda to: fetch_weights(blobs, saved.manifest_digests, to), Path(made)
+            )
+            at_hand, own = {weights.digest: Path(made, weights.path)}, list(saved.files.entries)
+            if any(each.path == weights.path for each in own):
+                weights.path = f"elastrain-{weights.path}"
+            return self._download([weights, *own], self._name, folder, origin, overwrite, at_hand)
 
     def download_code(self, folder: _Path, *, overwrite: bool = False) -> list[Path]:
         """Likewise, the files that the job was given. Only its owner can read those."""
@@ -191,12 +208,25 @@ class Job:
         return self._download(entries, uploads, folder, _origin(job, "code", 0), overwrite)
 
     def _download(
-        self, entries: "Sequence[FolderEntry]", parent: str, folder: _Path, origin: "Origin", overwrite: bool
+        self,
+        entries: "Sequence[FolderEntry]",
+        parent: str,
+        folder: _Path,
+        origin: "Origin",
+        overwrite: bool,
+        at_hand: dict[str, Path] | None = None,
     ) -> list[Path]:
+        """`at_hand` are files that are not the cluster's, by digest."""
+        import shutil
+
         from elastrain.files.download import download
 
         def fetch(files: "Sequence[FolderEntry]", place: Path) -> None:
-            self._client._call(lambda root: self._blobs(parent).unpack(files, root), place)
+            local = at_hand or {}
+            for file in (each for each in files if each.digest in local):
+                shutil.copyfile(local[file.digest], place / file.path)
+            stored = [each for each in files if each.digest not in local]
+            self._client._call(lambda root: self._blobs(parent).unpack(stored, root), place)
 
         try:
             return download(entries, Path(folder), fetch, origin, overwrite=overwrite)

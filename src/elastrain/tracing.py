@@ -33,7 +33,9 @@ def same_trace(one: str, other: str) -> bool:
 
 
 @contextmanager
-def span(service: str, name: str, parent: str = "", **attributes: str | int) -> Iterator[None]:
+def span(
+    service: str, name: str, parent: str = "", began_ns: int | None = None, /, **attributes: str | int
+) -> Iterator[None]:
     """A span under `parent`, or else under the current one. With tracing off, it only passes context on."""
     traceparent = parent or current_traceparent()
     if not _processors():
@@ -44,9 +46,8 @@ def span(service: str, name: str, parent: str = "", **attributes: str | int) -> 
 
     propagator = TraceContextTextMapPropagator()
     context = propagator.extract({"traceparent": traceparent})
-    with (
-        _provider(service).get_tracer("elastrain").start_as_current_span(name, context, attributes=attributes)
-    ):
+    tracer = _provider(service).get_tracer("elastrain")
+    with tracer.start_as_current_span(name, context, attributes=attributes, start_time=began_ns):
         carrier: dict[str, str] = {}
         propagator.inject(carrier)
         with _current(carrier.get("traceparent", "")):

@@ -26,16 +26,12 @@ from tests.support.waiting import wait_for
 REPORT_LOSS = """
 import os, sys
 from pathlib import Path
-from elastrain.rpc.connection import Connection
-from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
-from elastrain.worker_settings import WorkerSettings
+from elastrain.runtime.core.node import Node, patiently
 
 Path("arguments").write_text(" ".join(sys.argv[1:]))
 loss = abs(float(os.environ["lr"]) - 0.01) + 1 / int(os.environ["batch"])
-settings = WorkerSettings.load(Path(os.environ["ELASTRAIN_WORKER_DIR"]))
-report = ReportProgressRequest(metrics={"val_loss": loss, "accuracy": loss})
-WorkerServiceStub(Connection(settings.job_manager, settings.token).channel).ReportProgress(report)
+node = Node(Path(os.environ["ELASTRAIN_WORKER_DIR"]))
+patiently(lambda: node.call("ReportProgress", metrics={"val_loss": loss, "accuracy": loss}))
 """
 
 

@@ -10,13 +10,14 @@ from google.protobuf.message_factory import GetMessageClass
 
 import elastrain
 from elastrain.cli.local import running_cluster
+from elastrain.cluster_tokens import ensure_tokens, kept_secret
 from elastrain.files.transfer import Blobs
 from elastrain.rpc.connection import Connection
 from elastrain.v1 import job_pb2, job_service_pb2, worker_service_pb2
 from elastrain.v1.node_service_pb2 import RegisterNodeRequest
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
-from elastrain.worker_settings import WorkerSettings
+from elastrain_job_manager.access import Access
 from elastrain_job_manager.dashboard import routes
 from tests.support.cluster import log_of, running
 from tests.support.tools import ROOT
@@ -34,7 +35,6 @@ METHODS = [
         f"elastrain.v1.{proto.stem}_pb2"
     ).DESCRIPTOR.services_by_name.values()
     for method in service.methods
-    if service.name != "BatchService"  # each job's own, which tests/data tries without the job's secret
 ]
 PEOPLE = "user admin"
 # Who may make each call. A call or a route that is missing here fails the test below.
@@ -52,9 +52,7 @@ OPEN_TO = {
     },
     "BlobService": {"user admin node worker": "FindMissingBlobs WriteBlobs ReadBlobs"},
     "NodeService": {"join": "RegisterNode", "node": "WaitAssignments ReportWorker AppendLog ReportSamples"},
-    "WorkerService": {
-        "worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin OfferBatches HoldJob"
-    },
+    "WorkerService": {"worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin HoldJob"},
     "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
     "LeaseService": {
         "user admin service": "ListWaitingJobs",
@@ -95,10 +93,14 @@ def error_of(method, addresses, token):
     return None
 
 
-def settings_of(cluster, job):
+def token_of_worker(cluster, job):
+    """Of the newest job. Only its node has the token, so this makes it as the job manager did."""
     wait_for(lambda: log_of(job))
-    folders = (cluster.home / "cluster/node/workers").iterdir()
-    return next(each for folder in folders if (each := WorkerSettings.load(folder)).job_id == job.id)
+    state = cluster.home / "cluster"
+    worker_id = max(int(folder.name.rpartition("-")[2]) for folder in (state / "node/workers").iterdir())
+    return Access(None, ensure_tokens(state), kept_secret(state / "signing-key"), None).worker_token(
+        worker_id
+    )
 
 
 @pytest.mark.parametrize("token", ["", "wrong", "worker:1:0", "node:local:0"])
@@ -126,7 +128,7 @@ def test_each_kind_of_token_opens_only_its_own_calls_and_routes(machine):
         node = NodeServiceStub(joining.channel).RegisterNode(RegisterNodeRequest(node={"id": "bare"}))
     tokens = {kind: cluster.token(kind) for kind in ("admin", "join", "service")}
     tokens |= {"none": "", "user": cluster.new_user()[1], "node": node.token}
-    tokens["worker"] = settings_of(cluster, job).token
+    tokens["worker"] = token_of_worker(cluster, job)
     url = cluster.admin.dashboard_url()
 
     callers = {
@@ -179,7 +181,7 @@ def test_knowing_a_digest_gives_no_access(cluster):
     job = cluster.submit("echo up | tee out; sleep 600", alice)
     upload = alice._jobs.GetJob(job_service_pb2.GetJobRequest(name=f"jobs/{job.id}")).spec.workdir_digest
     bobs_worker = Connection(
-        cluster.address, settings_of(cluster, cluster.submit("echo up; sleep 600", bob, env={"A": 1})).token
+        cluster.address, token_of_worker(cluster, cluster.submit("echo up; sleep 600", bob, env={"A": 1}))
     )
     stranger, _ = cluster.new_user()
     name = alice.whoami().name
@@ -199,10 +201,10 @@ def test_knowing_a_digest_gives_no_access(cluster):
 def test_a_worker_that_is_gone_can_write_nothing(cluster):
     job = cluster.submit("echo up; sleep 600")
     running(job)
-    with closing(Connection(cluster.address, settings_of(cluster, job).token)) as connection:
+    with closing(Connection(cluster.address, token_of_worker(cluster, job))) as connection:
         report = WorkerServiceStub(connection.channel).ReportProgress
         report(worker_service_pb2.ReportProgressRequest(step=3))
-        job.pause()
+        job.pause(force=True)
         with pytest.raises(elastrain.AuthenticationError):
             report(worker_service_pb2.ReportProgressRequest(step=4))
     assert job.status().step == 3

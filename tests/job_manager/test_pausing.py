@@ -117,7 +117,8 @@ def test_a_pause_whose_checkpoint_fails_leaves_the_job_running(stage):
 
 def test_a_held_job_names_the_cause_to_its_owner_and_goes_on_inexactly_once(stage):
     (owner, _), (stranger, _) = stage.cluster.new_user(), stage.cluster.new_user()
-    assert not stage.start(job := stage.cluster.submit("train", owner)).may_resume_inexact
+    job = stage.cluster.submit("train", owner)
+    assert not stage.start(job).may_resume_inexact
     stage.chief.HoldJob(pb.HoldJobRequest(reason="patients.csv has changed."))
     stage.obey_stops()
 

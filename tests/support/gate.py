@@ -7,7 +7,7 @@ import time
 from tests.support.cluster import until
 from tests.support.tools import ROOT
 
-SCRIPTS = ROOT / "tests/training/scripts"
+SCRIPTS = ROOT / "tests/runtime/keras/scripts"
 
 
 class GatedJob:
@@ -33,6 +33,8 @@ class GatedJob:
         """Waits for the newcomers, which then take part from the next step on."""
 
         def are_ready(status):
+            assert "stopped growing" not in status.reason, status.error_output
+            assert "because" not in status.reason, status.reason
             ready = [worker for worker in status.standby_workers if worker.state == "ready"]
             return len(status.workers) + len(ready) == workers and status.step == self._step
 

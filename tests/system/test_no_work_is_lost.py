@@ -64,7 +64,8 @@ def one_node(machine):
 
 def test_after_down_and_up_only_a_job_with_a_retry_runs_again_and_in_an_empty_folder(machine, tmp_path):
     machine.up("--slots", "2")
-    program = f"echo row >> {OUT}/rows; echo >> {tmp_path}/starts-$ELASTRAIN_JOB_ID; echo began; {once(tmp_path / 'go')}"
+    program = f"echo row >> {OUT}/rows; echo >> {tmp_path}/starts-$ELASTRAIN_JOB_ID; echo began; "
+    program += once(tmp_path / "go")
     for retries in (0, 1):
         job = machine.submit(program, retries=retries)
         wait_for(lambda job=job: log_of(job))

@@ -37,7 +37,7 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
     if report.HasField("input"):
         _note_input(job, report)
     if report.single_worker_reason:
-        lifecycle.stop_growing(job, 1, report.single_worker_reason)
+        lifecycle.stop_growing(job, max(report.worker_limit, 1), report.single_worker_reason)
 
     for resize in report.resizes[max(job.resizes_of_chief - report.first_resize, 0) :]:
         pause = resize.pause.ToMicroseconds() / 1e6
@@ -49,7 +49,9 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
             continue
         if worker.id in report.silent_ids:
             warn(job, worker, now)
-        elif worker.state == WorkerState.RESERVED and not report.single_worker_reason:
+        elif worker.state == WorkerState.RESERVED and (
+            report.worker_limit > 1 or not report.single_worker_reason
+        ):
             worker.state = WorkerState.STARTING
         elif worker.state in _JOINING and worker.id in report.member_ids:
             worker.state = WorkerState.RUNNING

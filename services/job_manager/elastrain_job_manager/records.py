@@ -66,7 +66,7 @@ class WorkerRecord:
     id: int = 0  # given by the store
     pid: int = 0
     peer: dict[str, Any] | None = None
-    """Where it listens: a restart job's worker for its peers, a data worker for trainers."""
+    """Where a restart job's worker listens for its peers."""
     files_digest: str = ""
     ended_at: float | None = None
     cap_bytes: int = 0

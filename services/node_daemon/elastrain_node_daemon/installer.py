@@ -26,7 +26,7 @@ from elastrain.text_file import read_text
 from elastrain_node_daemon.requirements_file import MAX_FILE_BYTES, RequirementsFile
 
 # What the training runtime cannot load without, in the versions that it was installed with.
-_RUNTIME = ("tensorflow", "keras", "numpy", "protobuf", "grpcio", "h5py", "ml-dtypes", "xoscar")
+_RUNTIME = ("tensorflow", "keras", "numpy", "protobuf", "grpcio", "h5py", "ml-dtypes")
 _PATH_OPTION = re.compile(r"^(-e|--editable|-f|--find-links)[\s=]*|^[\w.\[\], -]+@\s*")
 _STAND_IN = "STAND_IN"
 _UV_SETTINGS = ("pyproject.toml", "uv.toml")

@@ -133,7 +133,10 @@ class ProcessTree:
         return WorkerExit(lost=True)
 
     def kill_orphans(self) -> None:
-        """For when the keeper or its files are gone. Its processes are found by a marker that they inherit."""
+        """For when the keeper or its files are gone.
+
+        Its processes are found by a marker that they inherit.
+        """
         while orphans := [
             process
             for process in psutil.process_iter(["environ"])

@@ -45,9 +45,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _FULL_DISK_SECONDS = 5.0
 _NEARLY_FULL_BYTES = 8 * 1024**2
-_WIPED = (
-    "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its working directory and its outputs."
-)
+_WIPED = "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its files and its outputs."
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _machine_checks(needs_tensorflow: bool) -> Iterator[Check]:
     from elastrain.cli.serve import describe_gpus, reports_of_nodes
 
     yield Check("elastrain", "ok", f"{elastrain.__version__}, on Python {sys.version.split()[0]}")
-    for package in ("tensorflow", "keras", "xoscar") if needs_tensorflow else ():
+    for package in ("tensorflow", "keras") if needs_tensorflow else ():
         try:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Loaded by every Python process of a job, before its script. It uses the standard library only.
+"""Loaded by every Python process of a job, before its script. It needs only the standard library.
 
 It caps TensorFlow's memory. In a live job it also seeds the global generators, and hands `fit` to the
 training runtime once the script imports Keras. It imports neither NumPy nor TensorFlow itself, so a job that
@@ -55,6 +55,12 @@ class _AfterImport:
         return spec
 
 
+class _JobSeed(int):
+    """So that the runtime can tell it from a seed that the script has set."""
+
+    is_elastrains = True
+
+
 def _seed_numpy(numpy_random: Any, seed: int) -> None:
     numpy_random.seed(seed)
     # `default_rng()` without a seed draws from here. Forked children must not all draw the same.
@@ -69,7 +75,7 @@ def _take_over_fit(trainer_module: Any) -> None:
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            from elastrain.training import takeover
+            from elastrain.runtime.frameworks.keras import takeover
         except ImportError as error:
             print(f"elastrain: this fit is plain Keras, on one worker: {error}", file=sys.stderr)
             return keras_fit(self, *args, **kwargs)
@@ -123,6 +129,22 @@ def _mark_running_out_of_memory(worker_folder: str) -> None:
     sys.excepthook = mark_and_report
 
 
+def _watch_files() -> dict[str, Callable[[Any], None]]:
+    """A resume must know what the script has read and written.
+
+    HDF5 and TensorFlow go past Python's `open`.
+    """
+    try:
+        from elastrain.runtime.core.checkpoints import written_files
+        from elastrain.runtime.data import opened_files  # noqa: F401
+    except (ImportError, SyntaxError, TypeError):  # another Python, in which no fit is elastic
+        return {}
+    return {
+        "h5py._hl.files": written_files.watch_h5py,
+        "tensorflow.python.lib.io.file_io": written_files.watch_gfile,
+    }
+
+
 def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     others = [folder for folder in sys.path if os.path.abspath(folder) != here]
@@ -147,12 +169,14 @@ def _seed_of_this_process(job_seed: int, arguments: list[str]) -> int:
 def _actions_of_a_live_job(job_seed: int) -> dict[str, Callable[[Any], None]]:
     actions: dict[str, Callable[[Any], None]] = {"keras.src.backend.tensorflow.trainer": _take_over_fit}
     arguments = getattr(sys, "orig_argv", [])[1:]
+    if os.getenv("ELASTRAIN_CHIEF") == "1":
+        actions |= _watch_files()
     # The processes of a pool are meant to draw different numbers, whether they are spawned or forked.
     if not any("from multiprocessing." in word or "loky.backend" in word for word in arguments):
         seed = _seed_of_this_process(job_seed, arguments)
         random.seed(seed)
         actions["numpy.random"] = lambda module: _seed_numpy(module, seed)
-        actions["tensorflow"] = lambda module: module.random.set_seed(seed)
+        actions["tensorflow"] = lambda module: module.random.set_seed(_JobSeed(seed))
         os.register_at_fork(after_in_child=lambda: actions.pop("numpy.random", None))
     return actions
 

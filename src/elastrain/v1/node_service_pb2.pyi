@@ -199,6 +199,7 @@ class Assignment(_message.Message):
     MAY_RESUME_INEXACT_FIELD_NUMBER: _builtins.int
     LOG_BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
     USER_IS_ADMIN_FIELD_NUMBER: _builtins.int
+    HAS_STARTED_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
@@ -232,6 +233,8 @@ class Assignment(_message.Message):
     log_backlog_bytes: _builtins.int
     """The most of its log that the node keeps while it cannot send it."""
     user_is_admin: _builtins.bool
+    has_started: _builtins.bool
+    """Its process has been reported. A node that finds no trace of it must not start it again."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec: ...
     @_builtins.property
@@ -270,10 +273,11 @@ class Assignment(_message.Message):
         may_resume_inexact: _builtins.bool = ...,
         log_backlog_bytes: _builtins.int = ...,
         user_is_admin: _builtins.bool = ...,
+        has_started: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "has_started", b"has_started", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

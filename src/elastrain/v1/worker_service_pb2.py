@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!elastrain/v1/worker_service.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\"\xa5\x02\n\x05Group\x12\x15\n\rchief_address\x18\x01 \x01(\t\x12\x11\n\tfit_index\x18\x02 \x01(\x05\x12\x16\n\x0ewanted_workers\x18\x03 \x01(\x05\x12-\n\x0b\x63heckpoints\x18\x04 \x03(\x0b\x32\x18.elastrain.v1.Checkpoint\x12.\n\x0c\x64\x61ta_servers\x18\x05 \x03(\x0b\x32\x18.elastrain.v1.DataServer\x12\x1d\n\x15starting_data_workers\x18\x06 \x01(\x05\x12\x1a\n\x12may_resume_inexact\x18\x07 \x01(\x08\x12\x17\n\x0fpause_requested\x18\x08 \x01(\x08\x12\x11\n\tis_ending\x18\t \x01(\x08\x12\x14\n\x0c\x64\x61ta_workers\x18\n \x01(\x05\"0\n\nDataServer\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"J\n\nCheckpoint\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x15\n\rfinished_fits\x18\x02 \x01(\x05\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\"\x11\n\x0fGetGroupRequest\"\xa9\x05\n\x15ReportProgressRequest\x12\x15\n\rchief_address\x18\x01 \x01(\t\x12\x11\n\tfit_index\x18\x02 \x01(\x05\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x11\n\tlast_step\x18\x04 \x01(\x03\x12\x41\n\x07metrics\x18\x05 \x03(\x0b\x32\x30.elastrain.v1.ReportProgressRequest.MetricsEntry\x12\x12\n\nmember_ids\x18\x06 \x03(\x03\x12\x11\n\tready_ids\x18\x07 \x03(\x03\x12\x12\n\nsilent_ids\x18\x08 \x03(\x03\x12%\n\x07resizes\x18\t \x03(\x0b\x32\x14.elastrain.v1.Resize\x12\x14\n\x0c\x66irst_resize\x18\n \x01(\x05\x12\x1c\n\x14single_worker_reason\x18\x0b \x01(\t\x12\x11\n\tresumable\x18\x0c \x01(\x08\x12\x16\n\x0eweights_sha256\x18\r \x01(\t\x12\x14\n\x0c\x66it_returned\x18\x0e \x01(\x08\x12\"\n\x05input\x18\x0f \x01(\x0b\x32\x13.elastrain.v1.Input\x12\x19\n\x11peak_memory_bytes\x18\x10 \x01(\x03\x12\x1f\n\x12inexact_since_step\x18\x11 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10\x63heckpoint_error\x18\x12 \x01(\t\x12\x1a\n\x12\x66\x61iled_checkpoints\x18\x13 \x01(\x05\x12\x1d\n\x15inexact_resume_reason\x18\x14 \x01(\t\x12\x16\n\x0eis_outside_fit\x18\x15 \x01(\x08\x12\x17\n\x0f\x64\x61ta_worker_ids\x18\x16 \x03(\x03\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_inexact_since_step\" \n\x0eHoldJobRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x11\n\x0fHoldJobResponse\"X\n\x17\x43reateCheckpointRequest\x12,\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x18.elastrain.v1.Checkpoint\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\"&\n\x14\x44\x65\x63lineToJoinRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x17\n\x15\x44\x65\x63lineToJoinResponse\"9\n\x13OfferBatchesRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\tfit_index\x18\x02 \x01(\x05\"\x16\n\x14OfferBatchesResponse2\xe9\x03\n\rWorkerService\x12>\n\x08GetGroup\x12\x1d.elastrain.v1.GetGroupRequest\x1a\x13.elastrain.v1.Group\x12J\n\x0eReportProgress\x12#.elastrain.v1.ReportProgressRequest\x1a\x13.elastrain.v1.Group\x12S\n\x10\x43reateCheckpoint\x12%.elastrain.v1.CreateCheckpointRequest\x1a\x18.elastrain.v1.Checkpoint\x12\x46\n\x07HoldJob\x12\x1c.elastrain.v1.HoldJobRequest\x1a\x1d.elastrain.v1.HoldJobResponse\x12X\n\rDeclineToJoin\x12\".elastrain.v1.DeclineToJoinRequest\x1a#.elastrain.v1.DeclineToJoinResponse\x12U\n\x0cOfferBatches\x12!.elastrain.v1.OfferBatchesRequest\x1a\".elastrain.v1.OfferBatchesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!elastrain/v1/worker_service.proto\x12\x0c\x65lastrain.v1\x1a\x16\x65lastrain/v1/job.proto\"\x87\x02\n\x05Group\x12\x15\n\rchief_address\x18\x01 \x01(\t\x12\x11\n\tfit_index\x18\x02 \x01(\x05\x12\x16\n\x0ewanted_workers\x18\x03 \x01(\x05\x12-\n\x0b\x63heckpoints\x18\x04 \x03(\x0b\x32\x18.elastrain.v1.Checkpoint\x12\x1a\n\x12may_resume_inexact\x18\x07 \x01(\x08\x12\x17\n\x0fpause_requested\x18\x08 \x01(\x08\x12\x11\n\tis_ending\x18\t \x01(\x08\x12\x14\n\x0c\x64\x61ta_workers\x18\n \x01(\x05J\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07R\x0c\x64\x61ta_serversR\x15starting_data_workers\"J\n\nCheckpoint\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x15\n\rfinished_fits\x18\x02 \x01(\x05\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\t\"\x11\n\x0fGetGroupRequest\"\xbf\x05\n\x15ReportProgressRequest\x12\x15\n\rchief_address\x18\x01 \x01(\t\x12\x11\n\tfit_index\x18\x02 \x01(\x05\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x11\n\tlast_step\x18\x04 \x01(\x03\x12\x41\n\x07metrics\x18\x05 \x03(\x0b\x32\x30.elastrain.v1.ReportProgressRequest.MetricsEntry\x12\x12\n\nmember_ids\x18\x06 \x03(\x03\x12\x11\n\tready_ids\x18\x07 \x03(\x03\x12\x12\n\nsilent_ids\x18\x08 \x03(\x03\x12%\n\x07resizes\x18\t \x03(\x0b\x32\x14.elastrain.v1.Resize\x12\x14\n\x0c\x66irst_resize\x18\n \x01(\x05\x12\x1c\n\x14single_worker_reason\x18\x0b \x01(\t\x12\x11\n\tresumable\x18\x0c \x01(\x08\x12\x16\n\x0eweights_sha256\x18\r \x01(\t\x12\x14\n\x0c\x66it_returned\x18\x0e \x01(\x08\x12\"\n\x05input\x18\x0f \x01(\x0b\x32\x13.elastrain.v1.Input\x12\x19\n\x11peak_memory_bytes\x18\x10 \x01(\x03\x12\x1f\n\x12inexact_since_step\x18\x11 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10\x63heckpoint_error\x18\x12 \x01(\t\x12\x1a\n\x12\x66\x61iled_checkpoints\x18\x13 \x01(\x05\x12\x1d\n\x15inexact_resume_reason\x18\x14 \x01(\t\x12\x16\n\x0eis_outside_fit\x18\x15 \x01(\x08\x12\x17\n\x0f\x64\x61ta_worker_ids\x18\x16 \x03(\x03\x12\x14\n\x0cworker_limit\x18\x17 \x01(\x05\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_inexact_since_step\" \n\x0eHoldJobRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x11\n\x0fHoldJobResponse\"X\n\x17\x43reateCheckpointRequest\x12,\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x18.elastrain.v1.Checkpoint\x12\x0f\n\x07\x64igests\x18\x02 \x03(\t\"&\n\x14\x44\x65\x63lineToJoinRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x17\n\x15\x44\x65\x63lineToJoinResponse2\x92\x03\n\rWorkerService\x12>\n\x08GetGroup\x12\x1d.elastrain.v1.GetGroupRequest\x1a\x13.elastrain.v1.Group\x12J\n\x0eReportProgress\x12#.elastrain.v1.ReportProgressRequest\x1a\x13.elastrain.v1.Group\x12S\n\x10\x43reateCheckpoint\x12%.elastrain.v1.CreateCheckpointRequest\x1a\x18.elastrain.v1.Checkpoint\x12\x46\n\x07HoldJob\x12\x1c.elastrain.v1.HoldJobRequest\x1a\x1d.elastrain.v1.HoldJobResponse\x12X\n\rDeclineToJoin\x12\".elastrain.v1.DeclineToJoinRequest\x1a#.elastrain.v1.DeclineToJoinResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,31 +35,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._loaded_options = None
   _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_GROUP']._serialized_start=76
-  _globals['_GROUP']._serialized_end=369
-  _globals['_DATASERVER']._serialized_start=371
-  _globals['_DATASERVER']._serialized_end=419
-  _globals['_CHECKPOINT']._serialized_start=421
-  _globals['_CHECKPOINT']._serialized_end=495
-  _globals['_GETGROUPREQUEST']._serialized_start=497
-  _globals['_GETGROUPREQUEST']._serialized_end=514
-  _globals['_REPORTPROGRESSREQUEST']._serialized_start=517
-  _globals['_REPORTPROGRESSREQUEST']._serialized_end=1198
-  _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._serialized_start=1129
-  _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._serialized_end=1175
-  _globals['_HOLDJOBREQUEST']._serialized_start=1200
-  _globals['_HOLDJOBREQUEST']._serialized_end=1232
-  _globals['_HOLDJOBRESPONSE']._serialized_start=1234
-  _globals['_HOLDJOBRESPONSE']._serialized_end=1251
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1253
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1341
-  _globals['_DECLINETOJOINREQUEST']._serialized_start=1343
-  _globals['_DECLINETOJOINREQUEST']._serialized_end=1381
-  _globals['_DECLINETOJOINRESPONSE']._serialized_start=1383
-  _globals['_DECLINETOJOINRESPONSE']._serialized_end=1406
-  _globals['_OFFERBATCHESREQUEST']._serialized_start=1408
-  _globals['_OFFERBATCHESREQUEST']._serialized_end=1465
-  _globals['_OFFERBATCHESRESPONSE']._serialized_start=1467
-  _globals['_OFFERBATCHESRESPONSE']._serialized_end=1489
-  _globals['_WORKERSERVICE']._serialized_start=1492
-  _globals['_WORKERSERVICE']._serialized_end=1981
+  _globals['_GROUP']._serialized_end=339
+  _globals['_CHECKPOINT']._serialized_start=341
+  _globals['_CHECKPOINT']._serialized_end=415
+  _globals['_GETGROUPREQUEST']._serialized_start=417
+  _globals['_GETGROUPREQUEST']._serialized_end=434
+  _globals['_REPORTPROGRESSREQUEST']._serialized_start=437
+  _globals['_REPORTPROGRESSREQUEST']._serialized_end=1140
+  _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._serialized_start=1071
+  _globals['_REPORTPROGRESSREQUEST_METRICSENTRY']._serialized_end=1117
+  _globals['_HOLDJOBREQUEST']._serialized_start=1142
+  _globals['_HOLDJOBREQUEST']._serialized_end=1174
+  _globals['_HOLDJOBRESPONSE']._serialized_start=1176
+  _globals['_HOLDJOBRESPONSE']._serialized_end=1193
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1195
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1283
+  _globals['_DECLINETOJOINREQUEST']._serialized_start=1285
+  _globals['_DECLINETOJOINREQUEST']._serialized_end=1323
+  _globals['_DECLINETOJOINRESPONSE']._serialized_start=1325
+  _globals['_DECLINETOJOINRESPONSE']._serialized_end=1348
+  _globals['_WORKERSERVICE']._serialized_start=1351
+  _globals['_WORKERSERVICE']._serialized_end=1753
 # @@protoc_insertion_point(module_scope)

@@ -29,20 +29,16 @@ class Group(_message.Message):
     FIT_INDEX_FIELD_NUMBER: _builtins.int
     WANTED_WORKERS_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
-    DATA_SERVERS_FIELD_NUMBER: _builtins.int
-    STARTING_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     MAY_RESUME_INEXACT_FIELD_NUMBER: _builtins.int
     PAUSE_REQUESTED_FIELD_NUMBER: _builtins.int
     IS_ENDING_FIELD_NUMBER: _builtins.int
     DATA_WORKERS_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
-    """"host:port". Empty while no chief is inside fit."""
+    """"host:port". Empty until the chief has reached fit."""
     fit_index: _builtins.int
     """Which of the script's fit calls the chief has reached, from 0."""
     wanted_workers: _builtins.int
     """How many workers the job is meant to have."""
-    starting_data_workers: _builtins.int
-    """How many more have been assigned, and do not serve that call yet."""
     may_resume_inexact: _builtins.bool
     """Its owner allows this chief to resume inexactly."""
     pause_requested: _builtins.bool
@@ -55,10 +51,6 @@ class Group(_message.Message):
     def checkpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Checkpoint]:
         """Newest first."""
 
-    @_builtins.property
-    def data_servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataServer]:
-        """The data workers that serve the chief's fit call, and have not been told to stop."""
-
     def __init__(
         self,
         *,
@@ -66,8 +58,6 @@ class Group(_message.Message):
         fit_index: _builtins.int = ...,
         wanted_workers: _builtins.int = ...,
         checkpoints: _abc.Iterable[Global___Checkpoint] | None = ...,
-        data_servers: _abc.Iterable[Global___DataServer] | None = ...,
-        starting_data_workers: _builtins.int = ...,
         may_resume_inexact: _builtins.bool = ...,
         pause_requested: _builtins.bool = ...,
         is_ending: _builtins.bool = ...,
@@ -75,34 +65,11 @@ class Group(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_servers", b"data_servers", "data_workers", b"data_workers", "fit_index", b"fit_index", "is_ending", b"is_ending", "may_resume_inexact", b"may_resume_inexact", "pause_requested", b"pause_requested", "starting_data_workers", b"starting_data_workers", "wanted_workers", b"wanted_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "chief_address", b"chief_address", "data_workers", b"data_workers", "fit_index", b"fit_index", "is_ending", b"is_ending", "may_resume_inexact", b"may_resume_inexact", "pause_requested", b"pause_requested", "wanted_workers", b"wanted_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Group: _TypeAlias = Group  # noqa: Y015
-
-@_typing.final
-class DataServer(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WORKER_ID_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
-    worker_id: _builtins.int
-    address: _builtins.str
-    """"host:port"."""
-    def __init__(
-        self,
-        *,
-        worker_id: _builtins.int = ...,
-        address: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "worker_id", b"worker_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___DataServer: _TypeAlias = DataServer  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):
@@ -194,13 +161,14 @@ class ReportProgressRequest(_message.Message):
     INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
     IS_OUTSIDE_FIT_FIELD_NUMBER: _builtins.int
     DATA_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    WORKER_LIMIT_FIELD_NUMBER: _builtins.int
     chief_address: _builtins.str
     fit_index: _builtins.int
     step: _builtins.int
     last_step: _builtins.int
     first_resize: _builtins.int
     single_worker_reason: _builtins.str
-    """Why this fit call can use only one worker. Empty: it can use all."""
+    """Why this fit call can use no more workers than `worker_limit`. Empty: it can use all."""
     resumable: _builtins.bool
     """Whether this fit call can be suspended and resumed exactly."""
     weights_sha256: _builtins.str
@@ -218,6 +186,8 @@ class ReportProgressRequest(_message.Message):
     """Why a resume could not be exact. The job is then not suspended, and resumes only if its owner says so."""
     is_outside_fit: _builtins.bool
     """The last fit call ended a while ago, so the job keeps only its chief until the next."""
+    worker_limit: _builtins.int
+    """Read only with a `single_worker_reason`. 0 counts as 1."""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -267,10 +237,11 @@ class ReportProgressRequest(_message.Message):
         inexact_resume_reason: _builtins.str = ...,
         is_outside_fit: _builtins.bool = ...,
         data_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
+        worker_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "inexact_since_step", b"inexact_since_step", "input", b"input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "chief_address", b"chief_address", "data_worker_ids", b"data_worker_ids", "failed_checkpoints", b"failed_checkpoints", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "is_outside_fit", b"is_outside_fit", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "chief_address", b"chief_address", "data_worker_ids", b"data_worker_ids", "failed_checkpoints", b"failed_checkpoints", "first_resize", b"first_resize", "fit_index", b"fit_index", "fit_returned", b"fit_returned", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "is_outside_fit", b"is_outside_fit", "last_step", b"last_step", "member_ids", b"member_ids", "metrics", b"metrics", "peak_memory_bytes", b"peak_memory_bytes", "ready_ids", b"ready_ids", "resizes", b"resizes", "resumable", b"resumable", "silent_ids", b"silent_ids", "single_worker_reason", b"single_worker_reason", "step", b"step", "weights_sha256", b"weights_sha256", "worker_limit", b"worker_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__inexact_since_step: _TypeAlias = _typing.Literal["inexact_since_step"]  # noqa: Y015
     _WhichOneofArgType__inexact_since_step: _TypeAlias = _typing.Literal["_inexact_since_step", b"_inexact_since_step"]  # noqa: Y015
@@ -372,41 +343,3 @@ class DeclineToJoinResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeclineToJoinResponse: _TypeAlias = DeclineToJoinResponse  # noqa: Y015
-
-@_typing.final
-class OfferBatchesRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ADDRESS_FIELD_NUMBER: _builtins.int
-    FIT_INDEX_FIELD_NUMBER: _builtins.int
-    address: _builtins.str
-    """"host:port"."""
-    fit_index: _builtins.int
-    def __init__(
-        self,
-        *,
-        address: _builtins.str = ...,
-        fit_index: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fit_index", b"fit_index"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___OfferBatchesRequest: _TypeAlias = OfferBatchesRequest  # noqa: Y015
-
-@_typing.final
-class OfferBatchesResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___OfferBatchesResponse: _TypeAlias = OfferBatchesResponse  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerServiceStub:
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced.
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced.
     """
 
     def __init__(self, channel):
@@ -60,15 +60,10 @@ class WorkerServiceStub:
                 request_serializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.FromString,
                 _registered_method=True)
-        self.OfferBatches = channel.unary_unary(
-                '/elastrain.v1.WorkerService/OfferBatches',
-                request_serializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.SerializeToString,
-                response_deserializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.FromString,
-                _registered_method=True)
 
 
 class WorkerServiceServicer:
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced.
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced.
     """
 
     def GetGroup(self, request, context):
@@ -105,13 +100,6 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def OfferBatches(self, request, context):
-        """By a data worker, each time that it begins to serve a fit call.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -140,11 +128,6 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.SerializeToString,
             ),
-            'OfferBatches': grpc.unary_unary_rpc_method_handler(
-                    servicer.OfferBatches,
-                    request_deserializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.FromString,
-                    response_serializer=elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.SerializeToString,
-            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'elastrain.v1.WorkerService', rpc_method_handlers)
@@ -154,7 +137,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced.
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced.
     """
 
     @staticmethod
@@ -282,33 +265,6 @@ class WorkerService:
             '/elastrain.v1.WorkerService/DeclineToJoin',
             elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinRequest.SerializeToString,
             elastrain_dot_v1_dot_worker__service__pb2.DeclineToJoinResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def OfferBatches(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/elastrain.v1.WorkerService/OfferBatches',
-            elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesRequest.SerializeToString,
-            elastrain_dot_v1_dot_worker__service__pb2.OfferBatchesResponse.FromString,
             options,
             channel_credentials,
             insecure,

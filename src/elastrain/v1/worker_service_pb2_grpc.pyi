@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerServiceStub:
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced."""
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,12 +42,10 @@ class WorkerServiceStub:
     """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay."""
     DeclineToJoin: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]
     """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
-    OfferBatches: _grpc.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]
-    """By a data worker, each time that it begins to serve a fit call."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced."""
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetGroup: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.GetGroupRequest, _worker_service_pb2.Group]  # type: ignore[assignment]
@@ -59,11 +57,9 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """By the chief. The job is paused at no cost in retries: its workers are stopped, and its files stay."""
     DeclineToJoin: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.DeclineToJoinRequest, _worker_service_pb2.DeclineToJoinResponse]  # type: ignore[assignment]
     """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
-    OfferBatches: _aio.UnaryUnaryMultiCallable[_worker_service_pb2.OfferBatchesRequest, _worker_service_pb2.OfferBatchesResponse]  # type: ignore[assignment]
-    """By a data worker, each time that it begins to serve a fit call."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For the training runtime. A worker's token stops working when the worker is gone or replaced."""
+    """For the training runtime, whose calls its node daemon passes on. A worker's token stops working when the worker is gone or replaced."""
 
     @_abc_1.abstractmethod
     def GetGroup(
@@ -103,13 +99,5 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_service_pb2.DeclineToJoinResponse, _abc.Awaitable[_worker_service_pb2.DeclineToJoinResponse]]:
         """By a newcomer that does not match the chief. The job then gets no more workers of its kind."""
-
-    @_abc_1.abstractmethod
-    def OfferBatches(
-        self,
-        request: _worker_service_pb2.OfferBatchesRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_worker_service_pb2.OfferBatchesResponse, _abc.Awaitable[_worker_service_pb2.OfferBatchesResponse]]:
-        """By a data worker, each time that it begins to serve a fit call."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

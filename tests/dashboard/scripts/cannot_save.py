@@ -2,13 +2,11 @@
 
 import time
 
-from chief import stub
+from chief import call
 
-from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-
-report = ReportProgressRequest(step=40, resumable=True)
+report = {"step": 40, "resumable": True, "failed_checkpoints": 0}
 while True:
-    if stub.ReportProgress(report).pause_requested:
-        report.checkpoint_error = "The disk is full."
-        report.failed_checkpoints += 1
+    if call("ReportProgress", **report)["pause_requested"]:
+        report["checkpoint_error"] = "The disk is full."
+        report["failed_checkpoints"] += 1
     time.sleep(0.25)

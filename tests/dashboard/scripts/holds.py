@@ -2,12 +2,10 @@
 
 import time
 
-from chief import stub
+from chief import call
 
-from elastrain.v1.worker_service_pb2 import HoldJobRequest, ReportProgressRequest
-
-if stub.ReportProgress(ReportProgressRequest(step=40, resumable=True)).may_resume_inexact:
-    stub.ReportProgress(ReportProgressRequest(step=41, resumable=True, inexact_since_step=40))
+if call("ReportProgress", step=40, resumable=True)["may_resume_inexact"]:
+    call("ReportProgress", step=41, resumable=True, inexact_since_step=40)
 else:
-    stub.HoldJob(HoldJobRequest(reason="NumPy has changed since its checkpoint."))
+    call("HoldJob", reason="NumPy has changed since its checkpoint.")
 time.sleep(600)

@@ -1,12 +1,11 @@
 """WorkerService."""
 
 from elastrain.errors import PermissionDeniedError
-from elastrain.rpc.wire import join_address, split_address
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain_job_manager import lifecycle, pace, pausing, progress
 from elastrain_job_manager.access import Caller
 from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.records import JobRecord, State, WorkerState, staying
+from elastrain_job_manager.records import JobRecord, State, staying
 from elastrain_job_manager.stopping import warn
 from elastrain_job_manager.store import checkpoints, history
 from elastrain_job_manager.store.database import Database
@@ -51,23 +50,6 @@ class WorkerApi:
         await self._database.write(hold)
         return pb.HoldJobResponse()
 
-    async def OfferBatches(self, request: pb.OfferBatchesRequest, caller: Caller) -> pb.OfferBatchesResponse:
-        port = split_address(request.address)[1]
-
-        def offer(tx: Transaction) -> None:
-            with tx.changing(tx.job(caller.job_id)) as job:
-                worker = job.worker(caller.worker_id)
-                if worker is None or not worker.is_data_worker:
-                    raise PermissionDeniedError("Only a data worker may make this call.")
-                node = tx.node(worker.node)
-                assert node is not None
-                worker.peer = {"address": join_address(node.host, port), "fit_index": request.fit_index}
-                if worker.state != WorkerState.STOPPING:
-                    worker.state = WorkerState.RUNNING
-
-        await self._database.write(offer)
-        return pb.OfferBatchesResponse()
-
     async def DeclineToJoin(
         self, request: pb.DeclineToJoinRequest, caller: Caller
     ) -> pb.DeclineToJoinResponse:
@@ -94,21 +76,13 @@ def _job_led_by(tx: Transaction, caller: Caller) -> JobRecord:
 
 
 def _group(tx: Transaction, job: JobRecord) -> pb.Group:
-    data_workers = staying(job.data_workers)
-    servers = [
-        pb.DataServer(worker_id=worker.id, address=worker.peer["address"])
-        for worker in data_workers
-        if worker.peer and worker.peer["fit_index"] == job.fit_index
-    ]
     return pb.Group(
-        data_servers=servers,
-        starting_data_workers=len(data_workers) - len(servers),
         chief_address=job.chief_address,
         fit_index=job.fit_index,
         wanted_workers=len(staying(job.workers)),
         checkpoints=checkpoints.of_run(tx, job.id, job.run),
         may_resume_inexact=job.inexact_generation == job.generation,
         pause_requested=bool(job.pause_requested_by),
-        data_workers=len(data_workers),
+        data_workers=len(staying(job.data_workers)),
         is_ending=job.next_state in (State.CANCELLED, State.FAILED),
     )

@@ -12,7 +12,15 @@ from elastrain.errors import NotFoundError
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import ENDED, JobRecord, NodeRecord, State, StopCause, UserRecord, WorkerRecord
+from elastrain_job_manager.records import (
+    ENDED,
+    JobRecord,
+    NodeRecord,
+    State,
+    StopCause,
+    UserRecord,
+    WorkerRecord,
+)
 from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store.schema import events, jobs, nodes, users, workers
 

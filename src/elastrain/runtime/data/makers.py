@@ -53,7 +53,7 @@ class Maker:
         """`earlier` is the one that it holds for this input."""
         held = earlier.parts if earlier else {}
         sent = [part for part in recipe.parts if part not in held]
-        request = {"do": "load", "input": name, "loader": recipe.loader, "settings": recipe.settings}
+        request: Header = {"do": "load", "input": name, "loader": recipe.loader, "settings": recipe.settings}
         request |= {"lanes": recipe.lanes, "sent": sent, "kept": [p for p in recipe.parts if p in held]}
         return self._ask(request, [recipe.parts[part] for part in sent])
 

@@ -77,7 +77,7 @@ def texts_of(last: Step) -> Iterator[str]:
             tensors += function.captured_inputs
             constants = (node.attr["value"].tensor for node in nodes_of(function) if node.op == "Const")
             yield from (text.decode(errors="surrogateescape") for c in constants for text in c.string_val)
-        for tensor in (each for each in tensors if tf.is_tensor(each) and each.dtype == tf.string):
+        for tensor in (each for each in tensors if isinstance(each, tf.Tensor) and each.dtype == tf.string):
             yield from (text.decode(errors="surrogateescape") for text in tf.reshape(tensor, [-1]).numpy())
 
 
@@ -102,9 +102,10 @@ def op_seeds(nodes: Sequence[Any]) -> dict[str, int | None]:
     seeds: dict[str, int | None] = {}
     for node in nodes:
         if node.op in RANDOM_OPS:
-            pair = tuple(node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
+            first, second = (node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
             # The second is how TensorFlow writes a seeded (0, 0).
-            seeds[node.name] = {(0, 0): None, (0, 2**31 - 1): 0}.get(pair, pair[1])
+            special: dict[tuple[int, int], int | None] = {(0, 0): None, (0, 2**31 - 1): 0}
+            seeds[node.name] = special.get((first, second), second)
         elif node.op in SEEDS_AT:
             seed = constant(node.input[SEEDS_AT[node.op] + 1])
             seeds[node.name] = 2**63 if seed is None else seed  # the script computes it

@@ -79,7 +79,7 @@ class Keying:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in effects.arguments_of(function)]
 
         def starting_at(first_key: int) -> Any:
-            counter = _counter_at(tf.constant(first_key, tf.int64))
+            counter = tf.Variable(first_key, dtype=tf.int64, trainable=False).handle
 
             def call(*flat: Any) -> Any:
                 return internals.call_flat(keyed, [_next_of(counter), *flat])

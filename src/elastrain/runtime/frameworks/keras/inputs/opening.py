@@ -119,8 +119,7 @@ class Inputs:
                     return f"the {name} input differs in its {what}" + (f": {earlier}" if earlier else "")
             if earlier and reader.runs_python:  # what such code holds in memory cannot all be compared
                 return f"the {name} input may have changed: {earlier}"
-        difference: str | None = snapshot.get("difference")
-        return difference
+        return snapshot.get("difference")
 
     def restore(self, snapshot: Snapshot) -> str | None:
         """Before the callbacks' state and the global generators are put back."""

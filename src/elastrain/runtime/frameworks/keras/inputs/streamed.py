@@ -6,7 +6,7 @@ The chief reads them as plain Keras would. Their state cannot be saved, so a res
 import contextlib
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -112,7 +112,10 @@ class Streamed(Reader):
     def _open(self) -> Iterator[Any]:
         while self._caches:
             file_caches.claim(self._caches.pop(), self._claims)
-        return iter(self._adapter.get_numpy_iterator() if self._dataset is None else self._dataset)
+        batches: Iterable[Any] = (
+            self._adapter.get_numpy_iterator() if self._dataset is None else self._dataset
+        )
+        return iter(batches)
 
 
 def _texts_in(thing: Any) -> list[str]:

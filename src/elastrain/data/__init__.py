@@ -1,1 +1,0 @@
-"""Input pipelines whose batches any process can make: the cut, and the data workers."""
