@@ -5,7 +5,6 @@ inputs:
   - directory: protos
     # These take only the tokens of nodes, workers and services.
     exclude_paths:
-      - protos/elastrain/v1/batch_service.proto
       - protos/elastrain/v1/gpu_expander.proto
       - protos/elastrain/v1/memory_controller.proto
       - protos/elastrain/v1/node_service.proto

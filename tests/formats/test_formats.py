@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from elastrain import ElastrainError, home
+from elastrain.runtime.core.checkpoints import manifest
 from elastrain_job_manager import backup_archive
 from elastrain_job_manager.store.engines import NEWEST_REVISION
 from scripts.make_format_fixture import machine as this_machine
-from tests.support.cluster import log_of
+from tests.support.cluster import log_of, until
 from tests.support.postgres import Postgres
 from tests.support.tools import ROOT
 
@@ -42,11 +43,8 @@ def assert_is_whole(machine, expected):
 
 
 def test_the_newest_formats_have_a_fixture():
-    source = (ROOT / "src/elastrain/training/checkpoint.py").read_text()  # importing it takes TensorFlow
-    checkpoint = re.search(r"^FORMAT = (\d+)$", source, re.M)[1]
-
     assert FIXTURES[0].name == "database-0001-checkpoint-1"
-    assert HERE / f"database-{NEWEST_REVISION}-checkpoint-{checkpoint}" in FIXTURES
+    assert HERE / f"database-{NEWEST_REVISION}-checkpoint-{manifest.FORMAT}" in FIXTURES
 
 
 @each_fixture
@@ -65,13 +63,15 @@ def test_a_cluster_opens_and_its_paused_job_ends_on_the_recorded_hash(fixture, m
     machine.up("--slots", "1", "--slot-memory", "2GiB", "--no-nats", "--keep-files", "forever")
     job = assert_is_whole(machine, expected)["paused"]
 
+    assert [path.suffix for path in job.download_checkpoint(machine.folder / "weights")] == [".npz"]
+
     job.resume()
-    status = job.wait(300)
+    status = until(job, lambda status: status.ended or status.held, 300)
 
     log = log_of(job)
     assert "passing over" not in log  # it checks every blob before it compares fingerprints
-    if expected["machine"] != this_machine() and status.state == "failed":
-        assert re.search("differs from its checkpoint in its (library versions|instruction set)", log), log
+    if expected["machine"] != this_machine() and status.held:
+        assert re.search("(TensorFlow|Keras|NumPy|the device) was .* and is now", status.reason), log
         return
     (paused_at,) = [each["step"] for each in expected["jobs"] if each["name"] == "paused"]
     assert f"resuming at step {paused_at}." in log, log
@@ -110,12 +110,9 @@ def test_a_newer_login_or_backup_is_refused_by_name(tmp_path, monkeypatch):
         backup_archive.unpack(file, tmp_path)
 
 
-@pytest.mark.slow
 def test_a_newer_checkpoint_is_refused_by_name():
-    from elastrain.training import checkpoint
-
-    with pytest.raises(ElastrainError, match=r"format 99.*Upgrade the node"):
-        checkpoint.read_manifest(b'{"format": 99}')
+    with pytest.raises(manifest.NewerFormat, match="format 99"):
+        manifest.decoded(b'{"format": 99}')
 
 
 def test_the_protos_only_add_to_the_released_ones(tmp_path):

@@ -26,6 +26,10 @@ type HistoryServiceClient interface {
 	GetOverview(ctx context.Context, in *GetOverviewRequest, opts ...grpc.CallOption) (*Overview, error)
 	// Newest first.
 	SearchJobs(ctx context.Context, in *SearchJobsRequest, opts ...grpc.CallOption) (*SearchJobsResponse, error)
+	// All of a sweep's jobs, in the order of `elastrain compare`.
+	RankSweep(ctx context.Context, in *RankSweepRequest, opts ...grpc.CallOption) (*Ranking, error)
+	// The most workers that a job could have, were the cluster otherwise idle.
+	GetSizeLimit(ctx context.Context, in *GetSizeLimitRequest, opts ...grpc.CallOption) (*SizeLimit, error)
 }
 
 type historyServiceClient struct {
@@ -81,6 +85,24 @@ func (c *historyServiceClient) SearchJobs(ctx context.Context, in *SearchJobsReq
 	return out, nil
 }
 
+func (c *historyServiceClient) RankSweep(ctx context.Context, in *RankSweepRequest, opts ...grpc.CallOption) (*Ranking, error) {
+	out := new(Ranking)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/RankSweep", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *historyServiceClient) GetSizeLimit(ctx context.Context, in *GetSizeLimitRequest, opts ...grpc.CallOption) (*SizeLimit, error) {
+	out := new(SizeLimit)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/GetSizeLimit", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // HistoryServiceServer is the server API for HistoryService service.
 // All implementations must embed UnimplementedHistoryServiceServer
 // for forward compatibility
@@ -94,6 +116,10 @@ type HistoryServiceServer interface {
 	GetOverview(context.Context, *GetOverviewRequest) (*Overview, error)
 	// Newest first.
 	SearchJobs(context.Context, *SearchJobsRequest) (*SearchJobsResponse, error)
+	// All of a sweep's jobs, in the order of `elastrain compare`.
+	RankSweep(context.Context, *RankSweepRequest) (*Ranking, error)
+	// The most workers that a job could have, were the cluster otherwise idle.
+	GetSizeLimit(context.Context, *GetSizeLimitRequest) (*SizeLimit, error)
 	mustEmbedUnimplementedHistoryServiceServer()
 }
 
@@ -115,6 +141,12 @@ func (UnimplementedHistoryServiceServer) GetOverview(context.Context, *GetOvervi
 }
 func (UnimplementedHistoryServiceServer) SearchJobs(context.Context, *SearchJobsRequest) (*SearchJobsResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method SearchJobs not implemented")
+}
+func (UnimplementedHistoryServiceServer) RankSweep(context.Context, *RankSweepRequest) (*Ranking, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RankSweep not implemented")
+}
+func (UnimplementedHistoryServiceServer) GetSizeLimit(context.Context, *GetSizeLimitRequest) (*SizeLimit, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetSizeLimit not implemented")
 }
 func (UnimplementedHistoryServiceServer) mustEmbedUnimplementedHistoryServiceServer() {}
 
@@ -219,6 +251,42 @@ func _HistoryService_SearchJobs_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _HistoryService_RankSweep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RankSweepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HistoryServiceServer).RankSweep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.HistoryService/RankSweep",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HistoryServiceServer).RankSweep(ctx, req.(*RankSweepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _HistoryService_GetSizeLimit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSizeLimitRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HistoryServiceServer).GetSizeLimit(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.HistoryService/GetSizeLimit",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HistoryServiceServer).GetSizeLimit(ctx, req.(*GetSizeLimitRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _HistoryService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "elastrain.v1.HistoryService",
 	HandlerType: (*HistoryServiceServer)(nil),
@@ -242,6 +310,14 @@ var _HistoryService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SearchJobs",
 			Handler:    _HistoryService_SearchJobs_Handler,
+		},
+		{
+			MethodName: "RankSweep",
+			Handler:    _HistoryService_RankSweep_Handler,
+		},
+		{
+			MethodName: "GetSizeLimit",
+			Handler:    _HistoryService_GetSizeLimit_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -19,7 +19,8 @@ const _ = grpc.SupportPackageIsVersion7
 type JobServiceClient interface {
 	// The job is on disk when this returns.
 	CreateJob(ctx context.Context, in *CreateJobRequest, opts ...grpc.CallOption) (*Job, error)
-	// One job for each combination of the values, from one upload and with one seed. All are made, or none.
+	// One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+	// seed, unless the spec has one.
 	CreateSweep(ctx context.Context, in *CreateSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
 	// Cancels those of its jobs that have not ended.
 	CancelSweep(ctx context.Context, in *CancelSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
@@ -29,7 +30,10 @@ type JobServiceClient interface {
 	// Returns once the job's etag differs from the given one, or after the timeout.
 	WaitJob(ctx context.Context, in *WaitJobRequest, opts ...grpc.CallOption) (*Job, error)
 	CancelJob(ctx context.Context, in *CancelJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+	// cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
 	PauseJob(ctx context.Context, in *PauseJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// A job that could not go on exactly comes back still paused, and `held`.
 	ResumeJob(ctx context.Context, in *ResumeJobRequest, opts ...grpc.CallOption) (*Job, error)
 	ResizeJob(ctx context.Context, in *ResizeJobRequest, opts ...grpc.CallOption) (*Job, error)
 	PrioritizeJob(ctx context.Context, in *PrioritizeJobRequest, opts ...grpc.CallOption) (*Job, error)
@@ -37,6 +41,8 @@ type JobServiceClient interface {
 	ReadLog(ctx context.Context, in *ReadLogRequest, opts ...grpc.CallOption) (JobService_ReadLogClient, error)
 	// The files that the job left, or has made so far. Their contents are blobs of the job.
 	GetOutputs(ctx context.Context, in *GetOutputsRequest, opts ...grpc.CallOption) (*Folder, error)
+	// The latest checkpoint, whatever state the job is in. Its contents are blobs of the job.
+	GetCheckpoint(ctx context.Context, in *GetCheckpointRequest, opts ...grpc.CallOption) (*SavedCheckpoint, error)
 	// Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
 	CleanJob(ctx context.Context, in *CleanJobRequest, opts ...grpc.CallOption) (*Job, error)
 	// Oldest first.
@@ -191,6 +197,15 @@ func (c *jobServiceClient) GetOutputs(ctx context.Context, in *GetOutputsRequest
 	return out, nil
 }
 
+func (c *jobServiceClient) GetCheckpoint(ctx context.Context, in *GetCheckpointRequest, opts ...grpc.CallOption) (*SavedCheckpoint, error) {
+	out := new(SavedCheckpoint)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/GetCheckpoint", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *jobServiceClient) CleanJob(ctx context.Context, in *CleanJobRequest, opts ...grpc.CallOption) (*Job, error) {
 	out := new(Job)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CleanJob", in, out, opts...)
@@ -215,7 +230,8 @@ func (c *jobServiceClient) ListEvents(ctx context.Context, in *ListEventsRequest
 type JobServiceServer interface {
 	// The job is on disk when this returns.
 	CreateJob(context.Context, *CreateJobRequest) (*Job, error)
-	// One job for each combination of the values, from one upload and with one seed. All are made, or none.
+	// One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+	// seed, unless the spec has one.
 	CreateSweep(context.Context, *CreateSweepRequest) (*Sweep, error)
 	// Cancels those of its jobs that have not ended.
 	CancelSweep(context.Context, *CancelSweepRequest) (*Sweep, error)
@@ -225,7 +241,10 @@ type JobServiceServer interface {
 	// Returns once the job's etag differs from the given one, or after the timeout.
 	WaitJob(context.Context, *WaitJobRequest) (*Job, error)
 	CancelJob(context.Context, *CancelJobRequest) (*Job, error)
+	// Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+	// cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
 	PauseJob(context.Context, *PauseJobRequest) (*Job, error)
+	// A job that could not go on exactly comes back still paused, and `held`.
 	ResumeJob(context.Context, *ResumeJobRequest) (*Job, error)
 	ResizeJob(context.Context, *ResizeJobRequest) (*Job, error)
 	PrioritizeJob(context.Context, *PrioritizeJobRequest) (*Job, error)
@@ -233,6 +252,8 @@ type JobServiceServer interface {
 	ReadLog(*ReadLogRequest, JobService_ReadLogServer) error
 	// The files that the job left, or has made so far. Their contents are blobs of the job.
 	GetOutputs(context.Context, *GetOutputsRequest) (*Folder, error)
+	// The latest checkpoint, whatever state the job is in. Its contents are blobs of the job.
+	GetCheckpoint(context.Context, *GetCheckpointRequest) (*SavedCheckpoint, error)
 	// Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
 	CleanJob(context.Context, *CleanJobRequest) (*Job, error)
 	// Oldest first.
@@ -282,6 +303,9 @@ func (UnimplementedJobServiceServer) ReadLog(*ReadLogRequest, JobService_ReadLog
 }
 func (UnimplementedJobServiceServer) GetOutputs(context.Context, *GetOutputsRequest) (*Folder, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetOutputs not implemented")
+}
+func (UnimplementedJobServiceServer) GetCheckpoint(context.Context, *GetCheckpointRequest) (*SavedCheckpoint, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetCheckpoint not implemented")
 }
 func (UnimplementedJobServiceServer) CleanJob(context.Context, *CleanJobRequest) (*Job, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method CleanJob not implemented")
@@ -539,6 +563,24 @@ func _JobService_GetOutputs_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _JobService_GetCheckpoint_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetCheckpointRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).GetCheckpoint(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/GetCheckpoint",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).GetCheckpoint(ctx, req.(*GetCheckpointRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _JobService_CleanJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CleanJobRequest)
 	if err := dec(in); err != nil {
@@ -626,6 +668,10 @@ var _JobService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetOutputs",
 			Handler:    _JobService_GetOutputs_Handler,
+		},
+		{
+			MethodName: "GetCheckpoint",
+			Handler:    _JobService_GetCheckpoint_Handler,
 		},
 		{
 			MethodName: "CleanJob",

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/folder.proto.
  */
 export const file_elastrain_v1_folder: GenFile = /*@__PURE__*/
-  fileDesc("ChllbGFzdHJhaW4vdjEvZm9sZGVyLnByb3RvEgxlbGFzdHJhaW4udjEiNAoGRm9sZGVyEioKB2VudHJpZXMYASADKAsyGS5lbGFzdHJhaW4udjEuRm9sZGVyRW50cnkiaAoLRm9sZGVyRW50cnkSDAoEcGF0aBgBIAEoCRIOCgZkaWdlc3QYAiABKAkSEgoKc2l6ZV9ieXRlcxgDIAEoAxISCgpleGVjdXRhYmxlGAQgASgIEhMKC2xpbmtfdGFyZ2V0GAUgASgJQpgBChBjb20uZWxhc3RyYWluLnYxQgtGb2xkZXJQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw");
+  fileDesc("ChllbGFzdHJhaW4vdjEvZm9sZGVyLnByb3RvEgxlbGFzdHJhaW4udjEiNAoGRm9sZGVyEioKB2VudHJpZXMYASADKAsyGS5lbGFzdHJhaW4udjEuRm9sZGVyRW50cnkihAEKC0ZvbGRlckVudHJ5EgwKBHBhdGgYASABKAkSDgoGZGlnZXN0GAIgASgJEhIKCnNpemVfYnl0ZXMYAyABKAMSEgoKZXhlY3V0YWJsZRgEIAEoCBITCgtsaW5rX3RhcmdldBgFIAEoCRIRCgRtb2RlGAYgASgNSACIAQFCBwoFX21vZGVCmAEKEGNvbS5lbGFzdHJhaW4udjFCC0ZvbGRlclByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z");
 
 /**
  * A tree of files. Contents are blobs, named by their SHA-256 in hex.
@@ -38,7 +38,8 @@ export const FolderSchema: GenMessage<Folder> = /*@__PURE__*/
  */
 export type FolderEntry = Message<"elastrain.v1.FolderEntry"> & {
   /**
-   * Relative, with "/" between names.
+   * Relative, with "/" between names. A byte that is not part of valid UTF-8 stands as U+EF00 plus its
+   * value, and so does each byte of a character from U+EF80 to U+EFFF.
    *
    * @generated from field: string path = 1;
    */
@@ -60,9 +61,18 @@ export type FolderEntry = Message<"elastrain.v1.FolderEntry"> & {
   executable: boolean;
 
   /**
+   * Written like `path`. In an upload it stays inside the tree.
+   *
    * @generated from field: string link_target = 5;
    */
   linkTarget: string;
+
+  /**
+   * The permission bits of a file or directory, from 0 to 0777. Unset: the usual ones, and `executable`.
+   *
+   * @generated from field: optional uint32 mode = 6;
+   */
+  mode?: number | undefined;
 };
 
 /**

@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/history_service.proto.
  */
 export const file_elastrain_v1_history_service: GenFile = /*@__PURE__*/
-  fileDesc("CiJlbGFzdHJhaW4vdjEvaGlzdG9yeV9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiIAoQR2V0Q3VydmVzUmVxdWVzdBIMCgRuYW1lGAEgASgJItUBCgZDdXJ2ZXMSMgoHbWV0cmljcxgBIAMoCzIhLmVsYXN0cmFpbi52MS5DdXJ2ZXMuTWV0cmljc0VudHJ5EikKDHN0ZXBfc2Vjb25kcxgCIAEoCzITLmVsYXN0cmFpbi52MS5DdXJ2ZRInCgppbnB1dF93YWl0GAMgASgLMhMuZWxhc3RyYWluLnYxLkN1cnZlGkMKDE1ldHJpY3NFbnRyeRILCgNrZXkYASABKAkSIgoFdmFsdWUYAiABKAsyEy5lbGFzdHJhaW4udjEuQ3VydmU6AjgBIiYKBUN1cnZlEg0KBXN0ZXBzGAEgAygDEg4KBnZhbHVlcxgCIAMoASJyChJHZXRUaW1lbGluZVJlcXVlc3QSLgoKc3RhcnRfdGltZRgBIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIp4BCghUaW1lbGluZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIQoFaG9sZHMYAyADKAsyEi5lbGFzdHJhaW4udjEuSG9sZBIRCgl0cnVuY2F0ZWQYBCABKAgivgEKBEhvbGQSEQoJZGV2aWNlX2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZqb2JfaWQYBCABKAkSFAoMZGlzcGxheV9uYW1lGAUgASgJEgwKBHVzZXIYBiABKAkSEQoJam9iX2NvdW50GAcgASgFIk8KD0dldFVzYWdlUmVxdWVzdBIuCgpib3VuZGFyaWVzGAEgAygLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgR1c2VyGAIgASgJIi0KBVVzYWdlEiQKBHJvd3MYASADKAsyFi5lbGFzdHJhaW4udjEuVXNhZ2VSb3cicAoIVXNhZ2VSb3cSDgoGcGVyaW9kGAEgASgFEgwKBHVzZXIYAiABKAkSFgoOZGV2aWNlX3NlY29uZHMYAyABKAESGwoTZGF0YV93b3JrZXJfc2Vjb25kcxgEIAEoARIRCglqb2JfY291bnQYBSABKAUiFAoSR2V0T3ZlcnZpZXdSZXF1ZXN0IncKCE92ZXJ2aWV3EiUKBXVzZXJzGAEgAygLMhYuZWxhc3RyYWluLnYxLlVzZXJMb2FkEiAKBXF1ZXVlGAIgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIiCgdydW5uaW5nGAMgAygLMhEuZWxhc3RyYWluLnYxLkpvYiKmAQoIVXNlckxvYWQSDAoEdXNlchgBIAEoCRIUCgxoZWxkX2RldmljZXMYAiABKAESFQoNc2hhcmVfZGV2aWNlcxgDIAEoARIWCg5yZWNlbnRfZGV2aWNlcxgEIAEoARIUCgxydW5uaW5nX2pvYnMYBSABKAUSEwoLcXVldWVkX2pvYnMYBiABKAUSEgoFcXVvdGEYByABKAVIAIgBAUIICgZfcXVvdGEikQEKEVNlYXJjaEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEg0KBXF1ZXJ5GAMgASgJEgwKBHVzZXIYBCABKAkSJgoFc3RhdGUYBSABKA4yFy5lbGFzdHJhaW4udjEuSm9iLlN0YXRlEhAKCHN3ZWVwX2lkGAYgASgJIk4KElNlYXJjaEpvYnNSZXNwb25zZRIfCgRqb2JzGAEgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAky9gIKDkhpc3RvcnlTZXJ2aWNlEkEKCUdldEN1cnZlcxIeLmVsYXN0cmFpbi52MS5HZXRDdXJ2ZXNSZXF1ZXN0GhQuZWxhc3RyYWluLnYxLkN1cnZlcxJHCgtHZXRUaW1lbGluZRIgLmVsYXN0cmFpbi52MS5HZXRUaW1lbGluZVJlcXVlc3QaFi5lbGFzdHJhaW4udjEuVGltZWxpbmUSPgoIR2V0VXNhZ2USHS5lbGFzdHJhaW4udjEuR2V0VXNhZ2VSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlVzYWdlEkcKC0dldE92ZXJ2aWV3EiAuZWxhc3RyYWluLnYxLkdldE92ZXJ2aWV3UmVxdWVzdBoWLmVsYXN0cmFpbi52MS5PdmVydmlldxJPCgpTZWFyY2hKb2JzEh8uZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXNwb25zZUKgAQoQY29tLmVsYXN0cmFpbi52MUITSGlzdG9yeVNlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_job, file_google_protobuf_timestamp]);
+  fileDesc("CiJlbGFzdHJhaW4vdjEvaGlzdG9yeV9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiIAoQR2V0Q3VydmVzUmVxdWVzdBIMCgRuYW1lGAEgASgJItUBCgZDdXJ2ZXMSMgoHbWV0cmljcxgBIAMoCzIhLmVsYXN0cmFpbi52MS5DdXJ2ZXMuTWV0cmljc0VudHJ5EikKDHN0ZXBfc2Vjb25kcxgCIAEoCzITLmVsYXN0cmFpbi52MS5DdXJ2ZRInCgppbnB1dF93YWl0GAMgASgLMhMuZWxhc3RyYWluLnYxLkN1cnZlGkMKDE1ldHJpY3NFbnRyeRILCgNrZXkYASABKAkSIgoFdmFsdWUYAiABKAsyEy5lbGFzdHJhaW4udjEuQ3VydmU6AjgBIiYKBUN1cnZlEg0KBXN0ZXBzGAEgAygDEg4KBnZhbHVlcxgCIAMoASJyChJHZXRUaW1lbGluZVJlcXVlc3QSLgoKc3RhcnRfdGltZRgBIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIp4BCghUaW1lbGluZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIQoFaG9sZHMYAyADKAsyEi5lbGFzdHJhaW4udjEuSG9sZBIRCgl0cnVuY2F0ZWQYBCABKAgivgEKBEhvbGQSEQoJZGV2aWNlX2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZqb2JfaWQYBCABKAkSFAoMZGlzcGxheV9uYW1lGAUgASgJEgwKBHVzZXIYBiABKAkSEQoJam9iX2NvdW50GAcgASgFIk8KD0dldFVzYWdlUmVxdWVzdBIuCgpib3VuZGFyaWVzGAEgAygLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgR1c2VyGAIgASgJIi0KBVVzYWdlEiQKBHJvd3MYASADKAsyFi5lbGFzdHJhaW4udjEuVXNhZ2VSb3cicAoIVXNhZ2VSb3cSDgoGcGVyaW9kGAEgASgFEgwKBHVzZXIYAiABKAkSFgoOZGV2aWNlX3NlY29uZHMYAyABKAESGwoTZGF0YV93b3JrZXJfc2Vjb25kcxgEIAEoARIRCglqb2JfY291bnQYBSABKAUiFAoSR2V0T3ZlcnZpZXdSZXF1ZXN0Iq4BCghPdmVydmlldxIlCgV1c2VycxgBIAMoCzIWLmVsYXN0cmFpbi52MS5Vc2VyTG9hZBIgCgVxdWV1ZRgCIAMoCzIRLmVsYXN0cmFpbi52MS5Kb2ISIgoHcnVubmluZxgDIAMoCzIRLmVsYXN0cmFpbi52MS5Kb2ISNQoRb2xkZXN0X3F1ZXVlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIqYBCghVc2VyTG9hZBIMCgR1c2VyGAEgASgJEhQKDGhlbGRfZGV2aWNlcxgCIAEoARIVCg1zaGFyZV9kZXZpY2VzGAMgASgBEhYKDnJlY2VudF9kZXZpY2VzGAQgASgBEhQKDHJ1bm5pbmdfam9icxgFIAEoBRITCgtxdWV1ZWRfam9icxgGIAEoBRISCgVxdW90YRgHIAEoBUgAiAEBQggKBl9xdW90YSKRAQoRU2VhcmNoSm9ic1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFcXVlcnkYAyABKAkSDAoEdXNlchgEIAEoCRImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSEAoIc3dlZXBfaWQYBiABKAkiTgoSU2VhcmNoSm9ic1Jlc3BvbnNlEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJaChBSYW5rU3dlZXBSZXF1ZXN0EgwKBG5hbWUYASABKAkSCgoCYnkYAiABKAkSGgoNaGlnaGVzdF9maXJzdBgDIAEoCEgAiAEBQhAKDl9oaWdoZXN0X2ZpcnN0IoQBCgdSYW5raW5nEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEgoKAmJ5GAIgASgJEhUKDWhpZ2hlc3RfZmlyc3QYAyABKAgSDwoHbWV0cmljcxgEIAMoCRITCgtiZXN0X2pvYl9pZBgFIAEoCRIPCgdzdW1tYXJ5GAYgASgJIiMKE0dldFNpemVMaW1pdFJlcXVlc3QSDAoEbmFtZRgBIAEoCSIvCglTaXplTGltaXQSEwoLbWF4X3dvcmtlcnMYASABKAUSDQoFY2F1c2UYAiABKAkyhgQKDkhpc3RvcnlTZXJ2aWNlEkEKCUdldEN1cnZlcxIeLmVsYXN0cmFpbi52MS5HZXRDdXJ2ZXNSZXF1ZXN0GhQuZWxhc3RyYWluLnYxLkN1cnZlcxJHCgtHZXRUaW1lbGluZRIgLmVsYXN0cmFpbi52MS5HZXRUaW1lbGluZVJlcXVlc3QaFi5lbGFzdHJhaW4udjEuVGltZWxpbmUSPgoIR2V0VXNhZ2USHS5lbGFzdHJhaW4udjEuR2V0VXNhZ2VSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlVzYWdlEkcKC0dldE92ZXJ2aWV3EiAuZWxhc3RyYWluLnYxLkdldE92ZXJ2aWV3UmVxdWVzdBoWLmVsYXN0cmFpbi52MS5PdmVydmlldxJPCgpTZWFyY2hKb2JzEh8uZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXNwb25zZRJCCglSYW5rU3dlZXASHi5lbGFzdHJhaW4udjEuUmFua1N3ZWVwUmVxdWVzdBoVLmVsYXN0cmFpbi52MS5SYW5raW5nEkoKDEdldFNpemVMaW1pdBIhLmVsYXN0cmFpbi52MS5HZXRTaXplTGltaXRSZXF1ZXN0GhcuZWxhc3RyYWluLnYxLlNpemVMaW1pdEKgAQoQY29tLmVsYXN0cmFpbi52MUITSGlzdG9yeVNlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_job, file_google_protobuf_timestamp]);
 
 /**
  * @generated from message elastrain.v1.GetCurvesRequest
@@ -332,6 +332,13 @@ export type Overview = Message<"elastrain.v1.Overview"> & {
    * @generated from field: repeated elastrain.v1.Job running = 3;
    */
   running: Job[];
+
+  /**
+   * The earliest `queue_time` of all queued jobs. Unset if there are none.
+   *
+   * @generated from field: google.protobuf.Timestamp oldest_queue_time = 4;
+   */
+  oldestQueueTime?: Timestamp | undefined;
 };
 
 /**
@@ -411,7 +418,7 @@ export type SearchJobsRequest = Message<"elastrain.v1.SearchJobsRequest"> & {
   pageToken: string;
 
   /**
-   * A job's id, or a part of its name in any case.
+   * Words, in any case. Each is a part of a job's name, its id ("10" or "#10"), its user or its sweep's id.
    *
    * @generated from field: string query = 3;
    */
@@ -463,6 +470,135 @@ export type SearchJobsResponse = Message<"elastrain.v1.SearchJobsResponse"> & {
  */
 export const SearchJobsResponseSchema: GenMessage<SearchJobsResponse> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_history_service, 13);
+
+/**
+ * @generated from message elastrain.v1.RankSweepRequest
+ */
+export type RankSweepRequest = Message<"elastrain.v1.RankSweepRequest"> & {
+  /**
+   * "sweeps/{id}".
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * A metric that some job has. Empty: val_loss, or else loss.
+   *
+   * @generated from field: string by = 2;
+   */
+  by: string;
+
+  /**
+   * Unset: as the metric's name tells.
+   *
+   * @generated from field: optional bool highest_first = 3;
+   */
+  highestFirst?: boolean | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.RankSweepRequest.
+ * Use `create(RankSweepRequestSchema)` to create a new message.
+ */
+export const RankSweepRequestSchema: GenMessage<RankSweepRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 14);
+
+/**
+ * @generated from message elastrain.v1.Ranking
+ */
+export type Ranking = Message<"elastrain.v1.Ranking"> & {
+  /**
+   * Those that succeeded, best first; then the unfinished; then the others; then those with no finite value.
+   * Each has only its id, user, state, reason, steps and metrics, and its spec's name and parameters.
+   *
+   * @generated from field: repeated elastrain.v1.Job jobs = 1;
+   */
+  jobs: Job[];
+
+  /**
+   * Empty if the caller sees no metric.
+   *
+   * @generated from field: string by = 2;
+   */
+  by: string;
+
+  /**
+   * @generated from field: bool highest_first = 3;
+   */
+  highestFirst: boolean;
+
+  /**
+   * All that any job has, the most telling first.
+   *
+   * @generated from field: repeated string metrics = 4;
+   */
+  metrics: string[];
+
+  /**
+   * Empty until a job has succeeded with a finite value, and while it is unknown which way is better.
+   *
+   * @generated from field: string best_job_id = 5;
+   */
+  bestJobId: string;
+
+  /**
+   * Sentences that say what the order means, and who won.
+   *
+   * @generated from field: string summary = 6;
+   */
+  summary: string;
+};
+
+/**
+ * Describes the message elastrain.v1.Ranking.
+ * Use `create(RankingSchema)` to create a new message.
+ */
+export const RankingSchema: GenMessage<Ranking> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 15);
+
+/**
+ * @generated from message elastrain.v1.GetSizeLimitRequest
+ */
+export type GetSizeLimitRequest = Message<"elastrain.v1.GetSizeLimitRequest"> & {
+  /**
+   * "jobs/{id}".
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.GetSizeLimitRequest.
+ * Use `create(GetSizeLimitRequestSchema)` to create a new message.
+ */
+export const GetSizeLimitRequestSchema: GenMessage<GetSizeLimitRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 16);
+
+/**
+ * @generated from message elastrain.v1.SizeLimit
+ */
+export type SizeLimit = Message<"elastrain.v1.SizeLimit"> & {
+  /**
+   * @generated from field: int32 max_workers = 1;
+   */
+  maxWorkers: number;
+
+  /**
+   * A clause that follows "since".
+   *
+   * @generated from field: string cause = 2;
+   */
+  cause: string;
+};
+
+/**
+ * Describes the message elastrain.v1.SizeLimit.
+ * Use `create(SizeLimitSchema)` to create a new message.
+ */
+export const SizeLimitSchema: GenMessage<SizeLimit> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 17);
 
 /**
  * What happened over time, and summaries of many jobs. It takes a user's token.
@@ -517,6 +653,26 @@ export const HistoryService: GenService<{
     methodKind: "unary";
     input: typeof SearchJobsRequestSchema;
     output: typeof SearchJobsResponseSchema;
+  },
+  /**
+   * All of a sweep's jobs, in the order of `elastrain compare`.
+   *
+   * @generated from rpc elastrain.v1.HistoryService.RankSweep
+   */
+  rankSweep: {
+    methodKind: "unary";
+    input: typeof RankSweepRequestSchema;
+    output: typeof RankingSchema;
+  },
+  /**
+   * The most workers that a job could have, were the cluster otherwise idle.
+   *
+   * @generated from rpc elastrain.v1.HistoryService.GetSizeLimit
+   */
+  getSizeLimit: {
+    methodKind: "unary";
+    input: typeof GetSizeLimitRequestSchema;
+    output: typeof SizeLimitSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_elastrain_v1_history_service, 0);

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/job.proto.
  */
 export const file_elastrain_v1_job: GenFile = /*@__PURE__*/
-  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEipQkKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5GioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMU2VjcmV0c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMQoPUGFyYW1ldGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiWAoKUmVzaXplTW9kZRIbChdSRVNJWkVfTU9ERV9VTlNQRUNJRklFRBAAEhQKEFJFU0laRV9NT0RFX0xJVkUQARIXChNSRVNJWkVfTU9ERV9SRVNUQVJUEAIicwoIUHJpb3JpdHkSGAoUUFJJT1JJVFlfVU5TUEVDSUZJRUQQABIQCgxQUklPUklUWV9MT1cQARITCg9QUklPUklUWV9OT1JNQUwQAhIRCg1QUklPUklUWV9ISUdIEAMSEwoPUFJJT1JJVFlfVVJHRU5UEARCBwoFX3NlZWRCCAoGX2V4YWN0QgcKBV9ncHVzIpYICgNKb2ISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgR1c2VyGAMgASgJEiMKBHNwZWMYBCABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSDgoGcmVhc29uGAYgASgJEhYKCWV4aXRfY29kZRgHIAEoBUgAiAEBEhQKDGVycm9yX291dHB1dBgIIAEoCRIMCgRzdGVwGAkgASgDEhEKCWxhc3Rfc3RlcBgKIAEoAxIvCgdtZXRyaWNzGAsgAygLMh4uZWxhc3RyYWluLnYxLkpvYi5NZXRyaWNzRW50cnkSFgoOd2VpZ2h0c19zaGEyNTYYDCABKAkSJQoHd29ya2VycxgNIAMoCzIULmVsYXN0cmFpbi52MS5Xb3JrZXISJQoHcmVzaXplcxgOIAMoCzIULmVsYXN0cmFpbi52MS5SZXNpemUSLwoLY3JlYXRlX3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KCnN0YXJ0X3RpbWUYECABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGBEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgRldGFnGBIgASgJEhMKC3F1ZXVlX3BsYWNlGBMgASgFEjUKEWV4cGVjdGVkX2VuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIqCgxkYXRhX3dvcmtlcnMYFSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiIKBWlucHV0GBYgASgLMhMuZWxhc3RyYWluLnYxLklucHV0EisKCm1lbW9yeV91c2UYFyABKAsyFy5lbGFzdHJhaW4udjEuTWVtb3J5VXNlEi0KCWlkbGVfdGltZRgYIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIc3dlZXBfaWQYGSABKAkSFAoMc3RlcF9zZWNvbmRzGBogASgBEhUKDWZpbGVzX2V4cGlyZWQYGyABKAgaLgoMTWV0cmljc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEikQEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEAoMU1RBVEVfUVVFVUVEEAESEQoNU1RBVEVfUlVOTklORxACEhAKDFNUQVRFX1BBVVNFRBADEhMKD1NUQVRFX1NVQ0NFRURFRBAEEhAKDFNUQVRFX0ZBSUxFRBAFEhMKD1NUQVRFX0NBTkNFTExFRBAGQgwKCl9leGl0X2NvZGUiZgoFSW5wdXQSCwoDY3V0GAEgASgJEhwKFGNhbl91c2VfZGF0YV93b3JrZXJzGAIgASgIEhUKDXdhaXRfZnJhY3Rpb24YAyABKAESGwoTd2FudGVkX2RhdGFfd29ya2VycxgEIAEoBSJXCglNZW1vcnlVc2USEgoKcGVha19ieXRlcxgBIAEoAxIYChByYW5fb3V0X2F0X2J5dGVzGAIgASgDEhwKFGxhcmdlc3RfZGV2aWNlX2J5dGVzGAMgASgDIssCCgZXb3JrZXISCgoCaWQYASABKAMSDAoEcmFuaxgCIAEoBRIpCgVzdGF0ZRgDIAEoDjIaLmVsYXN0cmFpbi52MS5Xb3JrZXIuU3RhdGUSDAoEbm9kZRgEIAEoCRISCgpkZXZpY2VfaWRzGAUgAygJEgsKA3BpZBgGIAEoBRITCgtncmFudF9ieXRlcxgHIAEoAxIRCgljYXBfYnl0ZXMYCCABKAMSDgoGc2hhcmVkGAkgASgIIpQBCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEhIKDlNUQVRFX1JFU0VSVkVEEAESEgoOU1RBVEVfU1RBUlRJTkcQAhIUChBTVEFURV9XQVJNSU5HX1VQEAMSDwoLU1RBVEVfUkVBRFkQBBIRCg1TVEFURV9SVU5OSU5HEAUSEgoOU1RBVEVfU1RPUFBJTkcQBiJqCgZSZXNpemUSFAoMZnJvbV93b3JrZXJzGAEgASgFEhIKCnRvX3dvcmtlcnMYAiABKAUSDAoEc3RlcBgDIAEoAxIoCgVwYXVzZRgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkKVAQoQY29tLmVsYXN0cmFpbi52MUIISm9iUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
+  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEiiAoKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5EhEKCXJlc3VtYWJsZRgdIAEoCBIhChlsb2dpY2FsX3dvcmtlcnNfZGVmYXVsdGVkGB4gASgIEhMKC2FsbG93X2Nsb3VkGB8gASgIEhYKDnNlZWRfd2FzX2dpdmVuGCAgASgIGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMU2VjcmV0c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMQoPUGFyYW1ldGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiWAoKUmVzaXplTW9kZRIbChdSRVNJWkVfTU9ERV9VTlNQRUNJRklFRBAAEhQKEFJFU0laRV9NT0RFX0xJVkUQARIXChNSRVNJWkVfTU9ERV9SRVNUQVJUEAIicwoIUHJpb3JpdHkSGAoUUFJJT1JJVFlfVU5TUEVDSUZJRUQQABIQCgxQUklPUklUWV9MT1cQARITCg9QUklPUklUWV9OT1JNQUwQAhIRCg1QUklPUklUWV9ISUdIEAMSEwoPUFJJT1JJVFlfVVJHRU5UEARCBwoFX3NlZWRCCAoGX2V4YWN0QgcKBV9ncHVzIscKCgNKb2ISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgR1c2VyGAMgASgJEiMKBHNwZWMYBCABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSDgoGcmVhc29uGAYgASgJEhYKCWV4aXRfY29kZRgHIAEoBUgAiAEBEhQKDGVycm9yX291dHB1dBgIIAEoCRIMCgRzdGVwGAkgASgDEhEKCWxhc3Rfc3RlcBgKIAEoAxIvCgdtZXRyaWNzGAsgAygLMh4uZWxhc3RyYWluLnYxLkpvYi5NZXRyaWNzRW50cnkSFgoOd2VpZ2h0c19zaGEyNTYYDCABKAkSJQoHd29ya2VycxgNIAMoCzIULmVsYXN0cmFpbi52MS5Xb3JrZXISJQoHcmVzaXplcxgOIAMoCzIULmVsYXN0cmFpbi52MS5SZXNpemUSLwoLY3JlYXRlX3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KCnN0YXJ0X3RpbWUYECABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGBEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgRldGFnGBIgASgJEhMKC3F1ZXVlX3BsYWNlGBMgASgFEjUKEWV4cGVjdGVkX2VuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIqCgxkYXRhX3dvcmtlcnMYFSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiIKBWlucHV0GBYgASgLMhMuZWxhc3RyYWluLnYxLklucHV0EisKCm1lbW9yeV91c2UYFyABKAsyFy5lbGFzdHJhaW4udjEuTWVtb3J5VXNlEi0KCWlkbGVfdGltZRgYIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIc3dlZXBfaWQYGSABKAkSFAoMc3RlcF9zZWNvbmRzGBogASgBEhUKDWZpbGVzX2V4cGlyZWQYGyABKAgSFQoNZmlsZXNfcmVtb3ZhbBgcIAEoCRIfChJpbmV4YWN0X3NpbmNlX3N0ZXAYHSABKANIAYgBARIMCgRoZWxkGB4gASgIEgsKA3J1bhgfIAEoBRIuCgpxdWV1ZV90aW1lGCAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIYChBwYXVzZV9sb3Nlc193b3JrGCEgASgIEhcKD3BhdXNlX3JlcXVlc3RlZBgiIAEoCBIYChBjaGVja3BvaW50X2Vycm9yGCMgASgJEhQKDHNpbGVudF9ub2RlcxgkIAMoCRITCgtvdXRfb2ZfdGltZRglIAEoCBIdChVpbmV4YWN0X3Jlc3VtZV9yZWFzb24YJiABKAkaLgoMTWV0cmljc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEikQEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEAoMU1RBVEVfUVVFVUVEEAESEQoNU1RBVEVfUlVOTklORxACEhAKDFNUQVRFX1BBVVNFRBADEhMKD1NUQVRFX1NVQ0NFRURFRBAEEhAKDFNUQVRFX0ZBSUxFRBAFEhMKD1NUQVRFX0NBTkNFTExFRBAGQgwKCl9leGl0X2NvZGVCFQoTX2luZXhhY3Rfc2luY2Vfc3RlcCJmCgVJbnB1dBILCgNjdXQYASABKAkSHAoUY2FuX3VzZV9kYXRhX3dvcmtlcnMYAiABKAgSFQoNd2FpdF9mcmFjdGlvbhgDIAEoARIbChN3YW50ZWRfZGF0YV93b3JrZXJzGAQgASgFIlcKCU1lbW9yeVVzZRISCgpwZWFrX2J5dGVzGAEgASgDEhgKEHJhbl9vdXRfYXRfYnl0ZXMYAiABKAMSHAoUbGFyZ2VzdF9kZXZpY2VfYnl0ZXMYAyABKAMiywIKBldvcmtlchIKCgJpZBgBIAEoAxIMCgRyYW5rGAIgASgFEikKBXN0YXRlGAMgASgOMhouZWxhc3RyYWluLnYxLldvcmtlci5TdGF0ZRIMCgRub2RlGAQgASgJEhIKCmRldmljZV9pZHMYBSADKAkSCwoDcGlkGAYgASgFEhMKC2dyYW50X2J5dGVzGAcgASgDEhEKCWNhcF9ieXRlcxgIIAEoAxIOCgZzaGFyZWQYCSABKAgilAEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARISCg5TVEFURV9TVEFSVElORxACEhQKEFNUQVRFX1dBUk1JTkdfVVAQAxIPCgtTVEFURV9SRUFEWRAEEhEKDVNUQVRFX1JVTk5JTkcQBRISCg5TVEFURV9TVE9QUElORxAGImoKBlJlc2l6ZRIUCgxmcm9tX3dvcmtlcnMYASABKAUSEgoKdG9fd29ya2VycxgCIAEoBRIMCgRzdGVwGAMgASgDEigKBXBhdXNlGAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQpUBChBjb20uZWxhc3RyYWluLnYxQghKb2JQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * What a user asks for. Fields left out get the defaults of docs/jobs.md.
@@ -141,7 +141,7 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
   timeLimit?: Duration | undefined;
 
   /**
-   * How often the job's own failure is followed by another start.
+   * How often it may start again after its own failure, or after losing work that it cannot resume.
    *
    * @generated from field: int32 retries = 21;
    */
@@ -195,6 +195,34 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
    * @generated from field: map<string, string> parameters = 28;
    */
   parameters: { [key: string]: string };
+
+  /**
+   * The program resumes from its own files, so its working directory comes back after a stop too.
+   *
+   * @generated from field: bool resumable = 29;
+   */
+  resumable: boolean;
+
+  /**
+   * The user gave no `logical_workers`, so the runtime may keep a batch in fewer parts.
+   *
+   * @generated from field: bool logical_workers_defaulted = 30;
+   */
+  logicalWorkersDefaulted: boolean;
+
+  /**
+   * Its owner allows its files and secrets onto a leased VM.
+   *
+   * @generated from field: bool allow_cloud = 31;
+   */
+  allowCloud: boolean;
+
+  /**
+   * The user chose the seed. The job manager sets this.
+   *
+   * @generated from field: bool seed_was_given = 32;
+   */
+  seedWasGiven: boolean;
 };
 
 /**
@@ -453,6 +481,83 @@ export type Job = Message<"elastrain.v1.Job"> & {
    * @generated from field: bool files_expired = 27;
    */
   filesExpired: boolean;
+
+  /**
+   * A sentence that says why they were deleted.
+   *
+   * @generated from field: string files_removal = 28;
+   */
+  filesRemoval: string;
+
+  /**
+   * The step from which it may differ from a run that never stopped. Unset while it is exact.
+   *
+   * @generated from field: optional int64 inexact_since_step = 29;
+   */
+  inexactSinceStep?: bigint | undefined;
+
+  /**
+   * The cluster has paused it, for the cause in `reason`. It stays so until someone resumes it.
+   *
+   * @generated from field: bool held = 30;
+   */
+  held: boolean;
+
+  /**
+   * From 1. It rises when the job starts again from the top, with empty folders. A resume is the same run.
+   *
+   * @generated from field: int32 run = 31;
+   */
+  run: number;
+
+  /**
+   * When it last entered the queue. Set while it is queued.
+   *
+   * @generated from field: google.protobuf.Timestamp queue_time = 32;
+   */
+  queueTime?: Timestamp | undefined;
+
+  /**
+   * It runs and could not resume, so PauseJob needs `force`.
+   *
+   * @generated from field: bool pause_loses_work = 33;
+   */
+  pauseLosesWork: boolean;
+
+  /**
+   * Its chief saves a checkpoint, after which the job is paused.
+   *
+   * @generated from field: bool pause_requested = 34;
+   */
+  pauseRequested: boolean;
+
+  /**
+   * Why its latest checkpoint could not be saved. Empty once one has been.
+   *
+   * @generated from field: string checkpoint_error = 35;
+   */
+  checkpointError: string;
+
+  /**
+   * Nodes that fell silent while they ran it. A copy may live on there until they return.
+   *
+   * @generated from field: repeated string silent_nodes = 36;
+   */
+  silentNodes: string[];
+
+  /**
+   * It failed at its time limit, and can be resumed with a longer one.
+   *
+   * @generated from field: bool out_of_time = 37;
+   */
+  outOfTime: boolean;
+
+  /**
+   * Why only an inexact resume could follow a pause. Empty: a resume would be exact.
+   *
+   * @generated from field: string inexact_resume_reason = 38;
+   */
+  inexactResumeReason: string;
 };
 
 /**

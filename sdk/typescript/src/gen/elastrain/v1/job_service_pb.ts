@@ -6,7 +6,7 @@ import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegen
 import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Event } from "./event_pb.js";
 import { file_elastrain_v1_event } from "./event_pb.js";
-import type { FolderSchema } from "./folder_pb.js";
+import type { Folder, FolderSchema } from "./folder_pb.js";
 import { file_elastrain_v1_folder } from "./folder_pb.js";
 import type { Job, JobSchema, JobSpec, JobSpec_Priority } from "./job_pb.js";
 import { file_elastrain_v1_job } from "./job_pb.js";
@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/job_service.proto.
  */
 export const file_elastrain_v1_job_service: GenFile = /*@__PURE__*/
-  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIjIKBVN3ZWVwEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDwoHam9iX2lkcxgDIAMoCSIpCglTd2VlcEF4aXMSDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiiwEKEkNyZWF0ZVN3ZWVwUmVxdWVzdBIjCgRzcGVjGAEgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJQoEYXhlcxgCIAMoCzIXLmVsYXN0cmFpbi52MS5Td2VlcEF4aXMSEgoKcmVxdWVzdF9pZBgDIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAQgASgIIiIKEkNhbmNlbFN3ZWVwUmVxdWVzdBIMCgRuYW1lGAEgASgJIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKCAQoPTGlzdEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEgwKBHVzZXIYAyABKAkSEwoLYWN0aXZlX29ubHkYBCABKAgSEAoIc3dlZXBfaWQYBSABKAkSEwoLbmFtZV9wcmVmaXgYBiABKAkiTAoQTGlzdEpvYnNSZXNwb25zZRIfCgRqb2JzGAEgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiWAoOV2FpdEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRldGFnGAIgASgJEioKB3RpbWVvdXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iIAoQQ2FuY2VsSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIh8KD1BhdXNlSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIiAKEFJlc3VtZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSJYChBSZXNpemVKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSEwoLbWluX3dvcmtlcnMYAiABKAUSEwoLbWF4X3dvcmtlcnMYAyABKAUSDAoEZXRhZxgEIAEoCSJWChRQcmlvcml0aXplSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEjAKCHByaW9yaXR5GAIgASgOMh4uZWxhc3RyYWluLnYxLkpvYlNwZWMuUHJpb3JpdHkiqgEKDlJlYWRMb2dSZXF1ZXN0EgwKBG5hbWUYASABKAkSFAoMb2Zmc2V0X2J5dGVzGAIgASgDEg4KBmZvbGxvdxgDIAEoCBIXCgp0YWlsX2xpbmVzGAQgASgFSACIAQESEwoLd29ya2VyX3JhbmsYBSABKAUSEwoLZGF0YV93b3JrZXIYBiABKAUSEgoKdGFpbF9ieXRlcxgHIAEoA0INCgtfdGFpbF9saW5lcyJQCg9SZWFkTG9nUmVzcG9uc2USDAoEZGF0YRgBIAEoDBIZChFuZXh0X29mZnNldF9ieXRlcxgCIAEoAxIUCgxvZmZzZXRfYnl0ZXMYAyABKAMiIQoRR2V0T3V0cHV0c1JlcXVlc3QSDAoEbmFtZRgBIAEoCSIfCg9DbGVhbkpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKVAQoRTGlzdEV2ZW50c1JlcXVlc3QSDgoGcGFyZW50GAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJEhAKCGFmdGVyX2lkGAQgASgDEicKBHdhaXQYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDgoGbmV3ZXN0GAYgASgIIlIKEkxpc3RFdmVudHNSZXNwb25zZRIjCgZldmVudHMYASADKAsyEy5lbGFzdHJhaW4udjEuRXZlbnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMv0HCgpKb2JTZXJ2aWNlEj4KCUNyZWF0ZUpvYhIeLmVsYXN0cmFpbi52MS5DcmVhdGVKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJECgtDcmVhdGVTd2VlcBIgLmVsYXN0cmFpbi52MS5DcmVhdGVTd2VlcFJlcXVlc3QaEy5lbGFzdHJhaW4udjEuU3dlZXASRAoLQ2FuY2VsU3dlZXASIC5lbGFzdHJhaW4udjEuQ2FuY2VsU3dlZXBSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISPAoIQ2xlYW5Kb2ISHS5lbGFzdHJhaW4udjEuQ2xlYW5Kb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJPCgpMaXN0RXZlbnRzEh8uZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXNwb25zZUKcAQoQY29tLmVsYXN0cmFpbi52MUIPSm9iU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_google_protobuf_duration]);
+  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIjIKBVN3ZWVwEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDwoHam9iX2lkcxgDIAMoCSIpCglTd2VlcEF4aXMSDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiiwEKEkNyZWF0ZVN3ZWVwUmVxdWVzdBIjCgRzcGVjGAEgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJQoEYXhlcxgCIAMoCzIXLmVsYXN0cmFpbi52MS5Td2VlcEF4aXMSEgoKcmVxdWVzdF9pZBgDIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAQgASgIIiIKEkNhbmNlbFN3ZWVwUmVxdWVzdBIMCgRuYW1lGAEgASgJIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKCAQoPTGlzdEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEgwKBHVzZXIYAyABKAkSEwoLYWN0aXZlX29ubHkYBCABKAgSEAoIc3dlZXBfaWQYBSABKAkSEwoLbmFtZV9wcmVmaXgYBiABKAkiTAoQTGlzdEpvYnNSZXNwb25zZRIfCgRqb2JzGAEgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiWAoOV2FpdEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRldGFnGAIgASgJEioKB3RpbWVvdXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iIAoQQ2FuY2VsSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIi4KD1BhdXNlSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEg0KBWZvcmNlGAIgASgIImAKEFJlc3VtZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIPCgdpbmV4YWN0GAIgASgIEi0KCnRpbWVfbGltaXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iWAoQUmVzaXplSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEhMKC21pbl93b3JrZXJzGAIgASgFEhMKC21heF93b3JrZXJzGAMgASgFEgwKBGV0YWcYBCABKAkiVgoUUHJpb3JpdGl6ZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIwCghwcmlvcml0eRgCIAEoDjIeLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlByaW9yaXR5IrcBCg5SZWFkTG9nUmVxdWVzdBIMCgRuYW1lGAEgASgJEhQKDG9mZnNldF9ieXRlcxgCIAEoAxIOCgZmb2xsb3cYAyABKAgSFwoKdGFpbF9saW5lcxgEIAEoBUgAiAEBEhMKC3dvcmtlcl9yYW5rGAUgASgFEhMKC2RhdGFfd29ya2VyGAYgASgFEhIKCnRhaWxfYnl0ZXMYByABKAMSCwoDcnVuGAggASgFQg0KC190YWlsX2xpbmVzIlAKD1JlYWRMb2dSZXNwb25zZRIMCgRkYXRhGAEgASgMEhkKEW5leHRfb2Zmc2V0X2J5dGVzGAIgASgDEhQKDG9mZnNldF9ieXRlcxgDIAEoAyIuChFHZXRPdXRwdXRzUmVxdWVzdBIMCgRuYW1lGAEgASgJEgsKA3J1bhgCIAEoBSIxChRHZXRDaGVja3BvaW50UmVxdWVzdBIMCgRuYW1lGAEgASgJEgsKA3J1bhgCIAEoBSJeCg9TYXZlZENoZWNrcG9pbnQSIwoFZmlsZXMYASABKAsyFC5lbGFzdHJhaW4udjEuRm9sZGVyEhgKEG1hbmlmZXN0X2RpZ2VzdHMYAiADKAkSDAoEc3RlcBgDIAEoAyIfCg9DbGVhbkpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKVAQoRTGlzdEV2ZW50c1JlcXVlc3QSDgoGcGFyZW50GAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJEhAKCGFmdGVyX2lkGAQgASgDEicKBHdhaXQYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDgoGbmV3ZXN0GAYgASgIIlIKEkxpc3RFdmVudHNSZXNwb25zZRIjCgZldmVudHMYASADKAsyEy5lbGFzdHJhaW4udjEuRXZlbnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMtEICgpKb2JTZXJ2aWNlEj4KCUNyZWF0ZUpvYhIeLmVsYXN0cmFpbi52MS5DcmVhdGVKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJECgtDcmVhdGVTd2VlcBIgLmVsYXN0cmFpbi52MS5DcmVhdGVTd2VlcFJlcXVlc3QaEy5lbGFzdHJhaW4udjEuU3dlZXASRAoLQ2FuY2VsU3dlZXASIC5lbGFzdHJhaW4udjEuQ2FuY2VsU3dlZXBSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISUgoNR2V0Q2hlY2twb2ludBIiLmVsYXN0cmFpbi52MS5HZXRDaGVja3BvaW50UmVxdWVzdBodLmVsYXN0cmFpbi52MS5TYXZlZENoZWNrcG9pbnQSPAoIQ2xlYW5Kb2ISHS5lbGFzdHJhaW4udjEuQ2xlYW5Kb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJPCgpMaXN0RXZlbnRzEh8uZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXNwb25zZUKcAQoQY29tLmVsYXN0cmFpbi52MUIPSm9iU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_google_protobuf_duration]);
 
 /**
  * @generated from message elastrain.v1.CreateJobRequest
@@ -302,6 +302,13 @@ export type PauseJobRequest = Message<"elastrain.v1.PauseJobRequest"> & {
    * @generated from field: string name = 1;
    */
   name: string;
+
+  /**
+   * Stop it at once, even if that loses work.
+   *
+   * @generated from field: bool force = 2;
+   */
+  force: boolean;
 };
 
 /**
@@ -319,6 +326,20 @@ export type ResumeJobRequest = Message<"elastrain.v1.ResumeJobRequest"> & {
    * @generated from field: string name = 1;
    */
   name: string;
+
+  /**
+   * Go on although libraries, the type of device or data have changed, or some state was not kept.
+   *
+   * @generated from field: bool inexact = 2;
+   */
+  inexact: boolean;
+
+  /**
+   * A new limit, over all of its starts. With it, a job that ran out of time goes on.
+   *
+   * @generated from field: google.protobuf.Duration time_limit = 3;
+   */
+  timeLimit?: Duration | undefined;
 };
 
 /**
@@ -432,6 +453,13 @@ export type ReadLogRequest = Message<"elastrain.v1.ReadLogRequest"> & {
    * @generated from field: int64 tail_bytes = 7;
    */
   tailBytes: bigint;
+
+  /**
+   * Read only this run, from 1. 0: all runs, each later one under a line that names it.
+   *
+   * @generated from field: int32 run = 8;
+   */
+  run: number;
 };
 
 /**
@@ -480,6 +508,13 @@ export type GetOutputsRequest = Message<"elastrain.v1.GetOutputsRequest"> & {
    * @generated from field: string name = 1;
    */
   name: string;
+
+  /**
+   * Only this run's files, from 1. 0: the latest run's, with each earlier one's under earlier-runs/N/.
+   *
+   * @generated from field: int32 run = 2;
+   */
+  run: number;
 };
 
 /**
@@ -488,6 +523,65 @@ export type GetOutputsRequest = Message<"elastrain.v1.GetOutputsRequest"> & {
  */
 export const GetOutputsRequestSchema: GenMessage<GetOutputsRequest> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_job_service, 16);
+
+/**
+ * @generated from message elastrain.v1.GetCheckpointRequest
+ */
+export type GetCheckpointRequest = Message<"elastrain.v1.GetCheckpointRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * From 1. 0: the latest run that has one.
+   *
+   * @generated from field: int32 run = 2;
+   */
+  run: number;
+};
+
+/**
+ * Describes the message elastrain.v1.GetCheckpointRequest.
+ * Use `create(GetCheckpointRequestSchema)` to create a new message.
+ */
+export const GetCheckpointRequestSchema: GenMessage<GetCheckpointRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 17);
+
+/**
+ * Both parts are empty if the job has saved nothing.
+ *
+ * @generated from message elastrain.v1.SavedCheckpoint
+ */
+export type SavedCheckpoint = Message<"elastrain.v1.SavedCheckpoint"> & {
+  /**
+   * What the job saved in $ELASTRAIN_CHECKPOINT_DIR.
+   *
+   * @generated from field: elastrain.v1.Folder files = 1;
+   */
+  files?: Folder | undefined;
+
+  /**
+   * The manifests of the training runtime's checkpoints, newest first. docs/formats.md describes them.
+   *
+   * @generated from field: repeated string manifest_digests = 2;
+   */
+  manifestDigests: string[];
+
+  /**
+   * Of the newest of those.
+   *
+   * @generated from field: int64 step = 3;
+   */
+  step: bigint;
+};
+
+/**
+ * Describes the message elastrain.v1.SavedCheckpoint.
+ * Use `create(SavedCheckpointSchema)` to create a new message.
+ */
+export const SavedCheckpointSchema: GenMessage<SavedCheckpoint> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 18);
 
 /**
  * @generated from message elastrain.v1.CleanJobRequest
@@ -504,7 +598,7 @@ export type CleanJobRequest = Message<"elastrain.v1.CleanJobRequest"> & {
  * Use `create(CleanJobRequestSchema)` to create a new message.
  */
 export const CleanJobRequestSchema: GenMessage<CleanJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 17);
+  messageDesc(file_elastrain_v1_job_service, 19);
 
 /**
  * @generated from message elastrain.v1.ListEventsRequest
@@ -554,7 +648,7 @@ export type ListEventsRequest = Message<"elastrain.v1.ListEventsRequest"> & {
  * Use `create(ListEventsRequestSchema)` to create a new message.
  */
 export const ListEventsRequestSchema: GenMessage<ListEventsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 18);
+  messageDesc(file_elastrain_v1_job_service, 20);
 
 /**
  * @generated from message elastrain.v1.ListEventsResponse
@@ -576,7 +670,7 @@ export type ListEventsResponse = Message<"elastrain.v1.ListEventsResponse"> & {
  * Use `create(ListEventsResponseSchema)` to create a new message.
  */
 export const ListEventsResponseSchema: GenMessage<ListEventsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 19);
+  messageDesc(file_elastrain_v1_job_service, 21);
 
 /**
  * Jobs, for users. Every call carries the metadata "authorization: Bearer {token}".
@@ -595,7 +689,8 @@ export const JobService: GenService<{
     output: typeof JobSchema;
   },
   /**
-   * One job for each combination of the values, from one upload and with one seed. All are made, or none.
+   * One job for each combination of the values, from one upload. All are made, or none. Each draws its own
+   * seed, unless the spec has one.
    *
    * @generated from rpc elastrain.v1.JobService.CreateSweep
    */
@@ -651,6 +746,9 @@ export const JobService: GenService<{
     output: typeof JobSchema;
   },
   /**
+   * Fails with FAILED_PRECONDITION if that would lose work. Inside fit, the job first saves a checkpoint: if it
+   * cannot, `pause_requested` turns false, `checkpoint_error` has the cause, and the job runs on.
+   *
    * @generated from rpc elastrain.v1.JobService.PauseJob
    */
   pauseJob: {
@@ -659,6 +757,8 @@ export const JobService: GenService<{
     output: typeof JobSchema;
   },
   /**
+   * A job that could not go on exactly comes back still paused, and `held`.
+   *
    * @generated from rpc elastrain.v1.JobService.ResumeJob
    */
   resumeJob: {
@@ -701,6 +801,16 @@ export const JobService: GenService<{
     methodKind: "unary";
     input: typeof GetOutputsRequestSchema;
     output: typeof FolderSchema;
+  },
+  /**
+   * The latest checkpoint, whatever state the job is in. Its contents are blobs of the job.
+   *
+   * @generated from rpc elastrain.v1.JobService.GetCheckpoint
+   */
+  getCheckpoint: {
+    methodKind: "unary";
+    input: typeof GetCheckpointRequestSchema;
+    output: typeof SavedCheckpointSchema;
   },
   /**
    * Deletes an ended job's log, outputs and checkpoints. The job itself stays listed.
