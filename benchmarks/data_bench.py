@@ -38,7 +38,7 @@ def cluster(slots: int, cpus: int) -> Iterator[Client]:
             with Client() as client:
                 yield client
         finally:
-            subprocess.run([ELASTRAIN, "down"], check=True, capture_output=True)
+            subprocess.run([ELASTRAIN, "down", "--force"], check=True, capture_output=True)
 
 
 class Run:

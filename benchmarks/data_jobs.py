@@ -6,6 +6,7 @@ Run it on two idle cores.
 """
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
@@ -24,12 +25,13 @@ SECONDS = 6
 def speed(client: Client, folder: str, batch: int) -> None:
     arguments = "jpegs", "--images", folder, "--batch", batch, "--pin"
     plain = Run(*arguments).plain_steps_per_second(SECONDS, 1)
-    run = Run(*arguments)
-    run.set("admit", 0)
-    run.submit(client, data_workers=1)
+    run = Run(*arguments).submit(client)
     alone, alone_cores = _rate_and_cores(run)
-    run.set("admit", 1)
+    run.job.cancel()
+    run = Run(*arguments).submit(client, data_workers=1)
     run.await_data_workers(1)
+    for thread in psutil.Process(run.job.status().data_workers[0].pid).threads():
+        os.sched_setaffinity(thread.id, [sorted(os.sched_getaffinity(0))[1]])
     helped, helped_cores = _rate_and_cores(run)
     run.job.cancel()
     print(f"Steps of {batch} rows a second, with each process pinned to one core")
@@ -46,10 +48,8 @@ def cpu(client: Client, folder: str, batch: int) -> None:
             client, workers=trainers, logical_workers=4
         )
         for number, name in enumerate(inputs):
-            sizes_before = len(run.job.status().resizes)
             run.set("next", number)
-            if trainers > 1:
-                wait_for(run.job, lambda run=run, before=sizes_before: _has_grown(run, before))
+            run.commits.await_more(run.job, 5)
             await_size(run.job, trainers)
             run.commits.await_more(run.job, 15)
             processes = [psutil.Process(worker.pid) for worker in run.job.status().workers]
@@ -60,7 +60,7 @@ def cpu(client: Client, folder: str, batch: int) -> None:
             )
         run.job.cancel()
     print(f"CPU for the input of one step of {batch} rows")
-    for name, how in [("jpegs", "each trainer makes its own rows"), ("mixup", "whole batches in turn")]:
+    for name, how in [("jpegs", "maps of rows"), ("mixup", "with a map of batches")]:
         one, four = (per_step[name, trainers] - per_step["arrays", trainers] for trainers in (1, 4))
         print(f"  {how:<32} 4 trainers / 1 = {four * 1000:.1f} / {one * 1000:.1f} ms = {four / one:.2f}")
 
@@ -91,10 +91,6 @@ def _rate_and_cores(run: Run) -> tuple[float, float]:
     processes = [psutil.Process(worker.pid) for worker in status.workers + status.data_workers]
     seconds = _cpu_seconds(processes)
     return run.steps_per_second(SECONDS, 0), (_cpu_seconds(processes) - seconds) / SECONDS
-
-
-def _has_grown(run: Run, resizes_before: int) -> bool:
-    return any(resize.to_workers == 4 for resize in run.job.status().resizes[resizes_before:])
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

@@ -23,15 +23,13 @@ DEVICE_SECONDS = 0.04
 STEADY_SECONDS = 12
 
 
-def fixed(client: Client, run: Run, counts: list[int]) -> dict[int, float]:
-    run.set("admit", 0)
-    run.submit(client, data_workers=counts[-1])
+def fixed(client: Client, options: tuple[object, ...], counts: list[int]) -> dict[int, float]:
     rates = {}
     for count in counts:
-        run.set("admit", count)
+        run = Run("delayed", *options).submit(client, data_workers=count)
         run.await_data_workers(count)
-        rates[count] = run.steps_per_second(3, warm_up_steps=max(3 * count, 1))
-    run.job.cancel()
+        rates[count] = run.steps_per_second(3, warm_up_steps=max(6 * count, 1))
+        run.job.cancel()
     return rates
 
 
@@ -77,10 +75,9 @@ def main() -> None:
         print(f"Steps a second, with a delay of {delay * 1000:.1f} ms for each element")
         print(f"  on cached input {cached:.1f}; plain tf.data with AUTOTUNE {plain:.1f}", flush=True)
 
-        counts = sorted({0, 1, times // 2, *range(times - 2, times + 1)})
-        rates = fixed(client, Run("delayed", *options), counts)
+        counts = sorted({1, times // 2, times})
+        rates = fixed(client, options, counts)
         for count, rate in rates.items():
-            # With none, the job runs beside the others' imports, so that rate would flatter the rest.
             gain = rate * BATCH * delay
             print(
                 f"  {count:2} data workers {rate:5.1f}, {gain:4.1f} times what one process can read",

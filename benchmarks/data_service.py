@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -27,22 +28,26 @@ os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import data_pipelines
-import data_serve
+import keras
 import tensorflow as tf
-from elastrain.training.batches import Place
 
 from benchmarks.bench import WORKLOAD
 from benchmarks.data_bench import images
+from elastrain.runtime.core.link import Link
+from elastrain.runtime.data.makers import Makers
+from elastrain.runtime.frameworks.keras.inputs.batches import Input, Place
+from elastrain.runtime.frameworks.keras.inputs.opening import Inputs
 
 BATCHES = 120
 service = tf.data.experimental.service
 
 
-def ours(folder: str, addresses: list[str]) -> Iterator[object]:
-    with contextlib.closing(data_serve.inputs_of(folder)) as inputs:
-        inputs.remotes.use(enumerate(addresses), are_trainers=False)
+def ours(folder: str, makers: Makers) -> Iterator[object]:
+    keras.utils.set_random_seed(0)
+    given = Input(data_pipelines.jpegs(folder), None, None, None, None)
+    with contextlib.closing(Inputs(given, None, 0, 1, True, makers)) as inputs:
         for index in itertools.count():
-            yield inputs.training.batch(0, Place(0, index, 0, index))
+            yield inputs.training.batch(Place(0, index, 0, index))
 
 
 def theirs(folder: str, target: str, policy: object, compression: str | None) -> Iterator[object]:
@@ -79,15 +84,18 @@ def main() -> None:
 
     dispatcher = service.DispatchServer()
     with images() as folder, contextlib.ExitStack() as stack:
-        command = [sys.executable, "data_serve.py", folder, dispatcher.target.removeprefix("grpc://")]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        workers = [subprocess.Popen(command, cwd=WORKLOAD, text=True, **pipes) for _ in range(count)]
-        for worker in workers:
-            stack.callback(worker.kill)
-        addresses = [worker.stdout.readline().strip() for worker in workers]
+        makers, workers = Makers(), []
+        for near, far in (socket.socketpair() for _ in range(count)):
+            target = dispatcher.target.removeprefix("grpc://")
+            command = [sys.executable, "data_serve.py", str(far.fileno()), target]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "pass_fds": [far.fileno()]}
+            workers.append(subprocess.Popen(command, cwd=WORKLOAD, **pipes))
+            stack.callback(workers[-1].kill)
+            workers[-1].stdout.readline()
+            makers.add(Link(near), is_data_worker=True)
         processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in workers)]
         readers = {
-            "data workers": lambda: ours(folder, addresses),
+            "data workers": lambda: ours(folder, makers),
             "service, dynamic": lambda: theirs(
                 folder, dispatcher.target, service.ShardingPolicy.DYNAMIC, "AUTO"
             ),

@@ -78,7 +78,10 @@ def submit(client: Client, model: str, commits: Commits, workers: int, checkpoin
         workers=workers,
         logical_workers=4,
         checkpoint_interval=checkpoint_interval,
-        env={"ELASTRAIN_SILENCE_SECONDS": "3600"},
+        env={
+            "ELASTRAIN_SILENCE_SECONDS": "3600",
+            "TF_NUM_INTEROP_THREADS": os.getenv("TF_NUM_INTEROP_THREADS", "0"),
+        },
     )
 
 
@@ -103,7 +106,13 @@ def cpu_seconds_of_others(contenders: list[Contender]) -> float:
 def mirrored(client: Client, model: str, steps: int) -> float:
     commits = Commits()
     command = ["python", "mirrored.py", model, str(commits.path), str(steps + WARM_UP_STEPS)]
-    job = client.submit(command, workdir=WORKLOAD, workers=2, resize="restart")
+    job = client.submit(
+        command,
+        workdir=WORKLOAD,
+        workers=2,
+        resize="restart",
+        env={"TF_NUM_INTEROP_THREADS": os.getenv("TF_NUM_INTEROP_THREADS", "0")},
+    )
     wait_for(job, lambda: job.wait().state == "succeeded")
     return statistics.median(commits.gaps()[WARM_UP_STEPS:])
 
@@ -136,7 +145,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", choices=["mirrored", "checkpoints"], default=[])
     args = parser.parse_args()
     if args.one_core:
-        os.environ["TF_NUM_INTEROP_THREADS"] = "1"  # workers inherit it from the cluster
+        os.environ["TF_NUM_INTEROP_THREADS"] = "1"
 
     cores = "one core a process" if args.one_core else "TensorFlow's own inter-op threads"
     print(f"{args.model}, on CPU slots, with 4 logical workers and {cores}; median steps of {args.steps}")

@@ -1,12 +1,11 @@
 """Plain Keras on one input after another. It appends the time of each commit to a file.
 
 The benchmark steers it by files in CONTROL: `next` holds the number of the fit call that should be running,
-`hold` a step at which to wait, and `admit` how many of the other workers may reach `fit`.
+and `hold` a step at which to wait.
 """
 
 import argparse
 import contextlib
-import itertools
 import os
 import sys
 import time
@@ -22,12 +21,11 @@ parser.add_argument("--images")
 parser.add_argument("--batch", type=int, default=32)
 parser.add_argument("--delay", type=float)
 parser.add_argument("--device-seconds", type=float, default=0, help="a sleep in each step, in place of a GPU")
-parser.add_argument("--pin", action="store_true", help="the chief to one core, and the others to another")
+parser.add_argument("--pin", action="store_true", help="this process to one core")
 args = parser.parse_args()
 
-is_chief = os.getenv("ELASTRAIN_CHIEF", "1") == "1"
 if args.pin:
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[0 if is_chief else 1]])
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[0]])
 sys.modules.update(dict.fromkeys(["matplotlib", "pandas", "scipy", "sklearn"]))  # Keras would import them
 
 import data_pipelines  # noqa: E402
@@ -40,13 +38,6 @@ def setting(name: str, default: float) -> float:
     with contextlib.suppress(OSError, ValueError):
         return int((args.control / name).read_text())
     return default
-
-
-def own_number() -> int:
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (args.control / f"worker-{number}").touch(exist_ok=False)
-            return number
 
 
 class Clock(keras.callbacks.Callback):
@@ -79,11 +70,6 @@ def input_of(name: str) -> dict[str, object]:
         dataset = data_pipelines.delayed(args.delay, tf.data.AUTOTUNE if name == "autotuned" else 1)
     return {"x": dataset, "steps_per_epoch": 30_000}
 
-
-if not is_chief:
-    number = own_number()
-    while number > setting("admit", number):
-        time.sleep(0.1)
 
 layers = [keras.layers.Conv2D(8, 3, 2, activation="relu"), keras.layers.Flatten(), keras.layers.Dense(10)]
 model = keras.Sequential([keras.Input(data_pipelines.SHAPE), *layers])

@@ -1,5 +1,9 @@
-"""train.py MODEL TIMES_FILE [STEPS]: plain Keras. It appends the time of each commit to the file."""
+"""train.py MODEL TIMES_FILE [STEPS]: plain Keras. It appends the time of each commit to the file.
 
+It sleeps for SECONDS_BEFORE_FIT and SECONDS_AFTER_FIT, if those variables are set.
+"""
+
+import os
 import sys
 import time
 
@@ -24,4 +28,6 @@ class Clock(keras.callbacks.Callback):
 
 model = models.build(name)
 model.compile("adam", "sparse_categorical_crossentropy")
+time.sleep(float(os.getenv("SECONDS_BEFORE_FIT", "0")))
 model.fit(*models.data(), batch_size=models.BATCH, epochs=10**6, callbacks=[Clock()], verbose=0)
+time.sleep(float(os.getenv("SECONDS_AFTER_FIT", "0")))
