@@ -42,9 +42,7 @@ def growth(client: Client, model: str, rounds: int, seconds_before_fit: int) -> 
         commits.await_more(job, 5)
     job.cancel()
     grown, built = statistics.median(ours), statistics.median(baseline)
-    print(
-        f"From `resize` to a step at the new size / to build = {grown:.1f} s / {built:.1f} s = {grown / built:.2f}"
-    )
+    print(f"To a step at the new size / to build = {grown:.1f} s / {built:.1f} s = {grown / built:.2f}")
 
 
 def release(client: Client, model: str) -> None:

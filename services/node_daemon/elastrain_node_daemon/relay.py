@@ -67,7 +67,7 @@ class _Relay:
         self._key = hmac.digest(assignment.token.encode(), b"relay", "sha256").hex()
         self._server = socket.socket(socket.AF_UNIX)
         self._calls = threading.BoundedSemaphore(_MAX_CALLS_AT_ONCE)
-        self._connecting = threading.Lock()
+        self._closed, self._connecting = threading.Event(), threading.Lock()
         self._connection: Connection | None = None
 
     def listen(self, job_root: Path, account: int | None) -> None:
@@ -100,6 +100,7 @@ class _Relay:
             os.close(pinned)
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
@@ -108,15 +109,17 @@ class _Relay:
                 self._connection.close()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while self._calls.acquire():
+        while self._calls.acquire() and not self._closed.is_set():
+            try:
                 threading.Thread(target=self._serve, args=[self._server.accept()[0]], daemon=True).start()
+            except (OSError, RuntimeError):  # it has been closed, or is out of descriptors or threads for now
+                self._calls.release()
+                self._closed.wait(0.1)
 
     def _serve(self, caller: socket.socket) -> None:
         caller.settimeout(_PATIENCE_SECONDS)
         try:
-            # gRPC raises ValueError once the channel is closed. The caller then finds its answer cut short.
-            with contextlib.suppress(OSError, ValueError), caller, caller.makefile("rwb") as stream:
+            with contextlib.suppress(OSError), caller, caller.makefile("rwb") as stream:
                 if hmac.compare_digest(stream.readline(len(self._key) + 1).strip(), self._key.encode()):
                     self._answer(stream)
         finally:
@@ -126,7 +129,9 @@ class _Relay:
         try:
             request = json.loads(stream.readline(_MAX_LINE_BYTES))
             _write_line(stream, {"result": self._result_of(request["call"], request["fields"], stream)})
-        except (ElastrainError, KeyError, TypeError, RecursionError) as error:
+        except (ElastrainError, KeyError, TypeError, ValueError, RecursionError) as error:
+            if self._closed.is_set():  # the caller finds its answer cut short, and asks the next daemon
+                return
             _write_line(stream, {"error": type(error).__name__, "message": str(error)})
 
     def _result_of(self, call: str, fields: Any, stream: io.BufferedRWPair) -> Any:

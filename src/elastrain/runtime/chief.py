@@ -158,7 +158,7 @@ class Chief:
             "input": {"wait_fraction": self._scaler.wait_fraction},
         }
         if training := progress.training:
-            report["input"]["cut"] = " ".join(training.input_sentences)
+            report["input"]["cut"] = " ".join(training.input_sentences).encode(errors="replace").decode()
         # Between two calls, the data workers that there are may stay for the next.
         is_between = not training and progress.resumable and not report["is_outside_fit"]
         if (training and training.can_use_data_workers) or (is_between and self._scaler.wish.data_workers):

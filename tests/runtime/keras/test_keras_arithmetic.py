@@ -94,6 +94,7 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
         "two_outputs_and_a_short_last_batch",
         "gradient_of_a_vector",
         "adversarial_examples",
+        "helper_that_needs_autograph",
     ],
 )
 def test_training_in_parts_agrees_with_keras(cases, name):
@@ -102,6 +103,19 @@ def test_training_in_parts_agrees_with_keras(cases, name):
 
 def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
     assert assert_trains_like_keras(cases, "mixed_precision", tolerance=3e-2) == []
+
+
+def test_float16_overflows_no_sooner_in_parts(cases):
+    keras = cases.keras
+    model = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros", dtype="mixed_float16")]
+    )
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.0)), "mse")
+    y = np.where(np.arange(32) < 8, 2.0, 0.0)  # the first part's mean alone would be past float16
+
+    elastrain.fit(model, np.ones((32, 1)), y, shuffle=False, verbose=0, logical_workers=4)
+
+    assert float(model.optimizer.dynamic_scale.numpy()) == 2**15
 
 
 @pytest.mark.parametrize(
@@ -115,6 +129,9 @@ def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):
         ("generator_with_sparse_validation", "plain Keras"),
         ("batch_norm_with_one_row_a_part", "two rows in each of 4 parts"),
         ("stateful_recurrence", "needs the rows of the whole batch"),
+        ("metric_that_reads_the_batch_size", "Take sizes from keras.ops.shape(x)"),
+        ("step_that_counts_in_python", "changes model.traces each time"),
+        ("layer_that_draws_in_python", "changes a random generator each time"),
         ("layer_that_reads_the_batch_size", "Take sizes from keras.ops.shape(x)"),
     ],
 )

@@ -201,6 +201,54 @@ EXACT = {
         """,
         [1, 5],
     ),
+    "TensorFlow's own checkpoints": (
+        """
+        saved = tf.train.Checkpoint(model=model, step=tf.Variable(0))
+        manager = tf.train.CheckpointManager(saved, "saved", max_to_keep=2)
+        fit(each_epoch(lambda epoch, logs: (saved.step.assign_add(1), manager.save())), epochs=4)
+        result.update(step=int(saved.step), latest=manager.latest_checkpoint, files=sorted(os.listdir("saved")))
+        """,
+        [7],
+    ),
+    "Keras objects that a callback makes": (
+        """
+        class Watcher(callbacks.Callback):
+            def on_train_begin(self, logs):
+                self.features = keras.Model(model.inputs[0], model.get_layer("a").output)
+                self.mean = keras.metrics.Mean()
+            def on_epoch_end(self, epoch, logs):
+                result[epoch] = float(self.mean(self.features(x)))
+        fit(Watcher())
+        """,
+        [4, 7],
+    ),
+    "a shuffled dataset that a callback reads": (
+        """
+        rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(12).batch(4)
+        def peek(epoch, logs):
+            result[len(result)] = next(iter(rows))[1].numpy().tolist()
+        fit(each_epoch(peek))
+        fit(each_epoch(peek), x=rows)
+        fit(each_epoch(peek), x=rows, epochs=2)
+        """,
+        [4, 13, 19],
+    ),
+    "a CSV writer, and files named anew at each start": (
+        """
+        import csv, tempfile
+        file, temporary, name = open("rows.csv", "w"), tempfile.TemporaryDirectory(dir=shared), f"run{start}"
+        writer = csv.DictWriter(file, ["loss"])
+        writer.writeheader()
+        def save(epoch, logs):
+            writer.writerow(logs)
+            open(f"{name}_e{epoch}.txt", "w").close(), open(f"{temporary.name}/{epoch}", "w").close()
+        fit(each_epoch(save))
+        file.close()
+        assert all(os.path.exists(f"{name}_e{epoch}.txt") for epoch in range(3))
+        result.update(rows=open("rows.csv").read(), files=sorted(os.listdir(temporary.name)))
+        """,
+        [7],
+    ),
     "a generator": (
         """
         def batches():
@@ -238,6 +286,11 @@ INEXACT = {
             def on_epoch_end(self, epoch, logs):
                 self.rule = lambda: epoch
         fit(Own())
+        """,
+    "cannot keep file, a File": """
+        import h5py
+        file = h5py.File("losses.h5", "w")
+        fit(each_epoch(lambda epoch, logs: file.create_dataset(str(epoch), data=logs["loss"])))
         """,
     "compiled the model again": """
         def again(epoch, logs):

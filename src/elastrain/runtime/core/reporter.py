@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from elastrain.runtime.core.errors import say
-from elastrain.runtime.core.node import Node, Refused, Replaced, Unreachable
+from elastrain.runtime.core.errors import cause_of, say
+from elastrain.runtime.core.node import Node, Replaced, Unreachable
 from elastrain.runtime.core.stop_signal import exit_as_stopped
 
 Report = dict[str, Any]
@@ -27,6 +27,7 @@ class Reporter:
         self._closing = False
         self._pid = os.getpid()
         self._last: Report | None = None
+        self._last_failure = ""
         self.is_training = False
         """While it is, a report goes out even if it says nothing new, since its answer may."""
         self._thread = threading.Thread(target=self._run, name="reporter", daemon=True)
@@ -64,8 +65,10 @@ class Reporter:
             except Replaced:  # another chief may be writing the same files by now
                 say("this worker no longer belongs to its job, so it stops.")
                 exit_as_stopped()
-            except Refused:
-                pass
+            except Exception as error:  # without reports, a pause would go unseen
+                if cause_of(error) != self._last_failure:
+                    say(f"a report of progress failed. {cause_of(error)}")
+                self._last_failure = cause_of(error)
             with self._changed:
                 self._answered = asked
                 self._changed.notify_all()

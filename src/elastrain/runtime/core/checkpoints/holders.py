@@ -1,10 +1,12 @@
 """The ways in which a Python object can hold state, and which of them fits an object."""
 
 import array
+import csv
 import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import hashlib
 import io
 import os
@@ -12,6 +14,7 @@ import pickle
 import random
 import sys
 import sysconfig
+import tempfile
 import types
 import zlib
 from collections import deque
@@ -31,11 +34,9 @@ _ATOMS = (
 )  # fmt: skip
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _OWN_CODE = __file__.rpartition(f"{os.sep}runtime{os.sep}")[0] + os.sep
-# Their objects stand for something outside the script: a screen, a server, another thread. The resumed
-# script makes its own.
 _SERVICE_PACKAGES = {
-    "_csv", "_thread", "aim", "boto3", "botocore", "clearml", "comet_ml", "concurrent", "csv", "elastrain",
-    "h5py", "httpx", "IPython", "logging", "loguru", "matplotlib", "mlflow", "multiprocessing", "neptune",
+    "_thread", "aim", "boto3", "botocore", "clearml", "comet_ml", "concurrent", "elastrain",
+    "httpx", "IPython", "logging", "loguru", "mlflow", "multiprocessing", "neptune",
     "os", "psutil", "requests", "rich", "socket", "sqlite3", "ssl", "subprocess", "tempfile", "tensorboard",
     "tensorboardX", "threading", "tqdm", "typing", "urllib3", "wandb", "weakref",
 }  # fmt: skip
@@ -53,11 +54,17 @@ class Holder:
     """Whether `read` finds more as more of the script's code is met."""
     leads_to: Callable[[Any], Slots] = lambda thing: {}
     """Further objects, in places that a resume leaves as they are."""
+    is_generator: bool = False
+    is_service: bool = False
+    """It stands for something outside the script: a file, a screen, a server.
+
+    A resumed script makes its own.
+    """
 
 
 FIXED = Holder(lambda thing: {})
 """It holds nothing that changes, or nothing that is kept here."""
-SERVICE = Holder(lambda thing: {})
+SERVICE = Holder(lambda thing: {}, is_service=True)
 OPAQUE = Holder(lambda thing: {})
 """It may change, unseen."""
 
@@ -122,8 +129,12 @@ def holder_of(thing: Any) -> Holder | None:
     if not is_scripts_class(kind):
         if isinstance(thing, io.IOBase) and not isinstance(thing, io.BytesIO | io.StringIO):
             return SERVICE
-        if str(kind.__module__).partition(".")[0] in _SERVICE_PACKAGES:
+        if (package := str(kind.__module__).partition(".")[0]) in _SERVICE_PACKAGES:
             return SERVICE
+        if package == "matplotlib" and hasattr(thing, "figure"):  # what is drawn there cannot be put back
+            return OPAQUE
+        if package == "h5py":  # it would write over a restored file from what it has cached
+            return OPAQUE if thing and getattr(thing, "file", None) and thing.file.mode != "r" else SERVICE
         if isinstance(thing, types.GeneratorType):
             return OPAQUE if thing.gi_frame else FIXED
         if not (hasattr(thing, "__dict__") or hasattr(kind, "__slots__")):
@@ -213,6 +224,10 @@ def _write_cell(cell: types.CellType, slots: Slots) -> None:
         cell.cell_contents = slots[""]
 
 
+def _referents(thing: Any) -> Slots:
+    return dict(enumerate(each for each in gc.get_referents(thing) if callable(each)))
+
+
 def _assign(thing: Any, values: Any) -> None:
     thing[...] = values
 
@@ -224,7 +239,7 @@ def _write_objects(thing: Any, slots: Slots) -> None:
 
 def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Holder:
     """Always stored: the resumed script may have seeded it by the clock."""
-    return content(get, put, mark=lambda thing: object())
+    return dataclasses.replace(content(get, put, mark=lambda thing: object()), is_generator=True)
 
 
 _OBJECT = Holder(_read_object, _write_object)
@@ -250,6 +265,8 @@ _BY_TYPE: list[tuple[Any, Holder]] = [
     (staticmethod | classmethod | functools._lru_cache_wrapper, through("__wrapped__")),
     (types.ModuleType | types.MemberDescriptorType | types.GetSetDescriptorType, FIXED),
     (types.MappingProxyType | dataclasses.Field | types.GenericAlias | types.UnionType, FIXED),
+    (type(csv.writer(io.StringIO())), Holder(lambda thing: {}, leads_to=_referents, is_service=True)),
+    (tempfile.TemporaryDirectory, Holder(lambda thing: {"name": thing.name}, is_service=True)),
     (random.SystemRandom, FIXED),
     (random.Random, _generator(random.Random.getstate, random.Random.setstate)),
     (np.random.RandomState, _generator(np.random.RandomState.get_state, np.random.RandomState.set_state)),

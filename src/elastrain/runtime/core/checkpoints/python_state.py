@@ -7,6 +7,7 @@ call. The differences are put back in place, and whoever else holds such an obje
 import contextlib
 import io
 import math
+import operator
 import pickle
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,30 @@ _MAX_TEXTS = 2000
 _SMALL_ITEMS = 2**16
 
 
+@contextlib.contextmanager
+def undoing_changes(roots: Iterable[tuple[str, Any]], rule: Rule) -> Iterator[list[str]]:
+    """At the end the list has the paths of the numbers and the generators that had changed."""
+    (reach := Reach(rule)).add(roots)
+    watched = [each for each in reach.by_id.values() if each.holder.is_generator or not each.holder.mark]
+    before = [each.holder.read(each.thing) for each in watched]
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        for each, slots in zip(watched, before, strict=True):
+            now = each.holder.read(each.thing)
+            if each.holder.is_generator:
+                changed += [each.path] * (pickle.dumps(now) != pickle.dumps(slots))
+            elif _is_untouched(now, slots):
+                continue
+            else:
+                numbers = (
+                    key for key, value in _differing(now, slots).items() if isinstance(value, int | float)
+                )
+                changed += [path_of(each.path, key) for key in numbers if key in slots]
+            each.holder.write(each.thing, slots)
+
+
 class _Change(NamedTuple):
     keys: list[Any]
     """All that the object has now, in order."""
@@ -38,6 +63,7 @@ class PythonState:
         self._reach, self._reducer = Reach(rule), reducer
         self._reach.add(roots)
         self._remade_services: set[str] = set()
+        self._captured_services: dict[str, Any] = {}
         self._ever_changed: set[int] = set()
         self.texts = dict(self._texts())
         self.not_kept = "" if self._reach.is_complete else f"its callbacks reach over {MAX_OBJECTS:,} objects"
@@ -53,7 +79,7 @@ class PythonState:
     @contextlib.contextmanager
     def disregarding_changes(self, before_walking: Callable[[], None]) -> Iterator[None]:
         """For what a resumed script does too, such as building the model."""
-        walked = [each for each in self._reach.by_id.values() if not each.holder.mark]
+        walked = [each for each in self._reach.by_id.values() if each.holder.goes_by_names]
         before = [each.holder.read(each.thing) for each in walked]
         yield
         before_walking()
@@ -67,9 +93,10 @@ class PythonState:
         """Those that there are now, such as open files and progress bars, a resumed script will have too."""
         self._remade_services = set(self._new_services(self._changes(with_contents=False)))
 
-    def flush_files(self) -> None:
-        known = (each.thing for each in self._reach.by_id.values() if each.holder is holders.SERVICE)
-        for service in [*known, *self._new_services(self._changes(with_contents=False)).values()]:
+    def flush_files(self, is_just_captured: bool = False) -> None:
+        new = self._captured_services if is_just_captured else self._new_services(self._changes(False))
+        known = (each.thing for each in self._reach.by_id.values() if each.holder.is_service)
+        for service in [*known, *new.values()]:
             if isinstance(service, io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     service.flush()
@@ -80,9 +107,10 @@ class PythonState:
         Without contents, large arrays and tables are not looked into.
         """
         changes, left_out = self._changes(with_contents), ""
+        self._captured_services = self._new_services(changes)
         services = {
             id(thing): path
-            for path, thing in self._new_services(changes).items()
+            for path, thing in self._captured_services.items()
             if is_final or path in self._remade_services
         }
         try:
@@ -136,7 +164,7 @@ class PythonState:
             merged = wanted | change.values
             wanted = {key: merged[key] for key in change.keys if key in merged}
         now = reached.holder.read(reached.thing)
-        if list(now) != list(wanted) or _differing(now, wanted):
+        if not _is_untouched(now, wanted) and (list(now) != list(wanted) or _differing(now, wanted)):
             reached.holder.write(reached.thing, wanted)
 
     def _changes(self, with_contents: bool) -> dict[str, _Change]:
@@ -144,6 +172,8 @@ class PythonState:
         for identity, each in self._reach.by_id.items():
             if not each.holder.mark:
                 now = each.holder.read(each.thing)
+                if not self._reach.has_iterators and _is_untouched(now, each.slots):
+                    continue
                 if (values := _differing(now, each.slots)) or now.keys() != each.slots.keys():
                     changes[each.path] = _Change(list(now), values)
             elif (with_contents or _is_small(each.thing)) and self._has_other_content(identity, each):
@@ -158,7 +188,7 @@ class PythonState:
     def _new_services(self, changes: dict[str, _Change]) -> dict[str, Any]:
         values = [(path_of(path, key), v) for path, each in changes.items() for key, v in each.values.items()]
         found = self._reach.beyond(values).values()
-        return {each.path: each.thing for each in found if each.holder is holders.SERVICE}
+        return {each.path: each.thing for each in found if each.holder.is_service}
 
     def _pickled(self, value: Any, services: dict[int, str]) -> bytes:
         known, reducer, file = self._reach.by_id, self._reducer, io.BytesIO()
@@ -214,6 +244,15 @@ def _imported(name: str) -> Any:
 def _is_small(thing: Any) -> bool:
     shape = getattr(thing, "shape", ())
     return math.prod(shape) <= _SMALL_ITEMS
+
+
+def _is_untouched(now: Slots, then: Slots) -> bool:
+    """A quick way to tell, for the many objects that are only read."""
+    if len(now) != len(then) or not all(map(operator.is_, now, then)):
+        return False
+    if type(one := now.get("items")) is tuple and type(other := then["items"]) is tuple and len(now) == 1:
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return all(map(operator.is_, now.values(), then.values()))
 
 
 def _differing(now: Slots, then: Slots) -> Slots:

@@ -36,6 +36,8 @@ class Reach:
         self.by_id: dict[int, Reached] = {}
         self.by_path: dict[str, Reached] = {}
         self.is_complete = True
+        self.has_iterators = False
+        """Which change while they stay the same objects."""
 
     def add(self, roots: Iterable[tuple[str, Any]]) -> None:
         for identity, each in self.beyond(roots).items():
@@ -72,6 +74,7 @@ class Reach:
             return self._visit_globals(namespace, found)
         holder = self._rule(thing, self._names) or holders.holder_of(thing)
         if holder is None:
+            self.has_iterators = True
             return []
         further = []
         if isinstance(thing, types.FunctionType) and holders.is_scripts_own(thing.__code__.co_filename):

@@ -34,7 +34,9 @@ class Renames:
 
     def of(self, text: str) -> str:
         for old in sorted(self._prefixes, key=len, reverse=True):
-            if text.startswith(old) and (len(text) == len(old) or text[len(old)] == "/" or old[-1] in "-_./"):
+            if text.startswith(old) and (
+                len(text) == len(old) or text[len(old)] in "-_./" or old[-1] in "-_./"
+            ):
                 return self._prefixes[old] + text[len(old) :]
         return text
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -251,3 +253,56 @@ def wrapping_gradients(
 
     with replaced(type(ops._gradient_registry), "lookup", lookup), replaced(record, "record_operation", note):
         yield
+
+
+# Objects with state
+
+
+def saves_of(checkpoint: Any) -> int:
+    """Its counter is made at the first save."""
+    return 0 if checkpoint._save_counter is None else int(checkpoint._save_counter)
+
+
+def set_saves_of(checkpoint: Any, saves: int) -> None:
+    checkpoint.save_counter.assign(saves)
+
+
+def saved_by(checkpoint: Any) -> dict[str, Any]:
+    return {name: each for name, each in checkpoint._trackable_children().items() if name != "save_counter"}
+
+
+@functools.cache
+def count_passes() -> None:
+    """Each pass over a shuffled dataset moves its order on, and TensorFlow does not tell how far."""
+    begin_pass = tf.data.Dataset.__iter__
+
+    def counted(dataset: Any) -> Any:
+        is_our_own = (
+            sys._getframe(1).f_globals.get("__package__", "") == f"{__package__}.inputs"
+        )  # it repeats those
+        for shuffle in _shuffles_in(dataset) if tf.executing_eagerly() and not is_our_own else ():
+            _PASSES[shuffle] = _PASSES.get(shuffle, 0) + 1
+        return begin_pass(dataset)
+
+    tf.data.Dataset.__iter__ = counted
+
+
+def passes_over(dataset: Any) -> list[int]:
+    return [_PASSES.get(shuffle, 0) for shuffle in _shuffles_in(dataset)]
+
+
+def make_passes_over(dataset: Any, passes: list[int]) -> None:
+    for shuffle, wanted in zip(_shuffles_in(dataset), passes, strict=True):
+        while _PASSES.get(shuffle, 0) < wanted:
+            iter(shuffle)
+
+
+_PASSES: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def _shuffles_in(dataset: Any) -> Iterator[Any]:
+    """The last first, since a pass over it is one over the others too."""
+    if getattr(dataset, "_reshuffle_each_iteration", False):
+        yield dataset
+    for source in dataset._inputs():
+        yield from _shuffles_in(source)

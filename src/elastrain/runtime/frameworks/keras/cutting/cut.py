@@ -81,11 +81,13 @@ class Cut:
         """Whether a part is just the step on its own rows."""
         is_sparse = any(isinstance(each, tf.IndexedSlices) for each in self.traced.gradients)
         is_given = any(self._roles.of(each).kind is Kind.GIVEN for each in self.part_inputs)
-        return not (self._sums.scaled or is_sparse or is_given)
+        return not (self._sums.scaled or self.traced.starts or is_sparse or is_given)
 
     # Planning
 
     def _require_linear_losses(self) -> None:
+        if self.traced.starts and len(self.traced.starts) != len(self.traced.targets):
+            raise Uncuttable("only some of its gradients pass through float16")
         if not self.traced.targets:
             raise Uncuttable("its train_step takes no gradient of the weights with a tf.GradientTape")
         for role in map(self._roles.of, self.traced.targets):
@@ -264,6 +266,10 @@ class Cut:
             match crossing.way:
                 case "add":
                     return tf.cast(replay.own_sums[crossing.tensor.name], self._dtype)
+                case "average" | "weigh and join" if (
+                    self.traced.starts and crossing.tensor.op in self.traced.backward
+                ):
+                    return tf.cast(value, self._dtype)
                 case "average" | "weigh and join":
                     return tf.cast(value, self._dtype) * share
                 case "change":

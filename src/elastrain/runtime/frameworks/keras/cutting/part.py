@@ -132,6 +132,8 @@ class PartReplay(Replay):
         return self._sizes[tensor.name]
 
     def _make(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if op in self._traced.starts:
+            return [inputs[0] * tf.cast(self.share, inputs[0].dtype)]
         if op in self._traced.backward:
             if self._traced.into_sums.get(op) in self._scaled_inputs:
                 return [self._scaled(inputs[0])]

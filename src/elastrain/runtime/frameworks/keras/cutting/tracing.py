@@ -29,6 +29,11 @@ class Traced:
     """Tensors and IndexedSlices."""
     backward: set[Op] = field(default_factory=set)
     """The ops that compute those gradients."""
+    starts: set[Op] = field(default_factory=set)
+    """Where those begin, if they pass through float16.
+
+    A part is weighed there, or it would overflow sooner.
+    """
     by_hand: list[tuple[list[Tensor], set[Op]]] = field(default_factory=list)
     """For each custom gradient among them, what flows into it, and its ops."""
     into_sums: dict[Op, tuple[Op, ...]] = field(default_factory=dict)
@@ -75,16 +80,22 @@ class Traced:
 
 
 def trace(step: Callable[[Sequence[Tensor]], Any], specs: Sequence[Any]) -> Traced:
+    try:
+        return _trace(step, specs, _inlined_functions)
+    except tf.errors.OperatorNotAllowedInGraphError:  # one of its functions needs AutoGraph, for an `if` say
+        return _trace(step, specs, contextlib.nullcontext)
+
+
+def _trace(
+    step: Callable[[Sequence[Tensor]], Any], specs: Sequence[Any], context: Callable[[], Any]
+) -> Traced:
     traced = Traced()
 
     def noted(*leaves: Tensor) -> Any:
-        nonlocal traced
-        traced = Traced()  # TensorFlow traces twice if the first time makes variables
-        with _Notes(traced).being_taken(), _inlined_functions():
+        with _Notes(traced).being_taken(), context():
             return step(leaves)
 
-    function = tf.function(noted, autograph=False).get_concrete_function(*specs)
-    traced.function = function
+    traced.function = tf.function(noted, autograph=False).get_concrete_function(*specs)
     return traced
 
 
@@ -127,6 +138,10 @@ class _Notes:
     def _is_at_the_top(self) -> bool:
         return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is self._graph
 
+    @property
+    def _has_float16(self) -> bool:
+        return any(each.dtype == tf.float16 for op in self._graph.get_operations() for each in op.outputs)
+
     def _gradient(
         self, original: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -143,6 +158,9 @@ class _Notes:
         self._is_in_backward = True
         try:
             with self._collecting(self._traced.backward):
+                if targets and not args and self._has_float16:
+                    kwargs["output_gradients"] = [tf.identity(tf.ones_like(each)) for each in targets]
+                    self._traced.starts.update(each.op for each in kwargs["output_gradients"])
                 gradients = original(tape, targets or target, sources, *args, **kwargs)
         finally:
             self._is_in_backward = False

@@ -109,7 +109,7 @@ class Keeper:
         return Draft(entry, variables.snapshot())
 
     def _flush_files(self) -> None:
-        self._state.flush_files()
+        self._state.flush_files(is_just_captured=True)
         for callback in self._loop.callbacks.callbacks:
             if isinstance(callback, keras.callbacks.TensorBoard):
                 internals.flush_summaries(callback)
@@ -136,7 +136,7 @@ class Keeper:
                 self._files.restore(entry.files, renames.of, entry.root)
                 loop.begin_within(Position(**entry.position))
             self._state.expect_services()
-            self._state.flush_files()
+        self._state.flush_files()
         self._files.restore(entry.files, renames.of, entry.root)  # callbacks may have begun theirs afresh
         check(inputs.restore(snapshot) if snapshot else None)
         loop.position = Position(**entry.position)

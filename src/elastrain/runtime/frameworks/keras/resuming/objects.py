@@ -1,5 +1,6 @@
-"""How the objects of Keras and TensorFlow hold Python state."""
+"""The Python objects whose state a checkpoint of one call to `fit` holds."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,28 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from elastrain.runtime.core.checkpoints import holders
-from elastrain.runtime.core.checkpoints.holders import Holder, Slots
+from elastrain.runtime.core.checkpoints.holders import Holder
 from elastrain.runtime.core.checkpoints.python_state import PythonState
 from elastrain.runtime.data.generators import global_generators
 from elastrain.runtime.frameworks.keras import internals, tf_internals
 from elastrain.runtime.frameworks.keras.fit_loop import FitLoop, Logs
-from elastrain.runtime.frameworks.keras.program import array_of
+from elastrain.runtime.frameworks.keras.holders import holder_of
 from elastrain.runtime.frameworks.keras.variables import distinct, optimizer_variables
 
-# They describe what is open in this process, and `on_train_begin` sets them up again.
-_OF_THIS_PROCESS = {
-    keras.callbacks.CSVLogger: {"append_header", "writer", "csv_file"},
-    keras.callbacks.TensorBoard: internals.TENSORBOARD_PROCESS_STATE,
-    keras.callbacks.CallbackList: {"_executor", "_futures", "_progbar"},
-}
-_PARTS_OF_A_MODEL = (
-    keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.Variable, keras.random.SeedGenerator,
-)  # fmt: skip
-_VARIABLE = holders.content(
-    lambda variable: variable.numpy(),
-    lambda variable, value: variable.assign(value),
-    lambda variable: holders.checksum(array_of(variable.read_value())),
-)
 _KERAS_GENERATOR = holders.content(
     lambda _: internals.global_seed_state(),
     lambda _, state: internals.set_global_seed_state(state),
@@ -45,7 +32,9 @@ class Objects:
     """`saved` are the variables that a checkpoint holds anyway."""
 
     def __init__(self, loop: FitLoop) -> None:
+        tf_internals.count_passes()
         call, model = loop.call, loop.call.model
+        self._model = model
         self._saved: set[int] = set()
         self._note_saved([*model.variables, *optimizer_variables(model), *model.metrics_variables])
         self._inputs = [
@@ -63,7 +52,7 @@ class Objects:
             ("logs", loop.logs),
             ("random", generators),
         ]
-        self.state = PythonState(roots, self._holder_of, _reduced)
+        self.state = PythonState(roots, self._holder_of, self._reduced)
 
     def name_variables(self, saved: Sequence[Any], model: Any) -> None:
         """After each trace, which may have made new ones."""
@@ -82,82 +71,35 @@ class Objects:
             return _KERAS_GENERATOR
         if isinstance(thing, Logs):
             return holders.attributes()
-        if any(thing is each for each in self._inputs):  # the input's own log brings it back
+        if id(thing) in self._saved or any(
+            thing is each for each in self._inputs
+        ):  # these come back otherwise
             return holders.FIXED
-        if isinstance(thing, keras.callbacks.ProgbarLogger | keras.utils.Progbar):
+        if self._is_a_view_of_the_model(thing):
             return holders.SERVICE
-        if isinstance(thing, keras.callbacks.Callback):
-            left_out = {
-                name for kind, own in _OF_THIS_PROCESS.items() if isinstance(thing, kind) for name in own
-            }
-            return holders.attributes(lambda name: name not in left_out)
-        if isinstance(thing, (*_PARTS_OF_A_MODEL, keras.utils.PyDataset)):
-            return _settings(names)
-        if isinstance(thing, tf.Variable):
-            return holders.FIXED if id(thing) in self._saved or thing.dtype == tf.string else _VARIABLE
-        if isinstance(thing, internals.TRACKED) and (plain := holders.holder_of(thing)):
-            return _tracked(plain)
-        if isinstance(thing, type | list | dict | set) or holders.is_scripts_class(type(thing)):
-            return None
-        return _of_a_library_object(thing)
+        return holder_of(thing, names)
+
+    def _is_a_view_of_the_model(self, thing: Any) -> bool:
+        """As a callback makes to look at a layer's output. It has no state of its own."""
+        if not isinstance(thing, keras.Model) or any(thing is e for e in internals.all_layers(self._model)):
+            return False
+        return bool(thing.weights) and set(map(id, distinct(thing.variables))) <= self._saved
+
+    def _reduced(self, thing: Any) -> Any:
+        """Keras pickles an object by saving it, which loses a metric's values and whatever it shares."""
+        if isinstance(thing, keras.Metric):
+            return _metric, (type(thing), thing.get_config(), [each.numpy() for each in thing.variables])
+        is_tied = isinstance(thing, keras.Layer) and self._saved & set(map(id, distinct(thing.variables)))
+        if is_tied or isinstance(thing, keras.Optimizer):
+            raise pickle.PicklingError
+        return _reduced(thing)
 
 
-def _settings(names: set[str]) -> Holder:
-    """Private attributes are Keras's bookkeeping, unless the script's own code names them."""
-
-    def is_kept(name: str) -> bool:
-        if name.startswith("_"):
-            return name in names or name in internals.LEADS_TO_STATE
-        return name != "built" and not name.endswith("_function")
-
-    def attributes(thing: Any, of_structure: bool) -> Slots:
-        kept = ((name, value) for name, value in list(vars(thing).items()) if is_kept(name))
-        return {name: value for name, value in kept if _is_structure(value) == of_structure}
-
-    return Holder(
-        lambda thing: attributes(thing, of_structure=False),
-        lambda thing, slots: vars(thing).update(
-            {k: v for k, v in slots.items() if not _is_structure(vars(thing).get(k))}
-        ),
-        goes_by_names=True,
-        leads_to=lambda thing: attributes(thing, of_structure=True),
-    )
-
-
-def _tracked(plain: Holder) -> Holder:
-    """A layer's list or dictionary, which holds state unless it holds a part of the model."""
-    return Holder(
-        lambda thing: {} if _is_structure(thing) else plain.read(thing),
-        lambda thing, slots: _is_structure(thing) or plain.write(thing, slots),
-        leads_to=lambda thing: plain.read(thing) if _is_structure(thing) else {},
-    )
-
-
-def _is_structure(value: Any) -> bool:
-    """What building makes, and a resume therefore makes again. Variables get their values later."""
-    if isinstance(value, list | tuple | dict | set):
-        return any(map(_is_structure, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (*_PARTS_OF_A_MODEL, tf.Variable, keras.InputSpec))
-
-
-def _of_a_library_object(thing: Any) -> Holder | None:
-    if str(type(thing).__module__).partition(".")[0] not in ("keras", "tensorflow"):
-        return None
-    if isinstance(thing, tf.random.Generator):
-        return holders.through("state")
-    if isinstance(thing, tf.types.experimental.PolymorphicFunction):
-        return holders.through("python_function")
-    if isinstance(thing, tf.summary.SummaryWriter):
-        return holders.SERVICE
-    if isinstance(
-        thing, Iterator | tf.lookup.experimental.MutableHashTable | tf.lookup.experimental.DenseHashTable
-    ):
-        return holders.OPAQUE
-    return (
-        holders.attributes()
-        if isinstance(thing, keras.optimizers.schedules.LearningRateSchedule)
-        else holders.FIXED
-    )
+def _metric(kind: Any, config: dict[str, Any], values: list[Any]) -> Any:
+    metric = kind.from_config(config)
+    for variable, value in zip(metric.variables, values, strict=True):
+        variable.assign(value)
+    return metric
 
 
 def _reduced(thing: Any) -> Any:

@@ -1,15 +1,17 @@
 """Traces a step once for batches of any size."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from elastrain.runtime.core.checkpoints.python_state import undoing_changes
+from elastrain.runtime.data.generators import global_generators
 from elastrain.runtime.frameworks.keras import internals
+from elastrain.runtime.frameworks.keras.cutting.tracing import Uncuttable
+from elastrain.runtime.frameworks.keras.holders import holder_of
 from elastrain.runtime.frameworks.keras.steps.whole import Step
 from elastrain.runtime.frameworks.keras.tf_internals import replaced
 
@@ -31,11 +33,13 @@ def for_any_rows(model: Any, step: Step, first_rows: int) -> Step:
 
 
 @contextlib.contextmanager
-def drawing_nothing() -> Iterator[None]:
-    """A step that draws in Python draws once, as it is traced. A second trace has to get the same."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
+def leaving_no_mark(model: Any) -> Iterator[None]:
+    """For a trace that plain Keras would not make. Raises Uncuttable if no two traces would be alike."""
+    with undoing_changes(
+        [("model", model), ("a random generator", tuple(global_generators()))], holder_of
+    ) as changed:
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    if changed:
+        raise Uncuttable(
+            f"its Python code changes {changed[0].partition('[')[0]} each time that it is traced"
+        )

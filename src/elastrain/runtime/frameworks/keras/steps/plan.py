@@ -1,18 +1,19 @@
 """Which graphs a compiled model's steps run as. Like Keras's own, they last until it is compiled again."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
 from elastrain.runtime.core.errors import cause_of
-from elastrain.runtime.frameworks.keras import internals
 from elastrain.runtime.frameworks.keras.cutting.cut import Cut
 from elastrain.runtime.frameworks.keras.cutting.rows import find_roles
-from elastrain.runtime.frameworks.keras.cutting.tracing import Uncuttable, trace
+from elastrain.runtime.frameworks.keras.cutting.tracing import Traced, Uncuttable, trace
 from elastrain.runtime.frameworks.keras.cutting.trial import try_out
 from elastrain.runtime.frameworks.keras.inputs.batches import Layout, leaves_of
 from elastrain.runtime.frameworks.keras.program import tensors_of
-from elastrain.runtime.frameworks.keras.steps.any_rows import drawing_nothing, for_any_rows
+from elastrain.runtime.frameworks.keras.steps.any_rows import for_any_rows, leaving_no_mark
 from elastrain.runtime.frameworks.keras.steps.in_parts import StepInParts
 from elastrain.runtime.frameworks.keras.steps.measuring import Measuring
 from elastrain.runtime.frameworks.keras.steps.sample import Sample
@@ -80,44 +81,39 @@ class Graphs:
     def try_to_cut(self, sample: Sample, with_trial: bool) -> None:
         if self.in_parts or self.why_whole:
             return
-        self._build(sample)
-        try:
-            if not sample.five_rows:
-                raise Uncuttable("the arrays of a batch differ in their first dimension")
+        with self._noting_why_not():
+            traced = self._traced_for_any_rows(sample)
             five_rows = tensors_of(sample.five_rows)
-            with drawing_nothing():
-                traced = trace(for_any_rows(self._model, self._step, sample.rows), self._layout.specs)
             cut = Cut(traced, find_roles(traced, five_rows))
             if with_trial:
-                with drawing_nothing():
+                with leaving_no_mark(self._model):
                     try_out(cut, self._step, five_rows)
             self.in_parts = StepInParts(self._model, cut, self._jit_compile)
+
+    def try_to_share_validation(self, sample: Sample) -> None:
+        if not (self.measuring or self.why_whole or self._jit_compile):
+            with self._noting_why_not():
+                self.measuring = Measuring(self._traced_for_any_rows(sample))
+
+    def _traced_for_any_rows(self, sample: Sample) -> Traced:
+        if not sample.five_rows:
+            raise Uncuttable("the arrays of a batch differ in their first dimension")
+        with leaving_no_mark(self._model):
+            try:
+                return trace(for_any_rows(self._model, self._step, sample.rows), self._layout.specs)
+            except Exception as error:
+                raise Uncuttable(
+                    f"its step fails for a batch of another size ({cause_of(error)}). Take sizes from "
+                    "keras.ops.shape(x), and not from x.shape or a constant"
+                ) from None
+
+    @contextlib.contextmanager
+    def _noting_why_not(self) -> Iterator[None]:
+        try:
+            yield
         except Uncuttable as why:
             self.why_whole = str(why)
         except tf.errors.ResourceExhaustedError:  # the job may be started again with more memory
             raise
-        except Exception as error:  # if it is the script's own mistake, the whole step will now report it
-            self.why_whole = (
-                f"its step fails for a batch of another size ({cause_of(error)}). Take sizes from "
-                "keras.ops.shape(x), and not from x.shape or a constant"
-            )
-
-    def try_to_share_validation(self, sample: Sample) -> None:
-        if self.measuring or self.why_whole:
-            return
-        self.why_whole = "it cannot be traced for any rows"
-        if sample.five_rows and not self._jit_compile:
-            try:
-                with drawing_nothing():
-                    self.measuring = Measuring(
-                        trace(for_any_rows(self._model, self._step, sample.rows), self._layout.specs)
-                    )
-            except tf.errors.ResourceExhaustedError:
-                raise
-            except Exception:
-                return
-
-    def _build(self, sample: Sample) -> None:
-        """On the batch's own shapes, as in Keras."""
-        if not all(layer.built for layer in internals.all_layers(self._model)):
-            self.whole.trace(sample.shapes)
+        except Exception as error:
+            self.why_whole = f"the rows cannot be followed through its graph ({cause_of(error)})"

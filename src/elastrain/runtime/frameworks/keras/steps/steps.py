@@ -101,6 +101,9 @@ class Steps:
             sample.five_rows,
         )
         self._validation = None
+        training.whole.trace(
+            sample.shapes
+        )  # the one trace that Keras would make, which builds what is missing
         if earlier_verdict:
             training.why_whole = earlier_verdict
         elif asked > 1:
@@ -113,18 +116,15 @@ class Steps:
             )
         if self.parts.number > 1:
             self._in_parts = training.in_parts
-        else:
-            training.whole.trace(sample.shapes)
 
     def _plan_validation(self, sample: Sample) -> None:
         assert self._inputs.validation
         validation = Graphs.of(self._model, "test_step", self._inputs.validation.layout, self._sharing.exact)
         self._validation, self._shares_validation = validation, None
         self._compiled = self._compiled[0], self._model.test_function
+        validation.whole.trace(sample.shapes)
         if self._in_parts:
             validation.try_to_share_validation(sample)
-        if not (self._in_parts and validation.measuring):
-            validation.whole.trace(sample.shapes)
 
     def _begin(self) -> None:
         """The other workers load the step while the chief takes the first ones."""
