@@ -2,8 +2,7 @@
 
 python scripts/make_format_fixture.py
 
-Run it whenever the database's revision or the checkpoint's format has changed. To have an earlier release
-write one, put that release's src/ and services/*/ on PYTHONPATH.
+Run it whenever the database's revision or the checkpoint's format has changed.
 """
 
 import contextlib
@@ -72,7 +71,9 @@ def main() -> None:
         os.environ.update(ELASTRAIN_HOME=str(home), HOLD="1")
         workdir.mkdir()
         shutil.copy(FORMATS / "train.py", workdir)
-        run("up", "--detach", "--port=0", "--slots=2", "--slot-memory=2GiB", "--no-nats")
+        run(
+            "up", "--detach", "--port=0", "--slots=2", "--slot-memory=2GiB", "--no-nats", "--inherit-env=HOLD"
+        )
         try:
             with elastrain.Client() as admin:
                 expected = fill(admin, workdir) | {"address": admin.address}

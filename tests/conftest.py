@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -41,3 +43,11 @@ def machine(tmp_path):
     """A home and a working directory of the test's own, with nothing running."""
     with Cluster(tmp_path) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def shared_disk():
+    """A folder that every user's jobs can read, as they cannot a test's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)

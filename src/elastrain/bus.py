@@ -182,9 +182,12 @@ async def in_background(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop) for loop in loops]
-            yield
-            for task in tasks:
-                task.cancel()
+            try:
+                yield
+            finally:
+                # Again and again, since a library's `wait_for` can swallow a cancellation.
+                while running := [task for task in tasks if task.cancel()]:
+                    await asyncio.wait(running, timeout=0.5)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 

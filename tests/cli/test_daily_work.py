@@ -133,8 +133,8 @@ def test_logs_have_a_tail_and_each_workers_can_be_read(cluster):
 
 
 @pytest.mark.slow
-def test_a_gigabyte_of_output_keeps_its_ends_and_never_waits_for_a_stalled_reader(machine):
-    machine.up("--slots", "1", "--no-nats")
+def test_under_a_log_limit_a_gigabyte_keeps_its_ends_and_never_waits_for_a_stalled_reader(machine):
+    machine.up("--slots", "1", "--no-nats", "--log-limit", "64MiB")
     flood = "import os\nfor _ in range(1024): os.write(1, (b'x' * 1023 + b'\\n') * 1024)"
     (machine.workdir / "flood.py").write_text(flood)
     job = machine.submit("echo first; python flood.py; seq 10")

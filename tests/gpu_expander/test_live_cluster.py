@@ -43,16 +43,16 @@ def test_status_shows_the_place_in_the_queue_and_only_an_admin_grants_urgency(cl
     assert f"losing its work, to make room for urgent job {first.id}" in holder.status().reason
 
 
-def test_a_large_job_starts_once_the_running_jobs_of_another_users_backlog_have_ended(cluster, tmp_path):
+def test_a_large_job_starts_once_the_running_jobs_of_another_users_backlog_have_ended(cluster, shared_disk):
     (ann, _), (bob, _) = cluster.new_user(), cluster.new_user()
     gated = 'until [ -e "$GATE" ]; do sleep 0.1; done'
-    backlog = [cluster.submit(gated, client=ann, env={"GATE": f"{tmp_path}/gate{n}"}) for n in range(20)]
+    backlog = [cluster.submit(gated, client=ann, env={"GATE": f"{shared_disk}/gate{n}"}) for n in range(20)]
     for job in backlog[:4]:
         running(job)
     large = cluster.submit("sleep 600", client=bob, workers=4, resize="restart")
     until(large, lambda status: status.queue_place)
     for n, job in enumerate(backlog[:4]):
-        (tmp_path / f"gate{n}").touch()
+        (shared_disk / f"gate{n}").touch()
         succeeded(job)
         if n == 0:
             until(backlog[4], lambda status: f"reserved for job {large.id}" in status.reason)

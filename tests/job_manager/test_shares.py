@@ -8,7 +8,7 @@ from elastrain.v1.job_pb2 import Input, JobSpec
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement, Regrant
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager import exits, lifecycle, plans, progress, views
+from elastrain_job_manager import exits, lifecycle, pausing, plans, progress, views
 from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord
 
 GIB = 2**30
@@ -84,7 +84,7 @@ def test_a_smaller_grant_frees_nothing_until_the_old_process_is_gone():
 def test_a_cancel_during_a_regrant_starts_no_successor():
     job = in_fit(15, shared=False, auto_gpu_memory=True)
     apply(job, regrants=[Regrant(worker_id=1, grant_bytes=4 * GIB, cap_bytes=3 * GIB)])
-    lifecycle.pause(job, "u", 1.5)
+    pausing.pause(job, "u", 1.5, force=True)
     exits.worker_ended(job, job.chief, WorkerExit(code=143, stopped=True), "", 2.0)
     assert (job.state, job.workers) == ("paused", [])
 

@@ -19,8 +19,8 @@ from tests.planner.world import PREFIX, PROVIDER, START, Vm, World, one_vm_plan
 FIRST, SECOND = f"{PREFIX}1-1", f"{PREFIX}1-2"
 
 
-def task(name, seconds=100, after=""):
-    return Task(name, {"T4": seconds, "V100": seconds}, after=tuple(after.split()))
+def task(name, seconds=100, after="", retries=9):
+    return Task(name, {"T4": seconds, "V100": seconds}, after=tuple(after.split()), retries=retries)
 
 
 def order(*tasks, vm_types=(T4, V100), **terms):
@@ -115,12 +115,13 @@ def test_launches_that_keep_failing_end_the_plan(world):
     assert world.job_states() == {"a": "cancelled"}
 
 
-def test_the_task_of_a_vm_that_was_taken_back_runs_on_another(world):
-    world.apply(order(task("a")))
+@pytest.mark.parametrize("retries", [0, 1])
+def test_the_task_of_a_vm_that_was_taken_back_runs_on_another_within_its_retries(world, retries):
+    world.apply(order(task("a", retries=retries)))
     world.run(until=lambda: world.starts)
     world.end_vm(FIRST)
-    assert world.run().state == AppliedPlan.STATE_SUCCEEDED
-    assert [node for _, node, _ in world.starts] == [FIRST, SECOND]
+    assert world.run().state == (AppliedPlan.STATE_SUCCEEDED if retries else AppliedPlan.STATE_FAILED)
+    assert [node for _, node, _ in world.starts] == [FIRST, SECOND][: 1 + retries]
 
 
 @pytest.mark.parametrize(("deadline", "node"), [(360, SECOND), (3600, FIRST)])

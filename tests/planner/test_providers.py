@@ -100,7 +100,7 @@ def test_an_applied_plan_runs_on_the_local_provider_and_leaves_nothing(machine):
     assert [node.name for node in machine.admin.nodes() if node.name.startswith("lease")] == []
 
     # A job from the queue, which is running on its VM when the plan is cancelled.
-    job = machine.submit("sleep 600", time_limit="1h")
+    job = machine.submit("sleep 600", time_limit="1h", retries=1)
     lease = machine.json("plan", "--queue", *flags[2:], "--yes")["applied"]["leases"][0]["id"]
     (worker,) = wait_for(lambda: [worker for worker in job.status().workers if worker.pid])
     assert worker.node == lease

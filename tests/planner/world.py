@@ -93,7 +93,11 @@ class World:
     def apply(self, order, plan=None, job_ids=None):
         for task in order.tasks:
             self.runtimes.setdefault(task.name, min(task.runtimes.values()))
-        specs = {t.name: JobSpec(display_name=t.name, argv=["x"]) for t in order.tasks if not job_ids}
+        specs = {
+            t.name: JobSpec(display_name=t.name, argv=["x"], retries=t.retries)
+            for t in order.tasks
+            if not job_ids
+        }
         request = creation(order, UNPACKED, plan or make_plan(order, UNPACKED).plan, specs, job_ids or {})
         lease_changes.check(request)
         begun = pb.AppliedPlan(user="admin", provider="commands", lease_prefix=PREFIX)

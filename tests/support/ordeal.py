@@ -13,6 +13,7 @@ from itertools import groupby
 
 import pytest
 
+from elastrain import ElastrainError
 from elastrain.errors import AuthenticationError
 from elastrain.files.listing import digest_of
 from elastrain.files.transfer import Blobs
@@ -47,7 +48,17 @@ class Ordeal:
 
         def submit(label, kind, client, gpus):
             name = f"{self._round}-{label}"
-            return patiently(lambda: Witness.submit(rig, client, name, kind, gpus, gate), rig.patience)
+
+            def unless_the_disk_is_full():
+                try:
+                    return patiently(
+                        lambda: Witness.submit(rig, client, name, kind, gpus, gate), rig.patience
+                    )
+                except ElastrainError as error:
+                    if "is full" not in str(error):
+                        raise
+
+            return rig.wait_for(unless_the_disk_is_full, self._describe)
 
         jobs = [submit(kind, kind, self._ann, 1) for kind in ("once", "retried")]
         jobs.append(submit("resumable", "resumable", self._ann, 2))

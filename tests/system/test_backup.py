@@ -214,7 +214,7 @@ def test_a_running_cluster_goes_back_to_its_backup_and_its_node_follows(postgres
     assert [job.id for job in alice.jobs()] == [long.id, done.id]
     assert log_of(done) == "uploaded"
     assert [path.read_text() for path in done.download_outputs(machine.folder / "out")] == ["uploaded"]
-    second = wait_for(lambda: (latest := log_of(long)) != first and latest)
+    second = wait_for(lambda: log_of(long).partition("from the top.")[2].strip())
     assert int(second) > int(first) + 1  # the later job's worker had the id after the first
     newest = machine.submit("true", alice)
     assert int(succeeded(newest).id) > int(later.id)

@@ -273,7 +273,7 @@ def test_a_refused_upload_takes_none_of_its_users_storage(machine):
 def test_a_job_that_deletes_the_folder_around_its_outputs_fails_once(cluster):
     job = cluster.submit(f'rm -rf "$(dirname {OUT})"; true', resumable=True)
     status = job.wait(60)
-    assert status.state == "failed" and "deleted the folder above" in status.reason
+    assert status.state == "failed" and "$ELASTRAIN_OUTPUT_DIR was deleted" in status.reason
     assert sum("It gets" in event.message for event in cluster.admin.events(job.id)) == 1
 
 

@@ -68,6 +68,7 @@ def test_the_wheel_runs_the_example_outside_the_checkout(installed, machine):
     assert {path.name for path in machine.workdir.glob("elastrain-outputs/*/*")} == {
         "best.weights.h5",
         "digits.keras",
+        "elastrain-checkpoint",
     }
 
 

@@ -95,7 +95,7 @@ def test_a_users_jobs_and_storage_are_limited_and_an_admins_are_not(machine):
     waiting[0].cancel()
 
     (machine.workdir / "data").write_bytes(os.urandom(2 * 2**20))
-    with pytest.raises(elastrain.LimitError, match="the limit is 1MiB"):
+    with pytest.raises(elastrain.LimitError, match="the limit of 1MiB"):
         machine.submit("true", alice)
     machine.submit("true")
     (machine.workdir / "data").unlink()

@@ -47,6 +47,7 @@ class Task:
     place: str = field(default="", compare=False)  # where it was written, for errors
     requirements: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
+    retries: int = 0
 
 
 @dataclass(frozen=True)

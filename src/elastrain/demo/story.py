@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from elastrain import Client, ElastrainError, Job, JobStatus
+from elastrain.files import download
 from elastrain.job_status import NodeStatus, Resize
 
 SLOTS = 4
@@ -80,6 +81,7 @@ def play(address: str, admin_token: str, arguments: Sequence[str], show: Callabl
 
         with tempfile.TemporaryDirectory() as folder:
             elastic.download_outputs(folder)
+            download.forget(Path(folder))
             accuracy = json.loads(Path(folder, "results.json").read_bytes())["accuracy"]
     seconds = time.monotonic() - began
     return Result(

@@ -212,10 +212,21 @@ def _staging(root: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def forget(root: Path) -> None:
+    """For a temporary folder."""
+    with contextlib.suppress(OSError):
+        _place_of_record(root).unlink()
+        _place_of_record(root).parent.rmdir()
+
+
+def _place_of_record(root: Path) -> Path:
+    return home() / "downloads" / f"{digest_of(os.fsencode(root.resolve()))}.json"
+
+
 @contextlib.contextmanager
 def _record_of(root: Path) -> Iterator[dict[str, _Written]]:
     """Without a record nothing is lost: the next download only refuses more."""
-    path = home() / "downloads" / f"{digest_of(os.fsencode(root.resolve()))}.json"
+    path = _place_of_record(root)
     record: dict[str, _Written] = {}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if (saved := json.loads(path.read_bytes()))["format"] == RECORD_FORMAT:

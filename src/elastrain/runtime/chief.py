@@ -14,7 +14,7 @@ from elastrain.runtime.core.checkpoints.store import CheckpointStore, Draft
 from elastrain.runtime.core.coordinator import Coordinator
 from elastrain.runtime.core.errors import LinkLost, say
 from elastrain.runtime.core.link import Header, Link
-from elastrain.runtime.core.node import Node, Refused, Unreachable, patiently
+from elastrain.runtime.core.node import Node, Refused, patiently
 from elastrain.runtime.core.rendezvous import network_of, silence_seconds
 from elastrain.runtime.core.reporter import Group, Report, Reporter
 from elastrain.runtime.core.stop_signal import StopSignal, exit_as_stopped
@@ -46,17 +46,13 @@ class Chief:
         if self.settings.logical_workers > 1 or self.settings.max_data_workers:
             self._address = network_of(self.settings).listen(self._greet)
         self.reporter = Reporter(self.node, self._describe, self._take_in)
-        self.record_span("start", began_ns)
+        self.node.record_span("start", began_ns)
 
     def note(self, **changes: Any) -> None:
         with self._changing:
             self.progress = replace(self.progress, **changes)
             self.reporter.is_training = self.progress.training is not None
         self._nudge()
-
-    def record_span(self, name: str, began_ns: int) -> None:
-        with contextlib.suppress(Unreachable, Refused):
-            self.node.call("RecordSpan", name=name, began_ns=began_ns)
 
     # Resuming
 

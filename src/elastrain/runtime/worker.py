@@ -25,9 +25,10 @@ _CHIEFS_PYTHON = "ELASTRAIN_CHIEFS_PYTHON"
 def main() -> NoReturn:
     node = Node(Path(os.environ["ELASTRAIN_WORKER_DIR"]))
     try:
-        settings = node.settings()
+        began_ns, settings = time.time_ns(), node.settings()
         address, chief = _find_the_chief(node, settings)
         _become_like(chief, node.root)
+        node.record_span("start", began_ns)
         with contextlib.suppress(LinkLost):
             _work(settings, address, chief["loader"])
     except Replaced:

@@ -138,3 +138,6 @@ def wait_for_trials(inputs, *links):
     """Workers are tried once training has begun, which would be over before they had loaded anything."""
     inputs.training.batch(Place(0, 0, 0, 0))
     wait_for(lambda: all(link.made for link in links) or "because" in inputs.sentences[0], 120)
+    feed = inputs.training._feed  # it hears of an answer only after that has been counted
+    wait_for(lambda: feed.helpers == len(links) or "because" in inputs.sentences[0])
+    feed.clear()

@@ -5,6 +5,8 @@ import traceback
 import numpy as np
 import pytest
 
+from tests.support.waiting import wait_for
+
 pytestmark = pytest.mark.slow
 
 RANDOM = [
@@ -45,7 +47,8 @@ def test_any_worker_makes_the_same_bytes_which_without_draws_are_plain_tf_datas(
             kit.wait_for_trials(inputs, link)
         first, second = (kit.epoch_of(inputs, epoch) for epoch in range(2))
         assert "alone" not in inputs.sentences[0] and inputs.can_use_data_workers == has_tail
-    assert (link.made > 1) == has_tail == (name not in ("no_map", "buckets_after_a_shuffle"))
+        wait_for(lambda: (link.made > 1) == has_tail)
+    assert has_tail == (name not in ("no_map", "buckets_after_a_shuffle"))
 
     if name in PLAIN:
         assert kit.digests(first + second) == kit.digests(kit.plain(case(name), epochs=2))

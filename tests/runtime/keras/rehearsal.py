@@ -129,6 +129,9 @@ class Rehearsal:
         idle = {"pause_requested": False, "is_ending": False, "data_workers": 0, "wanted_workers": 1}
         return idle | {"checkpoints": self.checkpoints, "may_resume_inexact": self.may_resume_inexact}
 
+    def record_span(self, name, began_ns):
+        pass
+
     def write_blobs(self, folder, digests):
         self.blobs |= {each: Path(folder, each).read_bytes() for each in digests}
 

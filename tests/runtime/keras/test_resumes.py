@@ -206,7 +206,7 @@ EXACT = {
         saved = tf.train.Checkpoint(model=model, step=tf.Variable(0))
         manager = tf.train.CheckpointManager(saved, "saved", max_to_keep=2)
         fit(each_epoch(lambda epoch, logs: (saved.step.assign_add(1), manager.save())), epochs=4)
-        result.update(step=int(saved.step), latest=manager.latest_checkpoint, files=sorted(os.listdir("saved")))
+        result["saved"] = int(saved.step), manager.latest_checkpoint, sorted(os.listdir("saved"))
         """,
         [7],
     ),

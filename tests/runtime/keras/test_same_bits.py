@@ -135,16 +135,19 @@ def test_a_pause_loses_no_step_and_a_damaged_checkpoint_gives_way(cluster, undis
     gated.run_to(in_second_fit + 2)
 
     blobs = cluster.home / f"cluster/blobs/jobs/{gated.job.id}"
-    older = set(blobs.iterdir())
-    pause(gated, cluster)
-    newest_weights = max(set(blobs.iterdir()) - older, key=lambda path: path.stat().st_size)
+    last = pause(gated, cluster)
+    contents = (path.read_bytes() for path in blobs.iterdir())
+    latest_fits = [json.loads(each)["fits"][-1] for each in contents if each.startswith(b'{"format"')]
+    newest_weights = blobs / max(latest_fits, key=lambda fit: fit["position"]["step"] % 40)["variables"]
     newest_weights.write_bytes(newest_weights.read_bytes()[:100])
     gated.job.resume()
 
     assert result_of(gated, tmp_path) == undisturbed
     log = log_of(gated.job)
-    assert re.findall(r"resuming at step (\d+)", log) == [f"{in_first_fit}", *[f"{in_second_fit}"] * 2]
-    assert "passing over the checkpoint" in log
+    *paused_at, fallen_back_to = map(int, re.findall(r"resuming at step (\d+)", log))
+    assert paused_at == [in_first_fit, in_second_fit]
+    assert in_second_fit <= fallen_back_to < last
+    assert f"passing over the checkpoint of step {last}" in log
 
 
 def test_training_outlives_every_service_and_moves_between_nodes(machine, undisturbed, tmp_path):

@@ -118,7 +118,8 @@ class NodeApi:
         with self._database.watching(topic) as changed:
             if self._told.get(caller.name) == (self._database.version_of(topic), request.etag):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), seconds)
+                    async with asyncio.timeout(seconds):
+                        await changed.wait()
                 if not changed.is_set():
                     return pb.WaitAssignmentsResponse(etag=request.etag, unchanged=True)
                 seconds = 0

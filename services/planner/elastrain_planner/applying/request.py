@@ -35,6 +35,7 @@ def _job_spec(task: Task, workdir: Path) -> JobSpec:
         gpus=task.gpus,
         requirements=task.requirements,
         env=task.env,
+        retries=task.retries,
     )
 
 

@@ -15,7 +15,7 @@ from elastrain.yaml_file import MAX_BYTES, Value, read_yaml
 from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
 
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
-_JOB_KEYS = ("requirements", "env")  # for one task, or at the top for all
+_JOB_KEYS = ("requirements", "env", "retries")  # for one task, or at the top for all
 _QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
 _RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
 _NULLS = ("~", "null")
@@ -118,6 +118,7 @@ def _task(value: Value, for_all: dict[str, Value]) -> Task:
         else tuple(item.text() for item in command.items()),
         place=value.place,
         requirements=fields["requirements"].text() if "requirements" in fields else "",
+        retries=fields["retries"].parse(_parse_count) if "retries" in fields else 0,
         env={
             name: text.text()
             for source in (for_all, fields)

@@ -59,6 +59,11 @@ class Node:
         with self._calling(name, fields) as stream:
             return _next_line(stream)["result"]
 
+    def record_span(self, name: str, began_ns: int) -> None:
+        """In the job's trace, if it has one."""
+        with contextlib.suppress(Unreachable, Refused):
+            self.call("RecordSpan", name=name, began_ns=began_ns)
+
     def write_blobs(self, folder: Path, digests: Collection[str]) -> None:
         """From files that are named by their digests."""
         sizes = [(digest, (folder / digest).stat().st_size) for digest in digests]

@@ -34,7 +34,7 @@ def fit(keras_fit: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs
         if (job := _job(os.getpid())) is None:
             return plain_fit()
         with contextlib.ExitStack() as stack:
-            stack.callback(job.chief.record_span, "fit", time.time_ns())
+            stack.callback(job.chief.node.record_span, "fit", time.time_ns())
             if job.chief.settings.exact:
                 stack.enter_context(tf_internals.deterministic_kernels())
             return job.fit(FitCall(model, args, kwargs), keras_fit)

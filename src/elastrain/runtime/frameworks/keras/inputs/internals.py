@@ -289,6 +289,12 @@ def is_grain(dataset: Any) -> bool:
     return any(each.__module__.startswith("grain") for each in type(dataset).__mro__)
 
 
+def without_statistics(dataset: Any) -> Any:
+    """For pickle. A Grain dataset times each read, which is no state of the data's."""
+    make, arguments, state, *_ = dataset.__reduce_ex__(5)
+    return make, arguments, {name: value for name, value in state.items() if name != "_stats"}
+
+
 def grain_by_index(dataset: Any) -> Any:
     """The MapDataset whose items are this dataset's batches, or None."""
     kind = type(dataset).__name__
