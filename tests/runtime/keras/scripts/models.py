@@ -430,14 +430,14 @@ def tensorflow_noise():
     return layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=lambda shape: shape)
 
 
-def _regression(rng, *middle, optimizer="adam", rows=19):
+def _with_layers(rng, *middle, optimizer="adam", rows=19):
     model = keras.Sequential([keras.Input((5,)), layers.Dense(6, "tanh"), *middle, layers.Dense(1)])
     model.compile(optimizer, "mse")
     return model, {"x": rng.normal(size=(rows, 5)).astype("f"), "y": rng.normal(size=(rows, 1)).astype("f")}
 
 
 def momentum_set_by_a_callback(rng):
-    model, arguments = _regression(rng, optimizer=keras.optimizers.SGD(0.05))
+    model, arguments = _with_layers(rng, optimizer=keras.optimizers.SGD(0.05))
     set_it = keras.callbacks.LambdaCallback(
         on_train_begin=lambda logs: setattr(model.optimizer, "momentum", 0.9)
     )
@@ -445,7 +445,7 @@ def momentum_set_by_a_callback(rng):
 
 
 def weights_of_rows_rewritten_by_a_callback(rng):
-    (model, arguments), weights = _regression(rng), np.ones(19, "float32")
+    (model, arguments), weights = _with_layers(rng), np.ones(19, "float32")
 
     def reweigh(epoch, logs):
         weights[:] = np.arange(19) % (epoch + 2)
@@ -482,7 +482,7 @@ class WithItsOwnGradient(keras.Sequential):
 def gradient_of_a_vector(rng):
     model = WithItsOwnGradient([keras.Input((5,)), layers.Dense(3, "tanh"), layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.01))
-    return model, _regression(rng)[1]
+    return model, _with_layers(rng)[1]
 
 
 def adversarial_examples(rng):
@@ -503,16 +503,16 @@ class Contrasting(layers.Layer):
 
 
 def small_contrastive_term_under_bfloat16(rng):
-    return _regression(rng, Contrasting())
+    return _with_layers(rng, Contrasting())
 
 
 def synchronized_batch_norm(rng):
-    return _regression(rng, layers.BatchNormalization(synchronized=True), optimizer="sgd")
+    return _with_layers(rng, layers.BatchNormalization(synchronized=True), optimizer="sgd")
 
 
 def layer_that_reads_the_batch_size(rng):
     flatten = layers.Lambda(lambda h: tf.reshape(h, [h.shape[0] * 2, 3])[::2], output_shape=(3,))
-    model, arguments = _regression(rng, flatten)
+    model, arguments = _with_layers(rng, flatten)
     dataset = tf.data.Dataset.from_tensor_slices((arguments["x"], arguments["y"])).batch(
         8, drop_remainder=True
     )
@@ -520,7 +520,7 @@ def layer_that_reads_the_batch_size(rng):
 
 
 def metric_that_reads_the_batch_size(rng):
-    model, arguments = _regression(rng, rows=16)
+    model, arguments = _with_layers(rng, rows=16)
     model.compile(
         "sgd", "mse", metrics=["mae", lambda y, predicted: tf.reduce_sum(y - predicted) / y.shape[0]]
     )
@@ -538,7 +538,7 @@ def helper_that_needs_autograph(rng):
         def call(self, inputs):
             return super().call(inputs) * at_least_one(tf.reduce_sum(self.kernel))
 
-    return _regression(rng, Scaled(3))
+    return _with_layers(rng, Scaled(3))
 
 
 def step_that_counts_in_python(rng):
@@ -550,8 +550,8 @@ def step_that_counts_in_python(rng):
     model = Counting([keras.Input((5,)), layers.Dense(1)])
     model.traces = 0
     model.compile(keras.optimizers.SGD(0.001), "mse")
-    return model, _regression(rng)[1]
+    return model, _with_layers(rng)[1]
 
 
 def layer_that_draws_in_python(rng):
-    return _regression(rng, layers.Lambda(lambda h: h * np.random.uniform()))
+    return _with_layers(rng, layers.Lambda(lambda h: h * np.random.uniform()))
