@@ -16,6 +16,8 @@ from elastrain import Client, Job
 
 ELASTRAIN = str(Path(sys.executable).with_name("elastrain"))
 WORKLOAD = Path(__file__).parent / "workload"
+SCRATCH = tempfile.TemporaryDirectory()
+"""For files that jobs write too. They cannot see the cluster's home."""
 MODELS = ("cnn", "deep_cnn", "10MB", "100MB", "embedding")
 
 
@@ -40,7 +42,7 @@ class Commits:
     """The file to which a workload appends the time of each commit."""
 
     def __init__(self) -> None:
-        descriptor, name = tempfile.mkstemp(dir=os.environ["ELASTRAIN_HOME"])
+        descriptor, name = tempfile.mkstemp(dir=SCRATCH.name)
         os.close(descriptor)
         self.path = Path(name)
 

@@ -104,7 +104,7 @@ def dashboard(browser: Browser, jobs: int, queued: int) -> Iterator[Page]:
                 page.goto(f"http://127.0.0.1:{port}/")
                 yield page
         finally:
-            subprocess.run([ELASTRAIN, "down"], check=True, capture_output=True, env=env)
+            subprocess.run([ELASTRAIN, "down", "--force"], check=True, capture_output=True, env=env)
 
 
 def one_round(page: Page) -> list[float]:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import ELASTRAIN, WORKLOAD, Commits, wait_for
+from benchmarks.bench import ELASTRAIN, SCRATCH, WORKLOAD, Commits, wait_for
 from elastrain import Client
 from examples.images.make_images import write_images
 
@@ -44,7 +44,7 @@ def cluster(slots: int, cpus: int) -> Iterator[Client]:
 class Run:
     def __init__(self, *arguments: object) -> None:
         self.commits = Commits()
-        self._control = Path(tempfile.mkdtemp(dir=os.environ["ELASTRAIN_HOME"]))
+        self._control = Path(tempfile.mkdtemp(dir=SCRATCH.name))
         self._command = list(map(str, ["data_train.py", self.commits.path, self._control, *arguments]))
 
     def submit(self, client: Client, **keys: object) -> "Run":

@@ -44,8 +44,10 @@ class Program:
         self._variables[index].assign(value, read_value=False)
 
     def compute(self, inputs: Sequence[Array]) -> Result:
-        outputs = list(map(array_of, self._callers["part"](tensors_of(inputs))))
-        return Result(outputs[: self._sums], outputs[self._sums :])
+        outputs = self._callers["part"](tensors_of(inputs))
+        return Result(
+            list(map(np.asarray, outputs[: self._sums])), list(map(array_of, outputs[self._sums :]))
+        )
 
     def commit(self, total: Result, inputs: Sequence[Array]) -> list[Any]:
         return self._callers["commit"](tensors_of([*total.sums, *total.rows, *inputs]))
