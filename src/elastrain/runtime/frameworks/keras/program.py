@@ -17,7 +17,7 @@ from elastrain.runtime.core.replica import Recipe, Result
 from elastrain.runtime.frameworks.keras import graphs, tf_internals
 from elastrain.runtime.frameworks.keras.tf_internals import Caller
 
-LOADER = f"{__name__}:load"
+LOADER = f"{__package__}.added_worker:load"
 
 _KERNEL_CHOOSING_FLAGS = ("avx", "amx", "fma", "f16c", "sse4", "sve", "asimd", "bf16", "i8mm")
 _LOCAL_OPS = ("PyFunc", "Print", "WriteFile", "ReadFile", "Summary", "Timestamp")
@@ -163,6 +163,8 @@ def load(recipe: Recipe) -> Program:
 
 def _warm_up(program: Program, arrays: Sequence[Any], first: int, middle: int) -> None:
     """A graph's first call optimizes it, and the others would wait for that."""
+    for index in range(program.variable_count):
+        program.write(index, program.read(index))
     with contextlib.suppress(tf.errors.InvalidArgumentError):  # a check of the script's may dislike zeros
         program.commit(program.compute(arrays[first:middle]), arrays[middle:])
 

@@ -90,7 +90,7 @@ class Variables:
         return sorted(changed)
 
     def warm_up(self) -> None:
-        """The first snapshot and the first comparison are slow. Any thread can get them over with."""
+        """The first snapshot and the first comparison are slow."""
         if self._compare is None:
             self.changed_since(self.snapshot())
 

@@ -41,9 +41,13 @@ class StepInParts:
                 find.get_concrete_function(*map(_spec_of, cut.traced.arguments))
             )
 
-    def recipe(self, five_rows: list[Array], exact: bool) -> Recipe:
-        """Raises Unsendable."""
-        work, variables = self.work(Batch(five_rows), 1, 0, 0), self.variables.variables
+    def recipe(self, five_rows: list[Array], part_rows: int, exact: bool) -> Recipe:
+        """Raises Unsendable.
+
+        A newcomer warms up on a part of that size, since kernels are made for a shape.
+        """
+        part = Batch([each[np.arange(part_rows) % len(each)] for each in five_rows])
+        work, variables = self.work(part, 1, 0, 0), self.variables.variables
         sample = work.part_inputs[0], work.commit_inputs
         return program.with_all_that_loading_needs(
             self._graphs, variables, len(self.cut.lengths), exact, sample

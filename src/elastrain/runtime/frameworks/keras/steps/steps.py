@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -44,7 +45,7 @@ class Steps:
         self._validation: Graphs | None = None
         self._compiled: tuple[Any, Any] = (None, None)
         self._in_parts: StepInParts | None = None
-        self._five_rows: list[Any] = []
+        self._sample = Sample((), [])
         self._has_begun = self._can_grow = False
         self._shares_validation: bool | None = None
         self._before_edits: list[Any] | None = None
@@ -94,16 +95,10 @@ class Steps:
             self._model, "train_step", self._inputs.training.layout, sharing.exact
         )
         self._compiled = self._model.train_function, self._compiled[1]
-        self._in_parts, self._has_begun, self._before_edits, self._five_rows = (
-            None,
-            False,
-            None,
-            sample.five_rows,
-        )
-        self._validation = None
-        training.whole.trace(
-            sample.shapes
-        )  # the one trace that Keras would make, which builds what is missing
+        self._in_parts = self._validation = self._before_edits = None
+        self._has_begun, self._sample = False, sample
+        # The one trace that Keras would make. It builds whatever is missing.
+        training.whole.trace(sample.shapes)
         if earlier_verdict:
             training.why_whole = earlier_verdict
         elif asked > 1:
@@ -128,22 +123,23 @@ class Steps:
 
     def _begin(self) -> None:
         """The other workers load the step while the chief takes the first ones."""
-        self._has_begun, count, why = True, *self.parts
+        self._has_begun, self._can_grow = True, False
+        count, why = self.parts
         plural = "one logical worker" if count == 1 else f"{count} logical workers"
         sentence, recipe = f"This fit call has {plural}, because {why}." if why else "", None
         if (step := self._in_parts) is None:
             self._coordinator.end()
         else:
-            try:
-                recipe = (
-                    step.recipe(self._five_rows, self._sharing.exact)
-                    if self._sharing.has_other_workers
-                    else None
-                )
-            except program.Unsendable as unsendable:
-                count, sentence = 1, f"This fit call stays on one worker, because {unsendable}."
+            if self._sharing.has_other_workers:
+                try:
+                    part_rows = math.ceil(self._sample.rows / count)
+                    recipe = step.recipe(self._sample.five_rows, part_rows, self._sharing.exact)
+                except program.Unsendable as unsendable:
+                    count, sentence = 1, f"This fit call stays on one worker, because {unsendable}."
+                else:
+                    self._can_grow = True
+                    step.variables.warm_up()  # or the first resize would pause for it
             self._coordinator.begin(step.program, recipe, step.cut.lengths, count)
-        self._can_grow = recipe is not None
         self.on_plan(count, sentence)
 
     # Running
