@@ -50,7 +50,7 @@ class Rehearsal:
     def __init__(self, folder, source, logical_workers=2):
         self._folder, self._source, self._logical_workers = folder, textwrap.dedent(source), logical_workers
         self.blobs, self.checkpoints, self.report = {}, [], {}
-        self.held, self.may_resume_inexact, self._starts = "", False, 0
+        self.held, self.may_resume_inexact, self.is_asked_to_pause, self._starts = None, False, False, 0
         self._stopped = []  # they are kept, as a process that has ended cleans nothing up
 
     def run(self, stop_at=(), **given):
@@ -62,7 +62,7 @@ class Rehearsal:
 
     def start(self, stop_at=None, **given):
         self._starts += 1
-        self.root, self.held = self._folder / str(self._starts), ""
+        self.root, self.held = self._folder / str(self._starts), None
         for name in ("work", "output", "checkpoint"):
             (self.root / name).mkdir(parents=True)
         (self.root / "uploaded.json").write_text("{}")
@@ -123,10 +123,15 @@ class Rehearsal:
             case "CreateCheckpoint":
                 self.checkpoints = [fields["checkpoint"], *self.checkpoints[:1]]
             case "HoldJob":
-                self.held = fields["reason"]
+                self.held = fields.get("reason", "")
             case "ReportProgress":
                 self.report = fields
-        idle = {"pause_requested": False, "is_ending": False, "data_workers": 0, "wanted_workers": 1}
+        idle = {
+            "pause_requested": self.is_asked_to_pause,
+            "is_ending": False,
+            "data_workers": 0,
+            "wanted_workers": 1,
+        }
         return idle | {"checkpoints": self.checkpoints, "may_resume_inexact": self.may_resume_inexact}
 
     def record_span(self, name, began_ns):

@@ -308,6 +308,14 @@ INEXACT = {
         rows = tf.data.experimental.CsvDataset(f"{shared}/rows.csv", [0.0] * 3)
         fit(x=rows.map(lambda a, b, c: (tf.stack([a, b]) / 99, c)).batch(4))
         """,
+    "1.png": """
+        os.makedirs(f"{shared}/images/cats", exist_ok=True)
+        for name in [*"abcdefghijkl", *"1" * (start > 1)]:
+            if not os.path.exists(path := f"{shared}/images/cats/{name}.png"):
+                keras.utils.save_img(path, np.zeros((1, 2, 1)), scale=False)
+        images = keras.utils.image_dataset_from_directory(f"{shared}/images", image_size=(1, 2), batch_size=4)
+        fit(x=images.map(lambda image, label: (image[:, 0, :, 0], label)).take(3))
+        """,
     "builds another step": """
         model.layers[1].rate = start / 10
         fit()
@@ -366,6 +374,21 @@ def test_weights_of_an_earlier_fit_that_the_job_manager_loses_are_stored_again(j
     assert stopped.start(lose=lambda: None) == job(source).run(lose=lambda: None)
 
 
+def test_a_checkpoint_that_fails_is_reported_and_the_job_trains_on(job, monkeypatch):
+    from elastrain.runtime.core.node import Refused
+
+    def refuse(folder, digests):
+        raise Refused("The disk is full.")
+
+    failing = job("fit()")
+    monkeypatch.setattr(failing, "write_blobs", refuse)
+    failing.is_asked_to_pause = True
+
+    assert failing.start() == job("fit()").run()
+    assert (failing.report["checkpoint_error"], failing.held) == ("The disk is full.", None)
+    assert failing.report["failed_checkpoints"] > 1
+
+
 def test_a_job_reports_the_epoch_whose_weights_it_kept_with_what_callbacks_added(job):
     finished = job(
         """
@@ -377,3 +400,23 @@ def test_a_job_reports_the_epoch_whose_weights_it_kept_with_what_callbacks_added
     history = finished.run()
 
     assert finished.report["metrics"] == {"loss": history["loss"][1], "val_score": 0.2}
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        "Dataset.from_generator(lambda: range(4), tf.float32, ()).map(draw)",
+        "Dataset.range(4).map(draw).filter(lambda number: number >= 0)",
+        "Dataset.range(1).interleave(lambda _: Dataset.range(99, output_type='float32').shuffle(99)).take(4)",
+    ],
+)
+def test_epochs_of_an_unseeded_script_draw_unlike_numbers_as_they_do_without_us(job, pipeline):
+    losses = job(
+        f"""
+        Dataset, draw = tf.data.Dataset, lambda _: tf.random.uniform(())
+        model.compile(keras.optimizers.SGD(0.0), "mae")
+        result.update(fit(x={pipeline}.map(lambda number: ([0.0, 0.0], number)).batch(4)).history)
+        """
+    ).run()["loss"]
+
+    assert len(set(losses)) == 3

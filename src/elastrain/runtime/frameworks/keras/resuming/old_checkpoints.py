@@ -1,6 +1,7 @@
 """Reads what checkpoints of formats 1 and 2 hold about a call to `fit`, apart from its inputs."""
 
 import contextlib
+import itertools
 import random
 import sys
 from collections import deque
@@ -12,11 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from elastrain.runtime.core.checkpoints import holders
 from elastrain.runtime.core.checkpoints.manifest import Entry
 from elastrain.runtime.core.checkpoints.renames import Renames
 from elastrain.runtime.frameworks.keras import internals
 from elastrain.runtime.frameworks.keras.fit_loop import FitLoop
 from elastrain.runtime.frameworks.keras.inputs.batches import Batch, Input, Layout
+from elastrain.runtime.frameworks.keras.resuming.old_names import place_of
 from elastrain.runtime.frameworks.keras.steps.sample import Sample
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -36,11 +39,17 @@ def trace(entry: Entry, loop: FitLoop) -> str:
     call, steps, inputs = loop.call, loop.steps, loop.inputs
     parts = int(entry.old["fingerprint"]["model"].split()[0]) if entry.old else 0
     verdict = "it was whole when the job began" if parts == 1 else ""
-    steps.trace("training", _zeros(inputs.training.layout, call.training), verdict)
+    sample_of = _any_rows if parts == 1 else _zeros
+    steps.trace("training", sample_of(inputs.training.layout, call.training), verdict)
     if inputs.validation and call.validation:
-        steps.trace("validation", _zeros(inputs.validation.layout, call.validation))
+        steps.trace("validation", sample_of(inputs.validation.layout, call.validation))
     is_the_same = steps.parts.number == parts and (not steps.in_parts or steps.in_parts.cut.is_a_plain_mean)
     return "" if is_the_same or entry.outcome == "finished" or not entry.old else _OTHER_ARITHMETIC
+
+
+def _any_rows(layout: Layout, given: Input) -> Sample:
+    """They traced a whole step for any number of rows, which rounds otherwise than a trace for one number."""
+    return Sample(tuple(tuple(spec.shape.as_list()) for spec in layout.specs), [])
 
 
 def _zeros(layout: Layout, given: Input) -> Sample:
@@ -76,10 +85,17 @@ def restore(entry: Entry, loop: FitLoop, read: Callable[[str], bytes], root: str
         for name, encoded in state["attributes"].items():
             try:
                 if name not in _OF_THE_OLD_PROCESS:
-                    _assign(vars(callback), name, _decoded(encoded, read, root, vars(callback).get(name)))
+                    present = vars(callback).get(name)
+                    vars(callback)[name] = _in_place_of(present, _decoded(encoded, read, root, present))
             except _NotReadable:
                 missed.append(f"{state['type']}.{name}")
-        missed += state.get("outer", {})
+        for path, saved in state.get("outer", {}).items():
+            try:
+                present, assign = place_of(callback, path)
+                value = _decoded(saved["value"], read, root, present)
+                assign(value if saved["assigned"] else _in_place_of(present, value))
+            except (_NotReadable, LookupError):
+                missed.append(path)
     with contextlib.suppress(_NotReadable):
         loop.logs.of_step = _decoded(values["logs"], read, root)
         loop.logs.of_epoch = _decoded(values.get("validation_logs", {"dict": []}), read, root)
@@ -96,16 +112,16 @@ def _paired(entry: Entry, loop: FitLoop) -> Iterator[tuple[Any, Any]]:
             yield callback, state
 
 
-def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
-    """In place where that can be, since others may hold it too."""
-    present = attributes.get(name)
-    if isinstance(present, list) and isinstance(value, list):
-        present[:] = value
-    elif isinstance(present, dict) and isinstance(value, dict):
-        present.clear()
-        present.update(value)
-    else:
-        attributes[name] = value
+def _in_place_of(present: Any, value: Any) -> Any:
+    """`present` with the content of `value` where that can be, since others may hold it too."""
+    kinds = (list, dict, set, deque, np.ndarray)
+    is_alike = any(isinstance(present, kind) and isinstance(value, kind) for kind in kinds)
+    if is_alike and getattr(value, "shape", ()) == getattr(present, "shape", ()):
+        holder = holders.holder_of(present)
+        assert holder
+        holder.write(present, holder.read(value))
+        return present
+    return value
 
 
 def _decoded(encoded: Any, read: Callable[[str], bytes], root: str, present: Any = None) -> Any:
@@ -121,7 +137,8 @@ def _decoded(encoded: Any, read: Callable[[str], bytes], root: str, present: Any
         case "deque":
             return deque(inner(content[0]), content[1])
         case "dict":
-            return {inner(key): inner(item) for key, item in content}
+            known = present if isinstance(present, dict) else {}
+            return {inner(key): inner(item, known.get(inner(key))) for key, item in content}
         case "path":
             return Path(inner(content))
         case "tensor":
@@ -148,5 +165,8 @@ def _decoded(encoded: Any, read: Callable[[str], bytes], root: str, present: Any
             (present.setstate if isinstance(present, random.Random) else present.set_state)(inner(content))
             return present
         case "list" | "tuple" | "set" | "frozenset":
-            return _CONTAINERS[kind](map(inner, content))
+            items = itertools.chain(
+                present if isinstance(present, list | tuple) else [], itertools.repeat(None)
+            )
+            return _CONTAINERS[kind](map(inner, content, items))
     raise _NotReadable
