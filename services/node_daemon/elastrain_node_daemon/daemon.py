@@ -47,7 +47,7 @@ class Daemon:
             threading.Event(),
             settings.launcher,
             self._has_lost_any,
-            Contact(settings.job_manager),
+            Contact(self._connection),
         )
         self._cluster_id = ""
         self._workers: dict[str, Worker] = {}

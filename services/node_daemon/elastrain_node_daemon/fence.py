@@ -10,6 +10,10 @@ import socket
 import time
 from pathlib import Path
 
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from elastrain.errors import ElastrainError
+from elastrain.rpc.connection import Connection
 from elastrain.rpc.wire import split_address
 from elastrain.v1.node_service_pb2 import Assignment
 
@@ -20,8 +24,8 @@ _PROBE_SECONDS = 2.0
 class Contact:
     """Until when the job manager will not have given up on this node."""
 
-    def __init__(self, address: str) -> None:
-        self._address = split_address(address)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self.timeout_seconds = 30.0
         self.until = 0.0
 
@@ -32,19 +36,24 @@ class Contact:
     def probe(self) -> bool:
         """True if that has won time.
 
-        A job manager that is down or busy gives up on nobody. One that cannot be reached may be doing so.
+        A job manager that is down, or lacks its database, gives up on nobody. One that cannot be reached
+        may be doing so.
         """
         now = time.monotonic()
         # Once the time is up, only its own word helps: the job may have been started elsewhere.
-        if now < self.until < now + 0.6 * self.timeout_seconds and self._can_reach_its_machine():
+        if now < self.until < now + 0.6 * self.timeout_seconds and self._is_down_or_in_touch():
             self.until = max(self.until, now + self.timeout_seconds)
             return True
         return False
 
-    def _can_reach_its_machine(self) -> bool:
+    def _is_down_or_in_touch(self) -> bool:
+        """That a connection opens proves nothing: a proxy accepts one for a job manager that it cannot
+        reach."""
         try:
-            socket.create_connection(self._address, _PROBE_SECONDS).close()
-        except OSError as error:
+            socket.create_connection(split_address(self._connection.address), _PROBE_SECONDS).close()
+            check = health_pb2_grpc.HealthStub(self._connection.channel).Check
+            check(health_pb2.HealthCheckRequest(), timeout=_PROBE_SECONDS)
+        except (OSError, ValueError, ElastrainError) as error:  # gRPC raises ValueError once it is closed
             return isinstance(error, ConnectionRefusedError)
         return True
 
