@@ -3,6 +3,7 @@
 Keras's are imported where they are used, since a worker that makes a pipeline's batches needs none of them.
 """
 
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -289,10 +290,11 @@ def is_grain(dataset: Any) -> bool:
     return any(each.__module__.startswith("grain") for each in type(dataset).__mro__)
 
 
-def without_statistics(dataset: Any) -> Any:
-    """For pickle. A Grain dataset times each read, which is no state of the data's."""
+def without_cached_values(dataset: Any) -> Any:
+    """For pickle. A Grain dataset caches names and times its reads, which is no state of the data's."""
     make, arguments, state, *_ = dataset.__reduce_ex__(5)
-    return make, arguments, {name: value for name, value in state.items() if name != "_stats"}
+    cached = {n for n in state if isinstance(getattr(type(dataset), n, None), functools.cached_property)}
+    return make, arguments, {name: value for name, value in state.items() if name not in cached}
 
 
 def grain_by_index(dataset: Any) -> Any:

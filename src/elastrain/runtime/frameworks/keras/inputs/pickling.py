@@ -16,8 +16,8 @@ def rule(thing: Any) -> Any:
         raise Uncuttable("its Python code refers to a model")
     if isinstance(thing, tf.Variable) or (keras and isinstance(thing, keras.Variable | keras.Layer)):
         raise Uncuttable(f'its Python code refers to "{thing.name}", which can change during training')
-    if internals.is_grain(thing) and hasattr(thing, "parents"):
-        return internals.without_statistics(thing)
+    if internals.is_grain(thing) and hasattr(type(thing), "parents"):
+        return internals.without_cached_values(thing)
     if thing is internals.autograph_module():
         return internals.autograph_module, ()
     return NotImplemented
