@@ -183,6 +183,7 @@ class _Relay:
             "exact": spec.exact,
             "checkpoint_seconds": spec.checkpoint_interval.ToMilliseconds() / 1000,
             "max_data_workers": spec.max_data_workers,
+            "secret_names": list(spec.secrets),
         }
 
     def _record_span(self, name: str, began_ns: int) -> None:

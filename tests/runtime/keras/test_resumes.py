@@ -237,13 +237,15 @@ EXACT = {
         """
         import csv, tempfile
         file, temporary, name = open("rows.csv", "w"), tempfile.TemporaryDirectory(dir=shared), f"run{start}"
+        os.makedirs(f"by-time/{(stamp := str(time.time_ns()))}")
         writer = csv.DictWriter(file, ["loss"])
         writer.writeheader()
         def save(epoch, logs):
-            writer.writerow(logs)
+            writer.writerow(logs), open(f"by-time/{stamp}/{epoch}", "w").close()
             open(f"{name}_e{epoch}.txt", "w").close(), open(f"{temporary.name}/{epoch}", "w").close()
         fit(each_epoch(save))
         file.close()
+        assert os.listdir("by-time") == [stamp] and len(os.listdir(f"by-time/{stamp}")) == 3
         assert all(os.path.exists(f"{name}_e{epoch}.txt") for epoch in range(3))
         result.update(rows=open("rows.csv").read(), files=sorted(os.listdir(temporary.name)))
         """,
@@ -372,6 +374,23 @@ def test_weights_of_an_earlier_fit_that_the_job_manager_loses_are_stored_again(j
     stopped.start(14, lose=lose)
 
     assert stopped.start(lose=lambda: None) == job(source).run(lose=lambda: None)
+
+
+def test_a_secret_that_a_callback_holds_is_in_no_checkpoint_and_comes_back(job, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2hunter2")
+    stopped = job(
+        """
+        class Notifier(callbacks.Callback):
+            def __init__(self):
+                self.key, self.password = os.environ["KEY"], "written in the script"
+            def on_epoch_end(self, epoch, logs):
+                result[epoch] = f"Bearer {self.key}"
+        fit(Notifier())
+        """
+    )
+
+    assert stopped.run([5])[0] == "Bearer hunter2hunter2"
+    assert not [each for each in stopped.blobs.values() if b"hunter2" in each or b"in the script" in each]
 
 
 def test_a_checkpoint_that_fails_is_reported_and_the_job_trains_on(job, monkeypatch):

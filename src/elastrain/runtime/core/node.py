@@ -43,6 +43,8 @@ class Settings:
     exact: bool
     checkpoint_seconds: float
     max_data_workers: int
+    secret_names: list[str]
+    """Of the variables that hold the job's own secrets."""
 
 
 class Node:

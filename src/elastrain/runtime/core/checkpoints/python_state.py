@@ -18,6 +18,7 @@ from elastrain.runtime.core.checkpoints import holders
 from elastrain.runtime.core.checkpoints.holders import Rule, Slots, is_atom
 from elastrain.runtime.core.checkpoints.reach import MAX_OBJECTS, Reach, Reached, path_of
 from elastrain.runtime.core.checkpoints.renames import may_be_a_path
+from elastrain.runtime.core.checkpoints.secrets import Secrets
 from elastrain.runtime.core.errors import Inexact, cause_of
 
 Reducer = Callable[[Any], Any]
@@ -59,8 +60,10 @@ class _Change(NamedTuple):
 
 
 class PythonState:
-    def __init__(self, roots: Iterable[tuple[str, Any]], rule: Rule, reducer: Reducer) -> None:
-        self._reach, self._reducer = Reach(rule), reducer
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], rule: Rule, reducer: Reducer, secrets: Secrets
+    ) -> None:
+        self._reach, self._reducer, self._secrets = Reach(rule), reducer, secrets
         self._reach.add(roots)
         self._remade_services: set[str] = set()
         self._captured_services: dict[str, Any] = {}
@@ -129,13 +132,14 @@ class PythonState:
         """Raises Inexact, after it has put back all that it can."""
         known = self._reach.by_path
         services = self._new_services(self._changes(with_contents=False))
+        secrets = self._secrets
         absent: list[str] = []
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, reference: Any) -> Any:
                 kind, name = reference[0], reference[1].decode(errors="surrogatepass")
                 if kind == "text":
-                    return renamed(name)
+                    return renamed(secrets.shown_in(name))
                 if kind == "service":
                     return services.get(name)
                 absent.extend([name] * (name not in known))
@@ -191,12 +195,13 @@ class PythonState:
         return {each.path: each.thing for each in found if each.holder.is_service}
 
     def _pickled(self, value: Any, services: dict[int, str]) -> bytes:
-        known, reducer, file = self._reach.by_id, self._reducer, io.BytesIO()
+        known, reducer, secrets, file = self._reach.by_id, self._reducer, self._secrets, io.BytesIO()
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, thing: Any) -> Any:
                 if type(thing) is str:
-                    return _reference("text", thing) if "/" in thing else None
+                    text = secrets.hidden_in(thing)
+                    return _reference("text", text) if "/" in text or text != thing else None
                 if id(thing) in known:
                     return _reference("known", known[id(thing)].path)
                 return _reference("service", services[id(thing)]) if id(thing) in services else None
@@ -221,7 +226,7 @@ class PythonState:
         slots = ((each.path, *slot) for each in self._reach.by_id.values() for slot in each.slots.items())
         texts = ((path, key, value) for path, key, value in slots if isinstance(value, str | PurePath))
         for _, (path, key, value) in zip(range(_MAX_TEXTS), texts, strict=False):
-            if is_atom(key) and may_be_a_path(str(value)):
+            if is_atom(key) and may_be_a_path(self._secrets.hidden_in(str(value))):
                 yield path_of(path, key), str(value)
 
 

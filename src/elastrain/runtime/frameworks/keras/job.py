@@ -82,7 +82,7 @@ class Job:
     def _fit_elastic(self, loop: FitLoop, seed: int, saved: Entry | None, is_latest: bool) -> Entry | None:
         """A call that is not the latest must not replace the checkpoint, which holds later ones."""
         chief, store = self.chief, self.chief.store
-        keeper = Keeper(loop, seed, self._sharing.exact, store.staging, self._files, str(chief.node.root))
+        keeper = Keeper(loop, seed, chief, self._files)
         if saved:
             keeper.restore(saved, self._renames, functools.partial(self._go_on_inexactly, entry=saved))
             store.staging.fetch(saved.digests())

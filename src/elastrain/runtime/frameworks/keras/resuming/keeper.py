@@ -9,10 +9,11 @@ from typing import Any
 import keras
 
 import elastrain
+from elastrain.runtime.chief import Chief
 from elastrain.runtime.core.checkpoints.job_files import JobFiles
 from elastrain.runtime.core.checkpoints.manifest import Entry
-from elastrain.runtime.core.checkpoints.renames import Renames
-from elastrain.runtime.core.checkpoints.staging import Staging
+from elastrain.runtime.core.checkpoints.renames import Renames, naming_files
+from elastrain.runtime.core.checkpoints.secrets import Secrets
 from elastrain.runtime.core.checkpoints.store import Draft
 from elastrain.runtime.core.errors import Inexact
 from elastrain.runtime.frameworks.keras import graphs, internals, program
@@ -25,14 +26,12 @@ from elastrain.runtime.frameworks.keras.steps.steps import Kind
 
 
 class Keeper:
-    def __init__(
-        self, loop: FitLoop, seed: int, exact: bool, staging: Staging, files: JobFiles, root: str
-    ) -> None:
-        self._loop, self._seed, self._exact = loop, seed, exact
-        self._staging, self._files, self._root = staging, files, root
+    def __init__(self, loop: FitLoop, seed: int, chief: Chief, files: JobFiles) -> None:
+        self._loop, self._seed, self._exact = loop, seed, chief.settings.exact
+        self._staging, self._files, self._root = chief.store.staging, files, str(chief.node.root)
         self._model = loop.call.model
         with loop.inputs.holding_generators():
-            self._objects = Objects(loop)
+            self._objects = Objects(loop, Secrets(chief.settings.secret_names))
         self._state = self._objects.state
         self._traces: list[dict[str, Any]] = []
         self._left_out = ""
@@ -88,7 +87,7 @@ class Keeper:
             state, self._left_out = self._state.capture(is_final=is_finished)
         self._flush_files()
         traces = [each | {"content": staging.add([each["content"]])} for each in self._traces]
-        variables = self._variables()
+        variables, files = self._variables(), self._files.capture()
         entry = Entry(
             outcome="finished" if is_finished else "unfinished",
             release=elastrain.__version__,
@@ -100,9 +99,9 @@ class Keeper:
             traces=traces,
             python_state=staging.add([state]),
             inputs=loop.inputs.snapshot(),
-            files=self._files.capture(),
+            files=files,
             root=self._root,
-            texts=self._state.texts,
+            texts=naming_files(self._state.texts, self._root, (each["path"] for each in files)),
             blobs=[each["content"] for each in traces],
             not_kept=self.not_kept,
         )

@@ -11,6 +11,7 @@ import tensorflow as tf
 from elastrain.runtime.core.checkpoints import holders
 from elastrain.runtime.core.checkpoints.holders import Holder
 from elastrain.runtime.core.checkpoints.python_state import PythonState
+from elastrain.runtime.core.checkpoints.secrets import Secrets
 from elastrain.runtime.data.generators import global_generators
 from elastrain.runtime.frameworks.keras import internals, tf_internals
 from elastrain.runtime.frameworks.keras.fit_loop import FitLoop, Logs
@@ -31,7 +32,7 @@ class _KerasGenerator:
 class Objects:
     """`saved` are the variables that a checkpoint holds anyway."""
 
-    def __init__(self, loop: FitLoop) -> None:
+    def __init__(self, loop: FitLoop, secrets: Secrets) -> None:
         tf_internals.count_passes()
         call, model = loop.call, loop.call.model
         self._model = model
@@ -52,7 +53,7 @@ class Objects:
             ("logs", loop.logs),
             ("random", generators),
         ]
-        self.state = PythonState(roots, self._holder_of, self._reduced)
+        self.state = PythonState(roots, self._holder_of, self._reduced, secrets)
 
     def name_variables(self, saved: Sequence[Any], model: Any) -> None:
         """After each trace, which may have made new ones."""
