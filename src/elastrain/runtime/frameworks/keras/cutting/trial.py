@@ -21,7 +21,6 @@ def try_out(cut: Cut, step: Callable[[Sequence[Tensor]], Any], five_rows: Sequen
     rows = len(batch[0])
     spans = [(0, 5), (5, rows)] if cut.has_statistics else [(0, 2), (2, rows)]
     static = trace(step, [tf.TensorSpec.from_tensor(each) for each in batch])
-    expected = whole_gradients(static, batch)
 
     given = cut.found_by_the_chief(batch, cut.part_inputs)
     results = []
@@ -35,7 +34,8 @@ def try_out(cut: Cut, step: Callable[[Sequence[Tensor]], Any], five_rows: Sequen
         one + other if number < len(cut.lengths) else tf.concat([one, other], 0)
         for number, (one, other) in enumerate(zip(*results, strict=True))
     ]
-    found = cut.gradients_from(total)
+    del results  # each holds a gradient's worth of memory
+    found, expected = cut.gradients_from(total), whole_gradients(static, batch)
     if len(found) != len(expected):
         raise Uncuttable("its step takes another course once it knows the size of the batch")
     is_half = any(output.dtype in (tf.float16, tf.bfloat16) for op in static.ops for output in op.outputs)
