@@ -350,6 +350,22 @@ def test_a_resume_that_would_not_be_exact_waits_for_permission(job, cause, tmp_p
         assert (stopped.report["inexact_since_step"], stopped.report["step"]) == (5, 9)
 
 
+def test_a_fit_that_raised_only_before_the_stop_holds_the_job(job):
+    stopped = job(
+        """
+        try:
+            fit(each_epoch(lambda epoch, logs: 1 / (start - 1)))
+        except ZeroDivisionError:
+            pass
+        fit()
+        """
+    )
+    stopped.start(5)
+
+    assert stopped.start() is None
+    assert "fit call 1 raised before" in stopped.held
+
+
 def test_a_damaged_file_that_both_checkpoints_share_holds_the_job_and_costs_no_weights(job):
     source = 'open("notes.txt", "w").write("notes"); fit()'
     stopped = job(source)

@@ -17,6 +17,7 @@ class NewerFormat(Exception):
 @dataclass
 class Entry:
     outcome: Outcome
+    has_raised: bool = False
     release: str = ""
     seed: int = 0
     position: dict[str, int] = field(default_factory=dict)

@@ -77,7 +77,10 @@ class CheckpointStore:
     def _write(self, draft: Draft, earlier: list[Entry], step: int, verify: bool) -> None:
         try:
             draft.entry.variables = self.staging.add(draft.variables)
-            entries = [each if each.variables else Entry("repeated") for each in [*earlier, draft.entry]]
+            entries = [
+                each if each.variables else Entry("repeated", each.has_raised)
+                for each in [*earlier, draft.entry]
+            ]
             saved = {
                 "step": step,
                 "finished_fits": sum(each.outcome != "unfinished" for each in entries),

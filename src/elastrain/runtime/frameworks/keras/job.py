@@ -56,12 +56,19 @@ class Job:
             else:
                 with contextlib.closing(loop.inputs):
                     ended = self._fit_elastic(loop, seed, saved, index >= len(self._resumed) - 1) or ended
+                if entry and entry.has_raised:
+                    self._go_on_inexactly(
+                        f"fit call {index + 1} raised before the job stopped, and does not now"
+                    )
                 randomness.reseed_after_fit(seed)
                 return call.model.history
             return self._fit_plain(call, plain, keras_fit)
         except Drift as drift:
             say(f"the job stops, because {drift}. No checkpoint holds those weights.")
             exit_as_stopped(1)
+        except Exception:
+            ended.has_raised = True
+            raise
         finally:
             chief.coordinator.end()
             chief.store.earlier.append(ended)
