@@ -77,6 +77,8 @@ class Witness:
         self.job.download_outputs(folder := folder / self.name)
         for name in ["result"] + ["names"] * (self.kind != "resumable"):
             found = (folder / name).read_text().split() if (folder / name).exists() else None
+            if self.kind == "resumable" and found:  # it may be stopped just as it ends, and keeps its folder
+                found = found[-1:]
             assert found == [self.result], f"job {self.job.id}: {name} is {found}\n{self._story()}"
 
     def _story(self):

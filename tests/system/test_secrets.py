@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import shutil
 import sqlite3
 import tarfile
@@ -36,7 +37,9 @@ def files_with(secret, *places):
     raw = secret.encode()
     forms = [raw, raw.hex().encode(), *(base64.b64encode(raw[skip:])[:20] for skip in range(3))]
     found = []
-    for path in (path for place in places for path in [place, *place.rglob("*")]):
+    # Unlike `rglob`, `os.walk` passes over a folder that a node removes meanwhile.
+    inside = [Path(folder, name) for place in places for folder, _, names in os.walk(place) for name in names]
+    for path in [*places, *inside]:
         try:
             content = path.read_bytes() if path.is_file() else b""
         except FileNotFoundError:

@@ -133,11 +133,11 @@ def test_one_trace_in_jaeger_follows_a_job_through_every_part_and_a_resize(machi
             f"gpu-expander: handle {event}",
         ]
 
-    to_a_worker = ["job-manager: ApplyPlan", "node: start worker", "worker: start"]
-    assert paths_to("worker: start", 2) == [
-        [*through("job_submitted"), *to_a_worker],
-        [*through("job_changed"), *to_a_worker],
-    ]
+    for start in ("node: start worker", "worker: start"):
+        assert paths_to(start, 2) == [
+            [*through("job_submitted"), "job-manager: ApplyPlan", start],
+            [*through("job_changed"), "job-manager: ApplyPlan", start],
+        ]
     assert [*through("job_submitted"), "mem-controller: ComputeGrants"] in paths_to(
         "mem-controller: ComputeGrants"
     )
