@@ -66,7 +66,8 @@ def test_a_secret_reaches_its_job_and_no_file_and_a_restore_says_when_it_lacks_t
 
     archive = tmp_path / "backup.tar"
     assert "secrets-key" in machine.cli("backup", archive).stderr
-    assert files_with(SECRET, machine.home / "cluster", archive) == []
+    # What a job has printed lies unmasked in its worker's folder, until the node has removed that.
+    wait_for(lambda: files_with(SECRET, machine.home / "cluster", archive) == [])
     key = machine.home / "secrets-key"
     credentials = [key, machine.home / "cluster/signing-key", *machine.home.glob("cluster/*-token")]
     private_keys = [path.read_text().splitlines()[1] for path in tmp_path.glob("tls/*-key.pem")]
@@ -98,7 +99,7 @@ def test_a_secret_reaches_its_job_and_no_file_and_a_restore_says_when_it_lacks_t
         if not admin.job(blocker.id).status().ended:
             admin.job(blocker.id).cancel()
         succeeded(admin.job(waiting.id))
-        assert files_with(SECRET, new.home / "cluster") == []
+        wait_for(lambda: files_with(SECRET, new.home / "cluster") == [])
 
 
 @pytest.fixture
