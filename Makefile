@@ -19,7 +19,7 @@ test: lint tools
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 quick: .venv/installed-dev tools
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" --numprocesses 3 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
