@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from elastrain.runtime.core.checkpoints.store import CheckpointStore, Draft
-from elastrain.runtime.core.coordinator import Coordinator
+from elastrain.runtime.core.coordinator import Coordinator, Resize
 from elastrain.runtime.core.errors import LinkLost, say
 from elastrain.runtime.core.link import Header, Link
 from elastrain.runtime.core.node import Node, Refused, patiently
@@ -40,7 +40,6 @@ class Chief:
         self._scaler = Scaler(self.settings.max_data_workers, self.group["data_workers"])
         self._data_workers: dict[int, Link] = {}
         self._acknowledged_resizes = 0
-        self._pause_is_answered = False
         self._changing = threading.Lock()
         self._address = ""
         if self.settings.logical_workers > 1 or self.settings.max_data_workers:
@@ -81,15 +80,14 @@ class Chief:
             self.obey(stop)
         elif capture is None:
             return
-        elif self.group["pause_requested"] and not self._pause_is_answered:
-            self._pause_is_answered, failures = True, self.store.failures
+        elif self.group["pause_requested"]:
+            failures = self.store.failures
             self.store.save(capture, self.progress.step, verify=True)
             self.store.wait()
             self.reporter.flush(FLUSH_SECONDS)
             if self.store.failures == failures:
                 patiently(lambda: self.node.call("HoldJob"))
             self.reporter.flush(FLUSH_SECONDS)
-            self._pause_is_answered = False
         elif self._is_time_to_save:
             self.store.save(capture, self.progress.step)
 
@@ -132,14 +130,8 @@ class Chief:
                 coordinator.release()
         if progress.fit_index < 0:
             return None
-        present, silent = (
-            [each.link for each in self.makers.present],
-            self.makers.silent_links(silence_seconds()),
-        )
-        resizes = [
-            resize._asdict() | {"pause": _duration(resize.pause_seconds)}
-            for resize in coordinator.resizes[self._acknowledged_resizes :]
-        ]
+        present = [each.link for each in self.makers.present]
+        silent = self.makers.silent_links(silence_seconds())
         report: Report = progress.report() | {
             "chief_address": self._address,
             "member_ids": list(coordinator.members),
@@ -147,7 +139,7 @@ class Chief:
             "silent_ids": coordinator.silent_ids
             + [i for i, link in self._data_workers.items() if link in silent],
             "data_worker_ids": [i for i, link in self._data_workers.items() if link in present],
-            "resizes": [{k: v for k, v in each.items() if k != "pause_seconds"} for each in resizes],
+            "resizes": list(map(_reported, coordinator.resizes[self._acknowledged_resizes :])),
             "first_resize": self._acknowledged_resizes,
             "checkpoint_error": self.store.error,
             "failed_checkpoints": self.store.failures,
@@ -197,5 +189,7 @@ def _this_process() -> Header:
     }
 
 
-def _duration(seconds: float) -> dict[str, int]:
-    return {"seconds": int(seconds), "nanos": int(seconds % 1 * 1e9)}
+def _reported(resize: Resize) -> dict[str, Any]:
+    fields = resize._asdict()
+    seconds = fields.pop("pause_seconds")
+    return fields | {"pause": {"seconds": int(seconds), "nanos": int(seconds % 1 * 1e9)}}

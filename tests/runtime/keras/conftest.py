@@ -9,3 +9,11 @@ def cases():
 
     gc.freeze()  # tracing sets off many collections, and each would go through all of TensorFlow's objects
     return models
+
+
+@pytest.fixture
+def job(cases, tmp_path):
+    from tests.runtime.keras.rehearsal import Rehearsal
+
+    numbers = iter(range(99))
+    return lambda source, **options: Rehearsal(tmp_path / str(next(numbers)), source, **options)

@@ -5,6 +5,7 @@ call. The differences are put back in place, and whoever else holds such an obje
 """
 
 import contextlib
+import importlib
 import io
 import math
 import operator
@@ -216,7 +217,7 @@ class PythonState:
                 ):
                     return _reopened, (thing.name, thing.encoding, thing.closed)
                 if isinstance(thing, types.ModuleType):
-                    return _imported, (thing.__name__,)
+                    return importlib.import_module, (thing.__name__,)
                 return reducer(thing)
 
         Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
@@ -240,10 +241,6 @@ def _reopened(path: str, encoding: str, is_closed: bool) -> Any:
     if is_closed:
         file.close()
     return file
-
-
-def _imported(name: str) -> Any:
-    return __import__(name, fromlist=["_"])
 
 
 def _is_small(thing: Any) -> bool:

@@ -77,19 +77,22 @@ def captures_of(function: Any) -> dict[Op, Tensor]:
     return {each.op: value for each, value in zip(placeholders, function.captured_inputs, strict=True)}
 
 
-def op_types_of(function: Any) -> set[str]:
+def nodes_of(function: Any) -> Iterator[Any]:
+    """With those of the functions that it calls."""
     graph = function.graph.as_graph_def()
-    return {
-        node.op
-        for nodes in [graph.node, *(each.node_def for each in graph.library.function)]
-        for node in nodes
-    }
+    yield from graph.node
+    for called in graph.library.function:
+        yield from called.node_def
+
+
+def op_types_of(function: Any) -> set[str]:
+    return {node.op for node in nodes_of(function)}
 
 
 def fingerprint_of(function: Any) -> str:
     """Operations and numeric constants. Names are left out: they depend on what else the process has made."""
-    graph, marks = function.graph.as_graph_def(), []
-    for node in (n for nodes in [graph.node, *(f.node_def for f in graph.library.function)] for n in nodes):
+    marks = []
+    for node in nodes_of(function):
         is_number = node.op == "Const" and node.attr["dtype"].type != tf.string.as_datatype_enum
         if node.op not in ("NoOp", "Identity"):
             marks.append(node.attr["value"].SerializeToString() if is_number else node.op.encode())

@@ -78,10 +78,6 @@ def flush_summaries(tensorboard: Any) -> None:
         writer.flush()
 
 
-def is_seed_state(variable: Any) -> bool:
-    return "seed_generator_state" in variable.name and variable.shape == (2,)
-
-
 def global_seed_state() -> list[int] | None:
     """Of the generator behind `keras.random`, if anything has drawn from it."""
     generator = global_state.get_global_attribute("global_seed_generator")

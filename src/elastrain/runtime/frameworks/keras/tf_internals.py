@@ -148,13 +148,6 @@ def captured_variables(function: Any) -> list[Any]:
     return [by_handle[id(each)] for each in function.captured_inputs if id(each) in by_handle]
 
 
-def written_variables(function: Any) -> list[Any]:
-    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(function.graph)
-    first = len(function.inputs) - len(function.captured_inputs)
-    written = {id(each) for at, each in enumerate(function.captured_inputs, first) if at not in read_only}
-    return [variable for variable in function.variables if id(variable.handle) in written]
-
-
 # Graphs
 
 
@@ -256,6 +249,10 @@ def wrapping_gradients(
 
 
 # Objects with state
+
+
+def is_keras_seed(variable: Any) -> bool:
+    return "seed_generator_state" in variable.name and variable.shape == (2,)
 
 
 def saves_of(checkpoint: Any) -> int:

@@ -61,7 +61,7 @@ class Traced:
 
     @functools.cached_property
     def seeds(self) -> set[Op]:
-        return {op for op, variable in self.variables.items() if internals.is_seed_state(variable)}
+        return {op for op, variable in self.variables.items() if tf_internals.is_keras_seed(variable)}
 
     @functools.cached_property
     def earlier_writes(self) -> dict[Op, list[Op]]:

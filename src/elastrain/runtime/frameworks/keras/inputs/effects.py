@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from elastrain.runtime.frameworks.keras import tf_internals
+from elastrain.runtime.frameworks.keras.graphs import nodes_of
 from elastrain.runtime.frameworks.keras.inputs import internals
 from elastrain.runtime.frameworks.keras.inputs.internals import Step
 
@@ -116,13 +118,6 @@ def arguments_of(function: Any) -> list[Any]:
     return list(function.inputs[: len(function.inputs) - len(function.captured_inputs)])
 
 
-def nodes_of(function: Any) -> Iterator[Any]:
-    graph = function.graph.as_graph_def()
-    yield from graph.node
-    for called in graph.library.function:
-        yield from called.node_def
-
-
 def callees_of(node: Any) -> list[Any]:
     values = [node.attr[name] for name in sorted(node.attr) if not name.startswith("_")]
     return [
@@ -131,4 +126,4 @@ def callees_of(node: Any) -> list[Any]:
 
 
 def _is_seed(variable: Any) -> bool:
-    return internals.is_keras_seed(variable) or internals.is_generator_state(variable)
+    return tf_internals.is_keras_seed(variable) or internals.is_generator_state(variable)

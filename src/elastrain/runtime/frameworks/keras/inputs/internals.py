@@ -156,10 +156,6 @@ def automatic_seeds(function: Any) -> dict[str, int]:
     return {name: int(random_seed._graph_to_seed_dict.get(graph, 0)) for name, graph in graphs.items()}
 
 
-def is_keras_seed(variable: Any) -> bool:
-    return "seed_generator_state" in variable.name and variable.shape == (2,)
-
-
 def is_global_keras_seed(variable: Any) -> bool:
     from keras.src.backend.common import global_state
     from keras.src.random import seed_generator

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from elastrain.runtime.core.seeds import derive
+from elastrain.runtime.frameworks.keras import tf_internals
 from elastrain.runtime.frameworks.keras.inputs import effects, internals
 from elastrain.runtime.frameworks.keras.inputs.effects import Uncuttable, callees_of
 from elastrain.runtime.frameworks.keras.inputs.internals import AttrValue, FunctionDef
@@ -91,11 +92,11 @@ class Keying:
     def _seeder(self, variable: Any) -> Callable[[Any], Any]:
         """Each call gets a generator's state of its own, in place of the shared one."""
         use = self._uses[id(variable.handle)] = self._uses[id(variable.handle)] + 1
-        has_own_seed = internals.is_keras_seed(variable) and not internals.is_global_keras_seed(variable)
+        has_own_seed = tf_internals.is_keras_seed(variable) and not internals.is_global_keras_seed(variable)
         salt = derive(int(variable.numpy()[0]), use) if has_own_seed else next(self._salts)
 
         def fresh(key: Any) -> Any:
-            if internals.is_keras_seed(variable):
+            if tf_internals.is_keras_seed(variable):
                 # Keras keeps 31 bits of each word, and counts its draws in the second.
                 words = [key % 2**31 + salt % 2**31, key // 2**31 + salt // 2**31]
             else:

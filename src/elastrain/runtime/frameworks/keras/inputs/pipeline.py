@@ -22,6 +22,7 @@ from elastrain.runtime.frameworks.keras.inputs.internals import Step
 from elastrain.runtime.frameworks.keras.inputs.reader import Snapshot
 from elastrain.runtime.frameworks.keras.inputs.rebuilding import DEFAULT_CYCLE_LENGTH, has_open_cycle
 from elastrain.runtime.frameworks.keras.inputs.tail import PythonCalls, Tail
+from elastrain.runtime.frameworks.keras.program import array_of
 
 
 class Pipeline:
@@ -65,7 +66,7 @@ class Pipeline:
         if element is None:
             return None
         if not self.lanes:
-            return Order({}, [tail.array_of(element[index]) for index in self._leaf_order])
+            return Order({}, [array_of(element[index]) for index in self._leaf_order])
         key = derive(seed, self._name, place.round, place.index)
         is_at_an_end = place.index in (0, (self.count or 0) - 1)
         return Order({"key": key, "is_at_an_end": is_at_an_end, "place": place}, element)

@@ -16,13 +16,14 @@ from elastrain.runtime.core.link import Array
 from elastrain.runtime.core.seeds import derive
 from elastrain.runtime.data.pickling import Pickled, modules_of_the_script
 from elastrain.runtime.data.recipe import digest_of
-from elastrain.runtime.frameworks.keras.inputs import effects, file_caches, internals, tail
+from elastrain.runtime.frameworks.keras.inputs import effects, file_caches, internals
 from elastrain.runtime.frameworks.keras.inputs.batches import Batch, Input, Layout, Place, is_dense, leaves_of
 from elastrain.runtime.frameworks.keras.inputs.effects import Uncuttable, steps_of
 from elastrain.runtime.frameworks.keras.inputs.head import Heads
 from elastrain.runtime.frameworks.keras.inputs.pickling import rule
 from elastrain.runtime.frameworks.keras.inputs.pipeline import digest_of_tensors
 from elastrain.runtime.frameworks.keras.inputs.reader import Reader, Setting
+from elastrain.runtime.frameworks.keras.program import array_of
 
 
 class Streamed(Reader):
@@ -63,7 +64,7 @@ class Streamed(Reader):
             if (data := next(self._iterator, None)) is not None:
                 is_tensors = self._dataset is not None
                 self._last = (
-                    list(map(tail.array_of, leaves_of(data))) if is_tensors else self.layout.arrays_of(data)
+                    list(map(array_of, leaves_of(data))) if is_tensors else self.layout.arrays_of(data)
                 )
             if self._dataset is not None and place.index + 1 == self.count:
                 next(self._iterator, None)  # a cache is kept only once its end has been seen

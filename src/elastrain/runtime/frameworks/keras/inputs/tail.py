@@ -15,6 +15,7 @@ from elastrain.runtime.data.recipe import Make, Order
 from elastrain.runtime.frameworks.keras.inputs import effects, internals
 from elastrain.runtime.frameworks.keras.inputs.internals import FunctionDefLibrary
 from elastrain.runtime.frameworks.keras.inputs.pickling import rule
+from elastrain.runtime.frameworks.keras.program import array_of
 
 _loads = itertools.count()
 
@@ -126,10 +127,6 @@ def packed_element(element: list[Any], kinds: list[str]) -> list[Array]:
             else _packed(tensor)
             for tensor, kind in zip(element, kinds, strict=True)
         ]
-
-
-def array_of(tensor: Any) -> Array:
-    return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
 
 
 def _packed(tensor: Any) -> Array:

@@ -65,13 +65,13 @@ class Keeper:
             {
                 "kind": kind,
                 "why_whole": steps.why_whole,
-                "graph": " ".join(graphs.fingerprint_of(each)[:16] for each in steps.functions[-1:]),
+                "graph": graphs.fingerprint_of(steps.functions[-1])[:16],
                 "content": pickle.dumps((tuple(sample), state)),
             }
         )
 
     def _name_variables(self) -> None:
-        self._objects.name_variables(self._variables().variables, self._model)
+        self._objects.name_variables(self._variables().variables)
 
     def _variables(self) -> SavedVariables:
         return SavedVariables(self._model, self._loop.steps.functions)

@@ -30,8 +30,6 @@ class _KerasGenerator:
 
 
 class Objects:
-    """`saved` are the variables that a checkpoint holds anyway."""
-
     def __init__(self, loop: FitLoop, secrets: Secrets) -> None:
         tf_internals.count_passes()
         call, model = loop.call, loop.call.model
@@ -55,8 +53,9 @@ class Objects:
         ]
         self.state = PythonState(roots, self._holder_of, self._reduced, secrets)
 
-    def name_variables(self, saved: Sequence[Any], model: Any) -> None:
-        """After each trace, which may have made new ones."""
+    def name_variables(self, saved: Sequence[Any]) -> None:
+        """After each trace, which may have made new ones. A checkpoint holds their values anyway."""
+        model = self._model
         self._note_saved(saved)
         wrappers = [*model.variables, *optimizer_variables(model), *model.metrics_variables]
         things = [*saved, *wrappers, *internals.all_layers(model), *model.metrics]
