@@ -135,8 +135,7 @@ def makers_of(*links):
 
 
 def wait_for_trials(inputs, *links):
-    """Workers are tried once training has begun, which would be over before they had loaded anything."""
-    inputs.training.batch(Place(0, 0, 0, 0))
+    """After an epoch's first batch. The epoch would be over before the workers had loaded anything."""
     wait_for(lambda: all(link.made for link in links) or "because" in inputs.sentences[0], 120)
     feed = inputs.training._feed  # it hears of an answer only after that has been counted
     wait_for(lambda: feed.helpers == len(links) or "because" in inputs.sentences[0])

@@ -43,9 +43,10 @@ PLAIN = [
 def test_any_worker_makes_the_same_bytes_which_without_draws_are_plain_tf_datas(kit, case, connect, name):
     link = kit.Counted(connect())
     with kit.opened(case(name), steps=999, makers=kit.makers_of(link)) as inputs:
-        if has_tail := inputs.can_use_data_workers:
+        has_tail, first = inputs.can_use_data_workers, kit.epoch_of(inputs, 0, stop=1)
+        if has_tail:  # only now, since a hook at the epoch's start can change what the worker has to load
             kit.wait_for_trials(inputs, link)
-        first, second = (kit.epoch_of(inputs, epoch) for epoch in range(2))
+        first, second = first + kit.epoch_of(inputs, 0, start=1), kit.epoch_of(inputs, 1)
         assert "alone" not in inputs.sentences[0] and inputs.can_use_data_workers == has_tail
         wait_for(lambda: (link.made > 1) == has_tail)
     assert has_tail == (name not in ("no_map", "buckets_after_a_shuffle"))
