@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def span(
 ) -> Iterator[None]:
     """A span under `parent`, or else under the current one. With tracing off, it only passes context on."""
     traceparent = parent or current_traceparent()
-    if not _processors():
+    if not _exporter_names():
         with _current(traceparent):
             yield
         return
@@ -78,27 +78,24 @@ def _provider(service: str) -> "TracerProvider":
     # One provider for each service, since the embedded cluster runs all of them in one process.
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     ours = {"service.name": f"elastrain-{service}", "elastrain.service": service}
     provider = TracerProvider(resource=Resource.create(ours).merge(OTELResourceDetector().detect()))
-    for processor in _processors():
-        provider.add_span_processor(processor)
+    delay = None if os.getenv("OTEL_BSP_SCHEDULE_DELAY") else 500
+    # Services share no exporter, since Zipkin's gives a whole batch the service of its first span.
+    for exporter in filter(None, map(_exporter, _exporter_names())):
+        provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay))
+    _spare_the_global_generator()
     return provider
 
 
 @functools.cache
-def _processors() -> "list[SpanProcessor]":
+def _exporter_names() -> list[str]:
     has_endpoint = os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     asked = os.getenv("OTEL_TRACES_EXPORTER", "").strip() or ("otlp" if has_endpoint else "")
     names = {name.strip().lower() for name in asked.split(",")} - {"", "none"}
-    if not names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return []
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    delay = None if os.getenv("OTEL_BSP_SCHEDULE_DELAY") else 500
-    exporters = [exporter for name in sorted(names) if (exporter := _exporter(name))]
-    _spare_the_global_generator()
-    return [BatchSpanProcessor(exporter, schedule_delay_millis=delay) for exporter in exporters]
+    return [] if os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true" else sorted(names)
 
 
 def _spare_the_global_generator() -> None:

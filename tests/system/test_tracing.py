@@ -88,7 +88,9 @@ def jaeger(machine):
     def paths():
         url = f"http://127.0.0.1:{ports['query.http-server.host-port']}/api/traces?service=elastrain-client"
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-            (trace,) = json.load(reply)["data"]
+            if not (traces := json.load(reply)["data"]):
+                return []
+        (trace,) = traces
         spans = {span["spanID"]: span for span in sorted(trace["spans"], key=lambda span: span["startTime"])}
 
         def path_to(span):
@@ -99,6 +101,13 @@ def jaeger(machine):
         return [path_to(span) for span in spans.values()]
 
     return paths
+
+
+def test_spans_of_two_services_in_one_process_keep_their_own_service(machine, jaeger):
+    two = ONE_SPAN + '    with tracing.span("worker", "start"):\n        pass\n'
+    subprocess.run([sys.executable, "-c", two], env=machine.env, check=True)
+
+    assert wait_for(lambda: jaeger()[1:]) == [["client: submit", "worker: start"]]
 
 
 @pytest.mark.slow
