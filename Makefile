@@ -56,7 +56,7 @@ $(BIN)/uv:
 .venv/installed: requirements.txt pyproject.toml | $(BIN)/uv
 	@echo "Installing into .venv. The first time, this downloads about 1 GB."
 	@$(INSTALL) --requirements requirements.txt --editable .
-	@$(BIN)/python -m compileall -q src services
+	@$(BIN)/python -m compileall -q sdk/python cluster runtime services
 	@touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed

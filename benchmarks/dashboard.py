@@ -22,13 +22,21 @@ from playwright.sync_api import Browser, Page, sync_playwright
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.bench import ELASTRAIN
-from elastrain import Client, job_spec
+from elastrain import Client
+from elastrain.base import job_spec
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import JobRecord, NodeRecord, State, UserRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.domain.records import (
+    JobRecord,
+    NodeRecord,
+    State,
+    UserRecord,
+    WorkerRecord,
+    WorkerState,
+)
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.engines import open_engine
 from elastrain_job_manager.store.transaction import Transaction
-from tests.dashboard.visiting import CHROMIUM_FLAGS
+from tests.services.job_manager.dashboard.visiting import CHROMIUM_FLAGS
 from tests.support.tools import SEARCH_PATH
 
 DAY = 86400

@@ -33,10 +33,10 @@ import tensorflow as tf
 
 from benchmarks.bench import WORKLOAD
 from benchmarks.data_bench import images
-from elastrain.runtime.core.link import Link
-from elastrain.runtime.data.makers import Makers
-from elastrain.runtime.frameworks.keras.inputs.batches import Input, Place
-from elastrain.runtime.frameworks.keras.inputs.opening import Inputs
+from elastrain_runtime.core.link import Link
+from elastrain_runtime.data.makers import Makers
+from elastrain_runtime.frameworks.keras.inputs.batches import Input, Place
+from elastrain_runtime.frameworks.keras.inputs.opening import Inputs
 
 BATCHES = 120
 service = tf.data.experimental.service

@@ -228,7 +228,7 @@ def try_limits(word: str) -> bool:
 
 
 def time_listing() -> None:
-    from elastrain.files.upload import select_upload
+    from elastrain.sdk.files.upload import select_upload
 
     with tempfile.TemporaryDirectory() as folder:
         for count in (12_500, 25_000, 50_000):

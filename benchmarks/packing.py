@@ -18,9 +18,9 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from elastrain_gpu_expander.holdings import Holdings
-from elastrain_gpu_expander.room import Room
-from elastrain_gpu_expander.snapshot import Device, Job, Node
+from elastrain_gpu_expander.model.free_capacity import Room
+from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.snapshot import Device, Job, Node
 
 # The trace counts thousandths of a GPU and of a CPU. Here they stand for bytes and for CPUs.
 CARD = 1000

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from elastrain_gpu_expander.model.snapshot import Change, Node, Snapshot
+from elastrain_gpu_expander.model.throughput import Shape, Speeds
 from elastrain_gpu_expander.policy import decide
 from elastrain_gpu_expander.simulation.replay import Policy, replay
 from elastrain_gpu_expander.simulation.report import summarise
 from elastrain_gpu_expander.simulation.rules import LIVE
 from elastrain_gpu_expander.simulation.trace import Profile, TraceJob, uniform_nodes
-from elastrain_gpu_expander.snapshot import Change, Node, Snapshot
-from elastrain_gpu_expander.speeds import Shape, Speeds
 
 TYPES = ("k80", "p100", "v100")
 JOBS, SEEDS = 60, range(3)

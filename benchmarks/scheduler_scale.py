@@ -8,9 +8,9 @@ import time
 from dataclasses import replace
 from itertools import count
 
+from elastrain_gpu_expander.model.snapshot import Device, Job, Node, Snapshot, User, Worker
+from elastrain_gpu_expander.model.throughput import Shape, Speeds
 from elastrain_gpu_expander.policy import decide
-from elastrain_gpu_expander.snapshot import Device, Job, Node, Snapshot, User, Worker
-from elastrain_gpu_expander.speeds import Shape, Speeds
 
 NOW = 1e6
 CARD_BYTES = 32 * 1024**3

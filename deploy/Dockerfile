@@ -10,7 +10,9 @@ WORKDIR /opt/elastrain
 COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
-COPY src src
+COPY sdk/python sdk/python
+COPY cluster cluster
+COPY runtime runtime
 COPY services services
 # Nodes with GPUs need "postgres,gpu".
 ARG EXTRAS=postgres

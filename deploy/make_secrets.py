@@ -7,10 +7,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from elastrain import ElastrainError, tls
-from elastrain.certificates import ensure_certificates, issue_for_services
-from elastrain.cluster_tokens import new_token
-from elastrain.home import private_folder, write_private
+from elastrain import ElastrainError
+from elastrain.base.home import private_folder, write_private
+from elastrain.base.rpc import tls
+from elastrain_kit.certificates import ensure_certificates, issue_for_services
+from elastrain_kit.cluster_tokens import new_token
 
 TOKENS = ("ELASTRAIN_ADMIN_TOKEN", "ELASTRAIN_JOIN_TOKEN", "ELASTRAIN_SERVICE_TOKEN")
 PASSWORDS = ("NATS_TOKEN", "POSTGRES_PASSWORD", "ELASTRAIN_SECRETS_KEY")

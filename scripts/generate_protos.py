@@ -1,4 +1,4 @@
-"""Generate src/elastrain/v1 from protos/, or with --check fail if it is stale."""
+"""Generate sdk/python/elastrain/v1 from protos/, or with --check fail if it is stale."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--protos", type=Path, default=ROOT / "protos")
     args = parser.parse_args()
 
-    folder = ROOT / "src" / PACKAGE
+    folder = ROOT / "sdk/python" / PACKAGE
     wanted = generate(args.protos)
     present = {path.name: path.read_bytes() for path in folder.glob("*_pb2*.py*")}
     stale = sorted(name for name in wanted | present if wanted.get(name) != present.get(name))

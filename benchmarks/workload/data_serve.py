@@ -6,8 +6,8 @@ import threading
 
 import tensorflow as tf
 
-from elastrain.runtime.core.link import Link
-from elastrain.runtime.data.serving import serve
+from elastrain_runtime.core.link import Link
+from elastrain_runtime.data.serving import serve
 
 service = tf.data.experimental.service
 theirs = service.WorkerServer(service.WorkerConfig(sys.argv[2]))

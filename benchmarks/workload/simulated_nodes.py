@@ -10,10 +10,10 @@ from pathlib import Path
 
 import grpc
 
-from elastrain.rpc.connection import CALL_TIMEOUT_SECONDS
+from elastrain.base.rpc.connection import CALL_TIMEOUT_SECONDS
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_node_daemon.watchdog import SAMPLE_SECONDS
+from elastrain_node_daemon.devices.watchdog import SAMPLE_SECONDS
 
 LONGEST_JOB_SECONDS = 3600
 

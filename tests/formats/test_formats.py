@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from elastrain import ElastrainError, home
-from elastrain.runtime.core.checkpoints import manifest
-from elastrain_job_manager import backup_archive
+from elastrain import ElastrainError
+from elastrain.base import home
+from elastrain_job_manager.backup import archive
 from elastrain_job_manager.store.engines import NEWEST_REVISION
+from elastrain_runtime.core.checkpoints import manifest
 from scripts.make_format_fixture import machine as this_machine
 from tests.support.cluster import log_of, until
 from tests.support.postgres import Postgres
@@ -101,13 +102,13 @@ def test_a_backup_of_it_restores_into_postgresql(fixture, machine):
 def test_a_newer_login_or_backup_is_refused_by_name(tmp_path, monkeypatch):
     home.write_private(home.home() / "login.json", json.dumps({"format": home.LOGIN_FORMAT + 1}))
     with monkeypatch.context() as later, (tmp_path / "backup").open("wb") as file:
-        later.setattr(backup_archive, "FORMAT", 99)
-        backup_archive.ArchiveWriter(file).finish()
+        later.setattr(archive, "FORMAT", 99)
+        archive.ArchiveWriter(file).finish()
 
     with pytest.raises(ElastrainError, match="newer Elastrain"):
         home.saved_login()
     with pytest.raises(ElastrainError, match=r"format 99.*Upgrade"), (tmp_path / "backup").open("rb") as file:
-        backup_archive.unpack(file, tmp_path)
+        archive.unpack(file, tmp_path)
 
 
 def test_a_newer_checkpoint_is_refused_by_name():

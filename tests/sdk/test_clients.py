@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from elastrain.certificates import ensure_certificates
+from elastrain_kit.certificates import ensure_certificates
 from tests.support.tools import ROOT, lacking, require
 
 

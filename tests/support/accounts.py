@@ -8,7 +8,7 @@ import ctypes
 import os
 import sys
 
-from elastrain_node_daemon import confinement, walls
+from elastrain_node_daemon.sandbox import confinement, walls
 
 ORDINARY_ID = 61234
 _PR_CAPBSET_DROP, _CAP_SYS_ADMIN = 24, 21

@@ -7,7 +7,7 @@ import time
 from tests.support.cluster import until
 from tests.support.tools import ROOT
 
-SCRIPTS = ROOT / "tests/runtime/keras/scripts"
+SCRIPTS = ROOT / "tests/runtime/frameworks/keras/scripts"
 
 
 class GatedJob:

@@ -14,10 +14,10 @@ from itertools import groupby
 import pytest
 
 from elastrain import ElastrainError
-from elastrain.errors import AuthenticationError
-from elastrain.files.listing import digest_of
-from elastrain.files.transfer import Blobs
-from elastrain.rpc.connection import Connection, patiently
+from elastrain.base.blobs.listing import digest_of
+from elastrain.base.blobs.transfer import Blobs
+from elastrain.base.errors import AuthenticationError
+from elastrain.base.rpc.connection import Connection, patiently
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
 from tests.support.cluster import log_of

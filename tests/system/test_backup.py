@@ -10,14 +10,14 @@ import tarfile
 import psycopg
 import pytest
 
-from elastrain.errors import ConflictError, InvalidInputError
-from elastrain.files.listing import digest_of
+from elastrain.base.blobs.listing import digest_of
+from elastrain.base.errors import ConflictError, InvalidInputError
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.worker_service_pb2 import Checkpoint
-from elastrain_job_manager import backup
-from elastrain_job_manager.backup_archive import unpack
-from elastrain_job_manager.backup_restore import restore
-from elastrain_job_manager.records import JobRecord, State, UserRecord
+from elastrain_job_manager.backup import create
+from elastrain_job_manager.backup.archive import unpack
+from elastrain_job_manager.backup.restore import restore
+from elastrain_job_manager.domain.records import JobRecord, State, UserRecord
 from elastrain_job_manager.store import checkpoints, engines, schema
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -61,7 +61,7 @@ class SmallState:
             (self.folder / "blobs/jobs/1" / old).unlink()
 
     def back_up(self):
-        self.summary = backup.back_up(self.folder, self.url, None, output := io.BytesIO())
+        self.summary = create.back_up(self.folder, self.url, None, output := io.BytesIO())
         return output.getvalue()
 
 
@@ -83,7 +83,7 @@ def test_a_backup_holds_one_moment_while_checkpoints_are_replaced_and_files_expi
 ):
     url = request.getfixturevalue("postgres").new_database() if engine == "postgresql" else ""
     state, interruptions = SmallState(tmp_path / "cluster", url), iter(range(2))
-    refuse_if_newer, copy_rows = engines.refuse_if_newer, backup.copy_rows
+    refuse_if_newer, copy_rows = engines.refuse_if_newer, create.copy_rows
 
     def just_after_the_moment(revision):
         if next(interruptions, None) is not None:
@@ -101,7 +101,7 @@ def test_a_backup_holds_one_moment_while_checkpoints_are_replaced_and_files_expi
         copy_rows(*arguments)
 
     monkeypatch.setattr(engines, "refuse_if_newer", just_after_the_moment)
-    monkeypatch.setattr(backup, "copy_rows", before_the_rows_are_copied)
+    monkeypatch.setattr(create, "copy_rows", before_the_rows_are_copied)
     unpack(io.BytesIO(state.back_up()), copy := tmp_path / "copy")
 
     assert state.summary == (2, [])

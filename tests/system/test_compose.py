@@ -15,7 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from elastrain import Client, ElastrainError, tls
+from elastrain import Client, ElastrainError
+from elastrain.base.rpc import tls
 from tests.support.cluster import Cluster, log_of, succeeded
 from tests.support.collector import Collector
 from tests.support.postgres import Postgres

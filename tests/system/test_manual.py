@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from elastrain.job_file import KEYS
+from elastrain.sdk.job_file import KEYS
 from tests.support.tools import ROOT, free_port
 
 

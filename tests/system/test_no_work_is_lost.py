@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from elastrain import ConflictError, ElastrainError, LimitError
-from elastrain.files.listing import digest_of
+from elastrain.base.blobs.listing import digest_of
 from tests.support.cluster import log_of, running, succeeded, until
 from tests.support.small_disk import SmallDisk
 from tests.support.tools import is_listening

@@ -17,19 +17,20 @@ import sqlalchemy as sa
 from aiohttp import web
 from cryptography import x509
 
-from elastrain import certificates, tls
-from elastrain.bus import STREAM, SUBJECT_PREFIX, LocalBus, in_background, open_bus, run_on_events
-from elastrain.errors import ElastrainError, UnavailableError
-from elastrain.rpc import connection as rpc_connection
-from elastrain.rpc.connection import Connection, patiently
-from elastrain.rpc.server import service_token_guard, serving
+from elastrain.base.errors import ElastrainError, UnavailableError
+from elastrain.base.rpc import connection as rpc_connection
+from elastrain.base.rpc import tls
+from elastrain.base.rpc.connection import Connection, patiently
 from elastrain.v1 import blob_service_pb2 as blobs
 from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager import webhook
-from elastrain_job_manager.records import JobRecord, UserRecord
+from elastrain_job_manager.domain.records import JobRecord, UserRecord
+from elastrain_job_manager.loops import webhook
 from elastrain_job_manager.store.database import Database
+from elastrain_kit import certificates
+from elastrain_kit.bus import STREAM, SUBJECT_PREFIX, LocalBus, in_background, open_bus, run_on_events
+from elastrain_kit.rpc_server import service_token_guard, serving
 from tests.support.postgres import Postgres
 from tests.support.tools import free_port, is_listening, require
 from tests.support.waiting import wait_for

@@ -97,7 +97,7 @@ def test_an_install_from_a_git_url_has_what_the_wheel_has(installed, tmp_path):
         "-c",
         "user.email=test@example.invalid",
     ]
-    for name in ("src", "services"):
+    for name in ("sdk/python", "cluster", "runtime", "services"):
         shutil.copytree(
             ROOT / name, tmp_path / "repository" / name, ignore=shutil.ignore_patterns("__pycache__")
         )
@@ -120,5 +120,5 @@ def test_an_install_from_a_git_url_has_what_the_wheel_has(installed, tmp_path):
     in_wheel = [
         name for name in zipfile.ZipFile(next(installed.glob("*.whl"))).namelist() if ".dist-info" not in name
     ]
-    assert "elastrain/demo/script/train.py" in in_wheel
+    assert "elastrain_cluster/demo/script/train.py" in in_wheel
     assert [name for name in in_wheel if not (tmp_path / "site" / name).exists()] == []

@@ -12,19 +12,19 @@ import time
 
 import pytest
 
-from elastrain import tls
-from elastrain.certificates import ensure_certificates
-from elastrain.errors import ConflictError
-from elastrain.restore_mark import refuse_if_half_restored
+from elastrain.base.errors import ConflictError
+from elastrain.base.rpc import tls
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.scheduling_service_pb2 import Placement
-from elastrain_job_manager import lifecycle
-from elastrain_job_manager.backup import back_up
-from elastrain_job_manager.backup_drafts import draft_file
-from elastrain_job_manager.backup_restore import restore
-from elastrain_job_manager.records import JobRecord, NodeRecord, UserRecord
+from elastrain_job_manager.backup.create import back_up
+from elastrain_job_manager.backup.partial_files import draft_file
+from elastrain_job_manager.backup.restore import restore
+from elastrain_job_manager.domain import lifecycle
+from elastrain_job_manager.domain.records import JobRecord, NodeRecord, UserRecord
 from elastrain_job_manager.store import engines, schema
 from elastrain_job_manager.store.transaction import Transaction
+from elastrain_kit.certificates import ensure_certificates
+from elastrain_kit.restore_mark import refuse_if_half_restored
 from tests.support.small_disk import SmallDisk
 from tests.support.waiting import wait_for
 from tests.system.test_backup import SmallState, rows_in

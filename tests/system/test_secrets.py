@@ -12,17 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from elastrain import tls
-from elastrain.errors import AuthenticationError, ConflictError, PermissionDeniedError
-from elastrain.rpc.connection import Connection
+from elastrain.base.errors import AuthenticationError, ConflictError, PermissionDeniedError
+from elastrain.base.rpc import tls
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import RegisterNodeRequest, WaitAssignmentsRequest
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_job_manager.backup import back_up, copy_rows
-from elastrain_job_manager.backup_restore import restore
-from elastrain_job_manager.secrets_key import keyring_of
+from elastrain_job_manager.backup.create import back_up, copy_rows
+from elastrain_job_manager.backup.restore import restore
 from elastrain_job_manager.store import engines
-from tests.planner.test_providers import plan_flags
+from elastrain_job_manager.store.secrets_key import keyring_of
+from tests.services.planner.test_providers import plan_flags
 from tests.support.cluster import Cluster, log_of, running, succeeded
 from tests.support.postgres import Postgres
 from tests.support.tools import ROOT

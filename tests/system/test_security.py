@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import elastrain
-from elastrain import tls
-from elastrain.certificates import ensure_certificates
-from elastrain.cli.security import identity_of_job_manager
-from elastrain_job_manager.limits import CallRate
+from elastrain.base.rpc import tls
+from elastrain_cluster.commands.security import identity_of_job_manager
+from elastrain_job_manager.auth.limits import CallRate
+from elastrain_kit.certificates import ensure_certificates
 from tests.support.cluster import log_of, succeeded
 from tests.support.waiting import wait_for
 

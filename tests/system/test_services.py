@@ -10,7 +10,7 @@ from google.protobuf.duration_pb2 import Duration
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from elastrain.rpc.connection import Connection
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import event_pb2, gpu_expander_pb2, memory_controller_pb2, planner_pb2
 from elastrain.v1.gpu_expander_pb2_grpc import GpuExpanderServiceStub
 from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub

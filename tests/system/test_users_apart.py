@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.node_daemon.test_packages import wheel
+from tests.services.node_daemon.test_packages import wheel
 from tests.support import accounts
 from tests.support.cluster import Cluster, log_of, running, succeeded, until
 from tests.support.tools import lacking

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsRequest, ComputeGrantsResponse
-from elastrain_gpu_expander import messages
-from elastrain_gpu_expander.snapshot import Change, Job, Snapshot, User
+from elastrain_gpu_expander import proto_mapping
+from elastrain_gpu_expander.model.snapshot import Change, Job, Snapshot, User
 
 _EXACT_PLACES = 50
 
@@ -32,7 +32,7 @@ class Mirror:
 
     def update(self, snapshot: pb.Snapshot) -> None:
         self._snapshot, self.cursor = snapshot, snapshot.cursor
-        self.now = messages.seconds(snapshot.read_time)
+        self.now = proto_mapping.seconds(snapshot.read_time)
         entries = self._entries if snapshot.partial else {}
         for job_id in snapshot.gone_job_ids:
             del entries[job_id]
@@ -63,7 +63,7 @@ class Mirror:
         self, grants: ComputeGrantsResponse, *, pack: bool = False, jobs_per_card: int = 4
     ) -> Snapshot:
         online = [node for node in self._snapshot.nodes if node.online]
-        is_crowded = any(map(messages.has_crowded_slots, online))
+        is_crowded = any(map(proto_mapping.has_crowded_slots, online))
         for_admins = frozenset(node.id for node in online if node.admins_only)
         barred = {user.id: frozenset[str]() for user in self._snapshot.users if user.admin}
         needs, jobs = dict(grants.needed_bytes), []
@@ -76,13 +76,13 @@ class Mirror:
             )
             if entry.job is None or entry.setting != setting:
                 entry.job, entry.setting = (
-                    messages.read_job(entry.demand, messages.Setting(*setting)),
+                    proto_mapping.read_job(entry.demand, proto_mapping.Setting(*setting)),
                     setting,
                 )
             jobs.append(entry.job)
         users = dict.fromkeys((job.user for job in jobs), User())
-        users |= {user.id: messages.read_user(user) for user in self._snapshot.users}
-        nodes = tuple(messages.read_node(node, grants) for node in online)
+        users |= {user.id: proto_mapping.read_user(user) for user in self._snapshot.users}
+        nodes = tuple(proto_mapping.read_node(node, grants) for node in online)
         return Snapshot(users, nodes, tuple(jobs), pack, jobs_per_card)
 
     def plan(self, changes: dict[str, Change]) -> pb.Plan:
@@ -93,7 +93,7 @@ class Mirror:
             entry = self._entries[job_id]
             is_told = change.reason in ("", entry.reason) and _is_near(entry.queue_place, change.queue_place)
             if change.acts or not is_told:
-                plan.changes.append(messages.write_change(job_id, entry.demand.job.etag, change))
+                plan.changes.append(proto_mapping.write_change(job_id, entry.demand.job.etag, change))
         return plan
 
 

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from elastrain_gpu_expander import data_workers, hindsight, reasons, tightening
-from elastrain_gpu_expander.draft import Draft
-from elastrain_gpu_expander.dues import Due, due_sizes
-from elastrain_gpu_expander.holdings import Holdings
-from elastrain_gpu_expander.preemption import clear_room
-from elastrain_gpu_expander.repacking import repack
-from elastrain_gpu_expander.reservation import Reservation, holding_back, nodes_of, serve_claims
-from elastrain_gpu_expander.shares import PATIENCE_SECONDS, Shares, fair_shares
-from elastrain_gpu_expander.snapshot import Change, Job, Regrant, Snapshot, User
-from elastrain_gpu_expander.starts import changes_now
-from elastrain_gpu_expander.survey import Survey
+from elastrain_gpu_expander import explain
+from elastrain_gpu_expander.actions import changes_now
+from elastrain_gpu_expander.allocation.fair_share import PATIENCE_SECONDS, Shares, fair_shares
+from elastrain_gpu_expander.allocation.target_sizes import Due, due_sizes
+from elastrain_gpu_expander.model.cluster_index import Survey
+from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.snapshot import Change, Job, Regrant, Snapshot, User
+from elastrain_gpu_expander.placement import data_workers
+from elastrain_gpu_expander.placement.defragment import repack
+from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.preemption import anti_thrash, clear_room, shrink_grants
+from elastrain_gpu_expander.preemption.backfill import Reservation, holding_back, nodes_of, serve_claims
 
 _MOST_SECOND_THOUGHTS = 3
 
@@ -50,13 +51,13 @@ def _apart(cluster: Snapshot) -> list[Snapshot]:
 
 
 def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
-    holdings, under_way = Holdings(cluster.jobs, cluster.jobs_per_card), tightening.under_way(cluster)
+    holdings, under_way = Holdings(cluster.jobs, cluster.jobs_per_card), shrink_grants.under_way(cluster)
     cluster = replace(cluster, jobs=tuple(map(_without_losses, cluster.jobs)))
     # A plan with every grant tight shows which ones are in the way. The others stay as they are.
-    grants = tightening.possible(cluster)
+    grants = shrink_grants.possible(cluster)
     while True:
-        plan = _lasting_plan(tightening.once_tightened(cluster, under_way | grants), now, holdings)
-        takers = tightening.needed(plan.draft, grants)
+        plan = _lasting_plan(shrink_grants.once_tightened(cluster, under_way | grants), now, holdings)
+        takers = shrink_grants.needed(plan.draft, grants)
         if len(takers) == len(grants):
             break
         grants = {worker_id: grants[worker_id] for worker_id in takers}
@@ -68,7 +69,7 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
             change.regrants = [
                 Regrant(w.id, w.grant_bytes, job.needed_bytes) for w in job.staying if w.id in grants
             ]
-    reasons.explain(changes, plan.draft, plan.shares, plan.reservations, plan.queue, takers)
+    explain.explain(changes, plan.draft, plan.shares, plan.reservations, plan.queue, takers)
     _hand_on_claims(changes, plan)
     return changes
 
@@ -92,9 +93,9 @@ def _hand_on_claims(changes: dict[str, Change], plan: _Plan) -> None:
 def _lasting_plan(cluster: Snapshot, now: float, holdings: Holdings) -> _Plan:
     plan = _plan(Survey(cluster, now, holdings))
     for _ in range(_MOST_SECOND_THOUGHTS):
-        if not (job_ids := hindsight.stopped_in_vain(plan.draft, lambda survey: _plan(survey).draft)):
+        if not (job_ids := anti_thrash.stopped_in_vain(plan.draft, lambda survey: _plan(survey).draft)):
             break
-        cluster = hindsight.leaving_alone(cluster, job_ids)
+        cluster = anti_thrash.leaving_alone(cluster, job_ids)
         plan = _plan(Survey(cluster, now, holdings))
     return plan
 

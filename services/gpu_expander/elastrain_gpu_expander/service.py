@@ -5,10 +5,8 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
-from elastrain.bus import Bus, in_background, run_on_events
-from elastrain.errors import ElastrainError
-from elastrain.rpc.connection import Connection
-from elastrain.rpc.server import service_token_guard, serving
+from elastrain.base.errors import ElastrainError
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import gpu_expander_pb2
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
@@ -17,6 +15,8 @@ from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
 from elastrain_gpu_expander.mirror import Mirror
 from elastrain_gpu_expander.policy import decide
+from elastrain_kit.bus import Bus, in_background, run_on_events
+from elastrain_kit.rpc_server import service_token_guard, serving
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from elastrain import tls
-from elastrain.bus import Bus, in_background
-from elastrain.cluster_tokens import ensure_tokens, kept_secret
-from elastrain.errors import ElastrainError
-from elastrain.folder_lock import locked
-from elastrain.restore_mark import refuse_if_half_restored
-from elastrain.rpc.server import serving
-from elastrain.rpc.wire import join_address, split_address
+from elastrain.base.errors import ElastrainError
+from elastrain.base.rpc import tls
+from elastrain.base.rpc.wire import join_address, split_address
 from elastrain.v1 import (
     blob_service_pb2,
     cluster_service_pb2,
@@ -23,8 +18,6 @@ from elastrain.v1 import (
     scheduling_service_pb2,
     worker_service_pb2,
 )
-from elastrain_job_manager import webhook
-from elastrain_job_manager.access import Access
 from elastrain_job_manager.api.blobs import BlobApi
 from elastrain_job_manager.api.cluster import ClusterApi
 from elastrain_job_manager.api.full_disk import RefusingWhenFull
@@ -34,21 +27,28 @@ from elastrain_job_manager.api.leases import LeaseApi
 from elastrain_job_manager.api.nodes import NodeApi
 from elastrain_job_manager.api.scheduling import SchedulingApi
 from elastrain_job_manager.api.workers import WorkerApi
+from elastrain_job_manager.auth.access import Access
+from elastrain_job_manager.auth.limits import CallRate, Storage
 from elastrain_job_manager.dashboard.server import serving_dashboard
-from elastrain_job_manager.expiry import Expiry
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.limits import CallRate, Storage
-from elastrain_job_manager.missing_key import pause_jobs_without_key
-from elastrain_job_manager.outbox import relay_events
-from elastrain_job_manager.samples import Samples
-from elastrain_job_manager.secrets_key import keyring_of
+from elastrain_job_manager.domain.samples import Samples
+from elastrain_job_manager.loops import webhook
+from elastrain_job_manager.loops.expiry import Expiry
+from elastrain_job_manager.loops.outbox import relay_events
+from elastrain_job_manager.loops.upkeep import Liveness, keep_up
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
+from elastrain_job_manager.store.files.job_blobs import JobBlobs
+from elastrain_job_manager.store.files.log_store import LogStore
+from elastrain_job_manager.store.missing_key import pause_jobs_without_key
+from elastrain_job_manager.store.secrets_key import keyring_of
 from elastrain_job_manager.store.transaction import Transaction
-from elastrain_job_manager.upgraded_jobs import review_upgraded_jobs
-from elastrain_job_manager.upkeep import Liveness, keep_up
+from elastrain_job_manager.store.upgraded_jobs import review_upgraded_jobs
+from elastrain_kit.bus import Bus, in_background
+from elastrain_kit.cluster_tokens import ensure_tokens, kept_secret
+from elastrain_kit.folder_lock import locked
+from elastrain_kit.restore_mark import refuse_if_half_restored
+from elastrain_kit.rpc_server import serving
 
 _DASHBOARD_OFFSET = 4
 
@@ -102,7 +102,7 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         calls: Counter[tuple[str, str]] = Counter()
 
         async def metrics(token: str) -> bytes:
-            from elastrain_job_manager.metrics import exposition
+            from elastrain_job_manager.api.metrics import exposition
 
             await access.guard("Metrics", token)
             asked_at, counts = scheduling_api.asked_at, dict(calls)

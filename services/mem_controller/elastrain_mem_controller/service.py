@@ -5,14 +5,14 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
-from elastrain.bus import Bus, Delivery, in_background, run_on_events
-from elastrain.rpc.connection import Connection
-from elastrain.rpc.server import service_token_guard, serving
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import memory_controller_pb2 as pb
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.scheduling_service_pb2 import GetSnapshotRequest
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
+from elastrain_kit.bus import Bus, Delivery, in_background, run_on_events
+from elastrain_kit.rpc_server import service_token_guard, serving
 from elastrain_mem_controller import grants
 from elastrain_mem_controller.foreign import ForeignMemory
 

@@ -8,18 +8,18 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastrain import tls
-from elastrain.cluster_tokens import kept_secret
-from elastrain.errors import AuthenticationError, ElastrainError
-from elastrain.home import private_folder
-from elastrain.rpc.connection import Connection
+from elastrain.base.errors import AuthenticationError, ElastrainError
+from elastrain.base.home import private_folder
+from elastrain.base.rpc import tls
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
+from elastrain_kit.cluster_tokens import kept_secret
+from elastrain_node_daemon.devices.meters import nvml_for
+from elastrain_node_daemon.devices.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.fence import Contact
-from elastrain_node_daemon.launcher import Launcher
-from elastrain_node_daemon.meters import nvml_for
-from elastrain_node_daemon.watchdog import SAMPLE_SECONDS, Watchdog
+from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.worker import NodeContext, Worker
 
 log = logging.getLogger(__name__)

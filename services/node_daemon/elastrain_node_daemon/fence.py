@@ -12,9 +12,9 @@ from pathlib import Path
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from elastrain.errors import ElastrainError
-from elastrain.rpc.connection import Connection
-from elastrain.rpc.wire import split_address
+from elastrain.base.errors import ElastrainError
+from elastrain.base.rpc.connection import Connection
+from elastrain.base.rpc.wire import split_address
 from elastrain.v1.node_service_pb2 import Assignment
 
 _ACTIONS = {Assignment.FENCE_FREEZE: "freeze", Assignment.FENCE_KILL: "kill"}

@@ -17,16 +17,17 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from elastrain import certificates, job_spec, tracing
-from elastrain.errors import ElastrainError
-from elastrain.files.transfer import CHUNK_BYTES
-from elastrain.rpc.connection import Connection
-from elastrain.runtime.core.node import KEY_FILE, SOCKET
+from elastrain.base import job_spec, tracing
+from elastrain.base.blobs.transfer import CHUNK_BYTES
+from elastrain.base.errors import ElastrainError
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import blob_service_pb2 as blob_pb
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
 from elastrain.v1.node_service_pb2 import Assignment
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
+from elastrain_kit import certificates
+from elastrain_runtime.core.node import KEY_FILE, SOCKET
 
 _MAX_LINE_BYTES = 32 * 1024**2
 _MAX_CALLS_AT_ONCE = 4
@@ -42,7 +43,7 @@ _WORKER_CALLS = {
 
 def command_of(assignment: Assignment) -> list[str]:
     if assignment.data_worker or (assignment.rank and job_spec.is_live(assignment.spec)):
-        return ["python", "-P", "-m", "elastrain.runtime.worker"]
+        return ["python", "-P", "-m", "elastrain_runtime.worker"]
     return job_spec.command_line(assignment.spec)
 
 

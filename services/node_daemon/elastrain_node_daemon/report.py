@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from elastrain.home import write_private
+from elastrain.base.home import write_private
 
 _FILE = "report.json"
 

@@ -11,18 +11,18 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastrain.errors import InvalidInputError
-from elastrain.folder_lock import locked
-from elastrain.rpc.connection import patiently
-from elastrain.rpc.wire import split_address
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.rpc.connection import patiently
+from elastrain.base.rpc.wire import split_address
 from elastrain.v1.cluster_pb2 import Node
-from elastrain_node_daemon.capacity import core_count, memory_bytes
+from elastrain_kit.folder_lock import locked
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
-from elastrain_node_daemon.devices import SLOT_TYPE, find_devices
-from elastrain_node_daemon.inheritance import Inheritance
-from elastrain_node_daemon.isolation import choose_isolation
-from elastrain_node_daemon.launcher import Launcher
+from elastrain_node_daemon.devices.capacity import core_count, memory_bytes
+from elastrain_node_daemon.devices.discovery import SLOT_TYPE, find_devices
+from elastrain_node_daemon.launch.inheritance import Inheritance
+from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.report import Report, write_report
+from elastrain_node_daemon.sandbox.isolation import choose_isolation
 
 log = logging.getLogger(__name__)
 

@@ -11,32 +11,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from elastrain import job_spec, tracing
-from elastrain.errors import (
+from elastrain.base import job_spec, tracing
+from elastrain.base.blobs.transfer import Blobs
+from elastrain.base.errors import (
     AuthenticationError,
     ElastrainError,
     NotFoundError,
     PermissionDeniedError,
     UnavailableError,
 )
-from elastrain.files.carried import shared_folders
-from elastrain.files.job_folders import JobFolders
-from elastrain.files.transfer import Blobs
-from elastrain.rpc.connection import Connection
-from elastrain.units import count_of
+from elastrain.base.rpc.connection import Connection
+from elastrain.base.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
-from elastrain_node_daemon import relay, seed_check
-from elastrain_node_daemon.carried_files import Carried, DamageError, unpack_carried, unpack_upload
-from elastrain_node_daemon.delivery import Backoff, LogSender, ProgressSender, is_refused_by_its_disk
+from elastrain_kit.carried import shared_folders
+from elastrain_kit.job_folders import JobFolders
+from elastrain_node_daemon import relay
+from elastrain_node_daemon.devices.watchdog import Watched
 from elastrain_node_daemon.fence import Contact, renew_lease
-from elastrain_node_daemon.launcher import Launcher
-from elastrain_node_daemon.log_reader import forms_of, masked
-from elastrain_node_daemon.ports import free_ports
-from elastrain_node_daemon.process_tree import ProcessTree
-from elastrain_node_daemon.removal import remove_folder
-from elastrain_node_daemon.results import Results
-from elastrain_node_daemon.watchdog import Watched
+from elastrain_node_daemon.files.carried_files import Carried, DamageError, unpack_carried, unpack_upload
+from elastrain_node_daemon.files.delivery import Backoff, LogSender, ProgressSender, is_refused_by_its_disk
+from elastrain_node_daemon.files.log_reader import forms_of, masked
+from elastrain_node_daemon.files.results import Results
+from elastrain_node_daemon.launch import seed_check
+from elastrain_node_daemon.launch.launcher import Launcher
+from elastrain_node_daemon.launch.ports import free_ports
+from elastrain_node_daemon.sandbox.process_tree import ProcessTree
+from elastrain_node_daemon.sandbox.removal import remove_folder
 
 log = logging.getLogger(__name__)
 

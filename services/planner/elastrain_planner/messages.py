@@ -4,7 +4,7 @@ import math
 
 from google.protobuf.duration_pb2 import Duration
 
-from elastrain.errors import InvalidInputError
+from elastrain.base.errors import InvalidInputError
 from elastrain.v1 import planner_pb2
 from elastrain_planner import model
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
-from elastrain.errors import ElastrainError
+from elastrain.base.errors import ElastrainError
 from elastrain_planner import checker
 from elastrain_planner.explorer import Explorer, compile_search
 from elastrain_planner.model import DEFAULT_TIME_LIMIT, MAX_TIME_LIMIT, Answer, Options, Order, Plan

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from elastrain.units import count_of, format_duration
+from elastrain.base.units import count_of, format_duration
 from elastrain.v1.lease_service_pb2 import WaitingJob
 from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Order, Task, VmType
 from elastrain_planner.wording import money

@@ -6,16 +6,16 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 
-from elastrain import tls
-from elastrain.bus import Bus, in_background, run_on_events
-from elastrain.rpc.connection import Connection
-from elastrain.rpc.server import service_token_guard, serving
+from elastrain.base.rpc import tls
+from elastrain.base.rpc.connection import Connection
 from elastrain.v1 import planner_pb2
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.lease_service_pb2 import ListWaitingJobsRequest
 from elastrain.v1.lease_service_pb2_grpc import LeaseServiceStub
 from elastrain.v1.scheduling_service_pb2 import AnnounceQuoteRequest
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
+from elastrain_kit.bus import Bus, in_background, run_on_events
+from elastrain_kit.rpc_server import service_token_guard, serving
 from elastrain_planner.applying.fleet import Fleet
 from elastrain_planner.applying.loop import LaunchLoop
 from elastrain_planner.applying.provider import read_provider

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from elastrain.errors import InvalidInputError
+from elastrain.base.errors import InvalidInputError
 from elastrain_planner.model import MAX_SECONDS, Lease, Order, Plan, Run, SpotRisk, Task, VmType
 
 Ints = NDArray[np.int64]

@@ -4,8 +4,8 @@ import difflib
 import graphlib
 from collections.abc import Collection
 
-from elastrain.errors import InvalidInputError
-from elastrain.units import count_of, format_duration
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.units import count_of, format_duration
 from elastrain_planner import model
 from elastrain_planner.model import Options, Order, Quota, Task, VmType
 

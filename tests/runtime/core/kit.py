@@ -5,12 +5,12 @@ import threading
 
 import numpy as np
 
-from elastrain.runtime.core.coordinator import Coordinator, Work
-from elastrain.runtime.core.errors import Declined, LinkLost
-from elastrain.runtime.core.link import Link
-from elastrain.runtime.core.member import Member
-from elastrain.runtime.core.replica import Recipe, Result
-from elastrain.runtime.core.tree_sum import Tree, share_of
+from elastrain_runtime.core.coordinator import Coordinator, Work
+from elastrain_runtime.core.errors import Declined, LinkLost
+from elastrain_runtime.core.link import Link
+from elastrain_runtime.core.member import Member
+from elastrain_runtime.core.replica import Recipe, Result
+from elastrain_runtime.core.tree_sum import Tree, share_of
 
 
 class Regression:

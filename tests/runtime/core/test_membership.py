@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from elastrain.runtime.core.collective import LONG
-from elastrain.runtime.core.errors import Drift
+from elastrain_runtime.core.collective import LONG
+from elastrain_runtime.core.errors import Drift
 from tests.runtime.core.kit import Group, Killed, work_of
 from tests.support.waiting import wait_for
 

@@ -5,10 +5,10 @@ import ssl
 import numpy as np
 import pytest
 
-from elastrain import certificates
-from elastrain.runtime.core import rendezvous
-from elastrain.runtime.core.errors import LinkLost
-from elastrain.runtime.core.rendezvous import Credentials, Rendezvous
+from elastrain_kit import certificates
+from elastrain_runtime.core import rendezvous
+from elastrain_runtime.core.errors import LinkLost
+from elastrain_runtime.core.rendezvous import Credentials, Rendezvous
 
 
 def network(secret):

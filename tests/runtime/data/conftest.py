@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from elastrain.runtime.core.link import Link
+from elastrain_runtime.core.link import Link
 
 
 @pytest.fixture(scope="session")

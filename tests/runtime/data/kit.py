@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from elastrain.runtime.data.makers import Makers
-from elastrain.runtime.data.recipe import digest_of
-from elastrain.runtime.frameworks.keras.inputs.batches import Input, Place, leaves_of
-from elastrain.runtime.frameworks.keras.inputs.opening import Inputs
+from elastrain_runtime.data.makers import Makers
+from elastrain_runtime.data.recipe import digest_of
+from elastrain_runtime.frameworks.keras.inputs.batches import Input, Place, leaves_of
+from elastrain_runtime.frameworks.keras.inputs.opening import Inputs
 from tests.support.waiting import wait_for
 
 __all__ = ["Input", "Inputs", "Makers", "Place", "keras", "tf"]

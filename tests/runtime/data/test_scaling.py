@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from elastrain.runtime.data.scaling import Meter, Reading, Scaler
+from elastrain_runtime.data.scaling import Meter, Reading, Scaler
 
 START_SECONDS = 8
 

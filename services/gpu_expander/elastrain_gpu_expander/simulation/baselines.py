@@ -3,8 +3,8 @@
 import heapq
 import math
 
-from elastrain_gpu_expander.snapshot import Change, Job, Placement, Snapshot
-from elastrain_gpu_expander.speeds import Shape
+from elastrain_gpu_expander.model.snapshot import Change, Job, Placement, Snapshot
+from elastrain_gpu_expander.model.throughput import Shape
 
 _DEMOTION_GPU_SECONDS = 16 * 3600
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from elastrain_gpu_expander.model.snapshot import Node
 from elastrain_gpu_expander.policy import decide
 from elastrain_gpu_expander.simulation.baselines import Optimus, Tiresias, fifo
 from elastrain_gpu_expander.simulation.replay import Policy, replay
 from elastrain_gpu_expander.simulation.rules import Rules
 from elastrain_gpu_expander.simulation.run import Run
 from elastrain_gpu_expander.simulation.trace import TraceJob
-from elastrain_gpu_expander.snapshot import Node
 
 NAMES = ("elastrain", "fifo", "tiresias", "optimus")
 

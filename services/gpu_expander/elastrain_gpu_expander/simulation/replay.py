@@ -5,13 +5,13 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from elastrain import recent_use
-from elastrain.errors import ElastrainError, InvalidInputError
+from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain_gpu_expander.model.snapshot import Change, Node, Snapshot, User, Worker
+from elastrain_gpu_expander.model.throughput import Speeds
 from elastrain_gpu_expander.simulation.rules import Rules
 from elastrain_gpu_expander.simulation.run import Run
 from elastrain_gpu_expander.simulation.trace import TraceJob
-from elastrain_gpu_expander.snapshot import Change, Node, Snapshot, User, Worker
-from elastrain_gpu_expander.speeds import Speeds
+from elastrain_kit import recent_use
 
 Policy = Callable[[Snapshot, float], dict[str, Change]]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from elastrain_gpu_expander.model.snapshot import Node
 from elastrain_gpu_expander.simulation.run import Run
-from elastrain_gpu_expander.snapshot import Node
 
 
 @dataclass(frozen=True)

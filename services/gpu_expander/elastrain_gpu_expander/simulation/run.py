@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from elastrain_gpu_expander.model.snapshot import Job, Worker
+from elastrain_gpu_expander.model.throughput import Shape, Speeds, mix
 from elastrain_gpu_expander.simulation.rules import Rules
 from elastrain_gpu_expander.simulation.trace import TraceJob
-from elastrain_gpu_expander.snapshot import Job, Worker
-from elastrain_gpu_expander.speeds import Shape, Speeds, mix
 
 
 class Span(NamedTuple):

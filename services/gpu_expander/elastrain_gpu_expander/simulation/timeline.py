@@ -8,9 +8,9 @@ import matplotlib
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from elastrain.errors import InvalidInputError
+from elastrain.base.errors import InvalidInputError
+from elastrain_gpu_expander.model.snapshot import Node
 from elastrain_gpu_expander.simulation.run import Run
-from elastrain_gpu_expander.snapshot import Node
 
 _HOUR = 3600
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastrain.errors import InvalidInputError
-from elastrain.sheet import Row, Sheet, column_key, parse_sheet
-from elastrain.text_file import read_text
-from elastrain_gpu_expander.snapshot import Device, Node
-from elastrain_gpu_expander.speeds import Shape
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.readers.text_file import read_text
+from elastrain_gpu_expander.model.snapshot import Device, Node
+from elastrain_gpu_expander.model.throughput import Shape
+from elastrain_kit.sheet import Row, Sheet, column_key, parse_sheet
 
 DEVICE_TYPE = "GPU"
 _MOST_BYTES = 64 * 2**20

@@ -4,9 +4,9 @@ import hashlib
 
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager import runs
-from elastrain_job_manager.access import Access
-from elastrain_job_manager.records import JobRecord, WorkerRecord, WorkerState
+from elastrain_job_manager.auth.access import Access
+from elastrain_job_manager.domain import runs
+from elastrain_job_manager.domain.records import JobRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.transaction import Transaction
 

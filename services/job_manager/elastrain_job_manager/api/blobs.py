@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from elastrain.errors import ElastrainError, PermissionDeniedError, UnavailableError
+from elastrain.base.errors import ElastrainError, PermissionDeniedError, UnavailableError
 from elastrain.v1 import blob_service_pb2 as pb
-from elastrain_job_manager import runs
-from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
-from elastrain_job_manager.files.blob_store import BlobStore, Draft
-from elastrain_job_manager.files.room import describe_failure
-from elastrain_job_manager.limits import Storage
+from elastrain_job_manager.auth.access import Caller, Kind
+from elastrain_job_manager.auth.limits import Storage
+from elastrain_job_manager.domain import runs
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore, Draft
+from elastrain_job_manager.store.files.disk_space import describe_failure
 from elastrain_job_manager.store.transaction import Transaction
 
 

@@ -4,21 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import elastrain
-from elastrain import tls
-from elastrain.bus import Bus, NatsBus
-from elastrain.cluster_tokens import new_token
-from elastrain.errors import ConflictError, InvalidInputError, NotFoundError
+from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError
+from elastrain.base.rpc import tls
+from elastrain.base.version import __version__
 from elastrain.v1 import cluster_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Cluster, Node, User
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import views
-from elastrain_job_manager.access import Access, Caller, hash_token
 from elastrain_job_manager.api import names
-from elastrain_job_manager.records import UserRecord
-from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.auth.access import Access, Caller, hash_token
+from elastrain_job_manager.domain import views
+from elastrain_job_manager.domain.records import UserRecord
+from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
+from elastrain_kit.bus import Bus, NatsBus
+from elastrain_kit.cluster_tokens import new_token
 
 FIRST_ADMIN = "admin"
 
@@ -41,7 +41,7 @@ class ClusterApi:
     async def GetCluster(self, request: pb.GetClusterRequest, caller: Caller) -> Cluster:
         return await self._database.read(
             lambda tx: Cluster(
-                version=elastrain.__version__,
+                version=__version__,
                 user=views.user(_existing(tx, caller.name)),
                 uses_nats=isinstance(self._bus, NatsBus),
                 nats_connected=self._bus.is_connected,

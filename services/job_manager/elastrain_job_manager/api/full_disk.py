@@ -5,8 +5,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from elastrain.errors import ElastrainError, UnavailableError
-from elastrain_job_manager.files import room
+from elastrain.base.errors import ElastrainError, UnavailableError
+from elastrain_job_manager.store.files import disk_space
 
 
 class RefusingWhenFull:
@@ -23,8 +23,8 @@ class RefusingWhenFull:
             try:
                 return await method(request, caller)
             except UnavailableError:
-                if room.has_room(self._folder):
+                if disk_space.has_room(self._folder):
                     raise
-                raise ElastrainError(room.describe_full_disk("this change", self._folder)) from None
+                raise ElastrainError(disk_space.describe_full_disk("this change", self._folder)) from None
 
         return call if inspect.iscoroutinefunction(method) else method

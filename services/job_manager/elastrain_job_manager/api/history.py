@@ -4,18 +4,17 @@ import itertools
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from elastrain.errors import InvalidInputError, NotFoundError
-from elastrain.job_status import job_status
-from elastrain.ranking import rank
+from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain.base.job_status import job_status
+from elastrain.base.ranking import rank
 from elastrain.v1 import history_service_pb2 as pb
 from elastrain.v1.job_pb2 import Job, JobSpec
-from elastrain_job_manager import views
-from elastrain_job_manager.access import Caller
-from elastrain_job_manager.api import names
-from elastrain_job_manager.dashboard import summaries
-from elastrain_job_manager.dashboard.search import Search
-from elastrain_job_manager.dashboard.size_limit import size_limit
-from elastrain_job_manager.records import JobRecord, State
+from elastrain_job_manager.api import names, summaries
+from elastrain_job_manager.api.search import Search
+from elastrain_job_manager.auth.access import Caller
+from elastrain_job_manager.domain import views
+from elastrain_job_manager.domain.records import JobRecord, State
+from elastrain_job_manager.domain.size_limit import size_limit
 from elastrain_job_manager.store import history
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction

@@ -4,28 +4,28 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator
 
-from elastrain import job_spec
-from elastrain.errors import ConflictError, ElastrainError, InvalidInputError, NotFoundError
-from elastrain.files.carried import combined
-from elastrain.files.job_folders import CHECKPOINT, under
-from elastrain.units import count_of
+from elastrain.base import job_spec
+from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputError, NotFoundError
+from elastrain.base.units import count_of
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.folder_pb2 import Folder
 from elastrain.v1.job_pb2 import Job
-from elastrain_job_manager import runs, views
-from elastrain_job_manager.access import Caller
 from elastrain_job_manager.api import names
-from elastrain_job_manager.exits import last_line
-from elastrain_job_manager.expiry import Expiry
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.files.outputs import outputs_of
-from elastrain_job_manager.limits import Storage
-from elastrain_job_manager.records import DATA_RANK, ENDED, JobRecord, State, WorkerRecord, WorkerState
+from elastrain_job_manager.auth.access import Caller
+from elastrain_job_manager.auth.limits import Storage
+from elastrain_job_manager.domain import runs, views
+from elastrain_job_manager.domain.exits import last_line
+from elastrain_job_manager.domain.records import DATA_RANK, ENDED, JobRecord, State, WorkerRecord, WorkerState
+from elastrain_job_manager.loops.expiry import Expiry
 from elastrain_job_manager.store import checkpoints
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
+from elastrain_job_manager.store.files.job_blobs import JobBlobs
+from elastrain_job_manager.store.files.log_store import LogStore
+from elastrain_job_manager.store.files.outputs import outputs_of
 from elastrain_job_manager.store.transaction import Transaction, job_topic
+from elastrain_kit.carried import combined
+from elastrain_kit.job_folders import CHECKPOINT, under
 
 _OUTPUTS_WAIT_SECONDS = 20
 

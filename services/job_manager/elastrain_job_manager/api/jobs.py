@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 
-from elastrain.errors import InvalidInputError, NotFoundError
-from elastrain.rpc.wire import StaleEtagError
+from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain.base.rpc.wire import StaleEtagError
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import Job, JobSpec
-from elastrain_job_manager import lifecycle, memory, pausing, runs, views
-from elastrain_job_manager.access import Caller, Kind
 from elastrain_job_manager.api import names
 from elastrain_job_manager.api.job_files import JobFiles
 from elastrain_job_manager.api.submissions import Submissions, require_right_to
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.limits import Storage
-from elastrain_job_manager.records import ENDED, JobRecord, State
+from elastrain_job_manager.auth.access import Caller, Kind
+from elastrain_job_manager.auth.limits import Storage
+from elastrain_job_manager.domain import lifecycle, memory, pausing, runs, views
+from elastrain_job_manager.domain.records import ENDED, JobRecord, State
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
+from elastrain_job_manager.store.files.job_blobs import JobBlobs
+from elastrain_job_manager.store.files.log_store import LogStore
 from elastrain_job_manager.store.transaction import OUTBOX_TOPIC, Transaction, job_topic
 
 MAX_WAIT_SECONDS = 20

@@ -5,18 +5,17 @@ import math
 import posixpath
 import time
 
-from elastrain.errors import ConflictError, InvalidInputError, NotFoundError, PermissionDeniedError
+from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError, PermissionDeniedError
 from elastrain.v1 import lease_service_pb2 as pb
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager import lease_changes
-from elastrain_job_manager.access import Access, Caller, Kind
-from elastrain_job_manager.api import names
+from elastrain_job_manager.api import lease_changes, names
+from elastrain_job_manager.api.lease_queue import waiting_jobs
 from elastrain_job_manager.api.submissions import MAX_REQUEST_ID_CHARACTERS, accepted, new_job
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.lease_queue import waiting_jobs
-from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.auth.access import Access, Caller, Kind
+from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store import leases as store
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.transaction import Transaction
 
 MAX_PAGE_SIZE = 20

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from elastrain.errors import InvalidInputError, NotFoundError
+from elastrain.base.errors import InvalidInputError, NotFoundError
 
 T = TypeVar("T")
 

@@ -4,29 +4,29 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from elastrain import job_spec
-from elastrain.bus import Bus
-from elastrain.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
-from elastrain.files.carried import has_checkpoint
-from elastrain.units import count_of
+from elastrain.base import job_spec
+from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from elastrain.base.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import exits, late_results, lifecycle, memory, pausing
-from elastrain_job_manager.access import Access, Caller
 from elastrain_job_manager.api import names
 from elastrain_job_manager.api.assignments import assignments_of
-from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.files.log_store import LogStore
-from elastrain_job_manager.files.room import describe_failure
-from elastrain_job_manager.limits import Storage
-from elastrain_job_manager.progress import MAX_REASON_CHARACTERS
-from elastrain_job_manager.records import JobRecord, NodeRecord, WorkerRecord
-from elastrain_job_manager.samples import Samples
+from elastrain_job_manager.auth.access import Access, Caller
+from elastrain_job_manager.auth.limits import Storage
+from elastrain_job_manager.domain import exits, late_results, lifecycle, memory, pausing
+from elastrain_job_manager.domain.progress import MAX_REASON_CHARACTERS
+from elastrain_job_manager.domain.records import JobRecord, NodeRecord, WorkerRecord
+from elastrain_job_manager.domain.samples import Samples
+from elastrain_job_manager.loops.upkeep import Liveness, expect_results, lose_workers
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store import checkpoints, leases
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.disk_space import describe_failure
+from elastrain_job_manager.store.files.job_blobs import JobBlobs
+from elastrain_job_manager.store.files.log_store import LogStore
 from elastrain_job_manager.store.transaction import Transaction, job_topic, node_topic
-from elastrain_job_manager.upkeep import Liveness, expect_results, lose_workers
+from elastrain_kit.bus import Bus
+from elastrain_kit.carried import has_checkpoint
 
 _SHORT_LOG_BYTES = 32 * 1024**2  # never cut, so its owner's storage need not be counted
 

@@ -5,10 +5,10 @@ import time
 
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager import plans, views
-from elastrain_job_manager.access import Caller
-from elastrain_job_manager.samples import Samples
-from elastrain_job_manager.snapshots import Snapshots
+from elastrain_job_manager.api.snapshots import Snapshots
+from elastrain_job_manager.auth.access import Caller
+from elastrain_job_manager.domain import plans, views
+from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Note, Transaction
 

@@ -6,17 +6,17 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 
-from elastrain import job_spec, sweep
-from elastrain.errors import ConflictError, InvalidInputError, LimitError, PermissionDeniedError
+from elastrain.base import job_spec, sweep
+from elastrain.base.errors import ConflictError, InvalidInputError, LimitError, PermissionDeniedError
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import Job, JobSpec
-from elastrain_job_manager import lifecycle, memory, views
-from elastrain_job_manager.access import Caller, Kind
-from elastrain_job_manager.files.blob_store import BlobStore
-from elastrain_job_manager.limits import Storage
-from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.auth.access import Caller, Kind
+from elastrain_job_manager.auth.limits import Storage
+from elastrain_job_manager.domain import lifecycle, memory, views
+from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.transaction import Transaction
 
 MAX_REQUEST_ID_CHARACTERS = 128

@@ -1,14 +1,14 @@
 """WorkerService."""
 
-from elastrain.errors import PermissionDeniedError
+from elastrain.base.errors import PermissionDeniedError
 from elastrain.v1 import worker_service_pb2 as pb
-from elastrain_job_manager import lifecycle, pace, pausing, progress
-from elastrain_job_manager.access import Caller
-from elastrain_job_manager.files.job_blobs import JobBlobs
-from elastrain_job_manager.records import JobRecord, State, staying
-from elastrain_job_manager.stopping import warn
+from elastrain_job_manager.auth.access import Caller
+from elastrain_job_manager.domain import lifecycle, pace, pausing, progress
+from elastrain_job_manager.domain.records import JobRecord, State, staying
+from elastrain_job_manager.domain.stopping import warn
 from elastrain_job_manager.store import checkpoints, history
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.transaction import Transaction
 
 

@@ -17,12 +17,12 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from elastrain.errors import ElastrainError, InvalidInputError, NotFoundError
-from elastrain.rpc import wire
-from elastrain.rpc.server import Guard, WhileValid
+from elastrain.base.errors import ElastrainError, InvalidInputError, NotFoundError
+from elastrain.base.rpc import wire
 from elastrain.v1.blob_service_pb2 import ReadBlobsRequest
 from elastrain.v1.job_service_pb2 import GetOutputsRequest
 from elastrain_job_manager.dashboard import routes
+from elastrain_kit.rpc_server import Guard, WhileValid
 
 log = logging.getLogger(__name__)
 

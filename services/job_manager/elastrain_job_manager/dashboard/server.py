@@ -10,10 +10,10 @@ from types import ModuleType
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from elastrain.errors import ElastrainError, PermissionDeniedError
-from elastrain.rpc.server import Guard, WhileValid
-from elastrain.rpc.wire import split_address
+from elastrain.base.errors import ElastrainError, PermissionDeniedError
+from elastrain.base.rpc.wire import split_address
 from elastrain_job_manager.dashboard import gateway, routes
+from elastrain_kit.rpc_server import Guard, WhileValid
 
 _HEADERS = {
     # Trusted Types make every way of turning text into HTML throw.

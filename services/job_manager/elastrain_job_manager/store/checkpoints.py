@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from elastrain.v1.worker_service_pb2 import Checkpoint
-from elastrain_job_manager.records import JobRecord
+from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store.schema import checkpoints
 from elastrain_job_manager.store.transaction import Transaction
 

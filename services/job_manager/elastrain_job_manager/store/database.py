@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from elastrain import tracing
-from elastrain.errors import UnavailableError
-from elastrain_job_manager.records import JobRecord, State
-from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
+from elastrain.base import tracing
+from elastrain.base.errors import UnavailableError
+from elastrain_job_manager.domain.records import JobRecord, State
 from elastrain_job_manager.store.engines import cause_of, is_outage, open_engine, reading_engine
+from elastrain_job_manager.store.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store.transaction import Transaction
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from elastrain.errors import ConflictError, ElastrainError, InvalidInputError, UnavailableError
-from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
+from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputError, UnavailableError
 from elastrain_job_manager.store import sealing
+from elastrain_job_manager.store.secrets_key import NO_KEYS, Keyring
 
 NEWEST_REVISION = "0005"
 

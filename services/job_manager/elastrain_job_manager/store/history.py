@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import JobRecord, State
+from elastrain_job_manager.domain.records import JobRecord, State
 from elastrain_job_manager.store.schema import jobs, metadata, workers
 from elastrain_job_manager.store.transaction import Transaction
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from elastrain.errors import NotFoundError
+from elastrain.base.errors import NotFoundError
 from elastrain.v1.job_pb2 import Job
 from elastrain.v1.lease_service_pb2 import AppliedPlan, Lease
 from elastrain.v1.planner_pb2 import BILLING_HOURLY, PlanLeasesRequest, VmType

@@ -5,9 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from elastrain.errors import ElastrainError
+from elastrain.base.errors import ElastrainError
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.secrets_key import Keyring
+from elastrain_job_manager.store.secrets_key import Keyring
 
 LAST_CLEAR_REVISION = "0004"
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from elastrain.errors import NotFoundError
+from elastrain.base.errors import NotFoundError
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_job_manager.records import (
+from elastrain_job_manager.domain.records import (
     ENDED,
     JobRecord,
     NodeRecord,
@@ -21,8 +21,8 @@ from elastrain_job_manager.records import (
     UserRecord,
     WorkerRecord,
 )
-from elastrain_job_manager.secrets_key import NO_KEYS, Keyring
 from elastrain_job_manager.store.schema import events, jobs, nodes, users, workers
+from elastrain_job_manager.store.secrets_key import NO_KEYS, Keyring
 
 OUTBOX_TOPIC = "outbox"
 IDENTITIES_TOPIC = "users and nodes"

@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 
-from elastrain.units import format_duration
+from elastrain.base.units import format_duration
 from elastrain.v1.lease_service_pb2 import AppliedTask, Lease
 from elastrain_planner.applying import spending
-from elastrain_planner.applying.draft import IN_USE, Draft, planned_seconds, stop_time
+from elastrain_planner.applying.working_plan import IN_USE, Draft, planned_seconds, stop_time
 from elastrain_planner.model import MAX_SECONDS
 
 _LEAST_DELAY_SECONDS = 10

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from elastrain.errors import ElastrainError
-from elastrain.rpc.wire import StaleEtagError
+from elastrain.base.errors import ElastrainError
+from elastrain.base.rpc.wire import StaleEtagError
 from elastrain.v1 import lease_service_pb2 as pb
 from elastrain.v1.lease_service_pb2_grpc import LeaseServiceStub
 from elastrain_planner.applying import replanning
-from elastrain_planner.applying.draft import Draft
 from elastrain_planner.applying.fleet import Fleet
 from elastrain_planner.applying.steering import steer
+from elastrain_planner.applying.working_plan import Draft
 from elastrain_planner.model import Plan
 
 log = logging.getLogger(__name__)

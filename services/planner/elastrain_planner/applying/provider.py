@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastrain.errors import InvalidInputError
-from elastrain.home import home
-from elastrain.rpc.wire import join_address, split_address
-from elastrain.tls import is_loopback
-from elastrain.units import format_duration, parse_duration
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.home import home
+from elastrain.base.readers.yaml_file import Value, read_yaml
+from elastrain.base.rpc.tls import is_loopback
+from elastrain.base.rpc.wire import join_address, split_address
+from elastrain.base.units import format_duration, parse_duration
 from elastrain.v1.lease_service_pb2 import Lease
-from elastrain.yaml_file import Value, read_yaml
 
 _COMMANDS = ("launch", "list", "release")
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from elastrain.errors import InvalidInputError
-from elastrain.units import count_of, format_duration
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.units import count_of, format_duration
 from elastrain.v1 import planner_pb2
 from elastrain.v1.lease_service_pb2 import Lease
 from elastrain_planner.applying import spending
-from elastrain_planner.applying.draft import IN_USE, Draft
+from elastrain_planner.applying.working_plan import IN_USE, Draft
 from elastrain_planner.messages import options_of, task_of, vm_type_of
 from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Plan, Task, VmType
 from elastrain_planner.wording import money

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from elastrain.errors import InvalidInputError
-from elastrain.job_spec import MAX_NAME_CHARACTERS
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.job_spec import MAX_NAME_CHARACTERS
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.lease_service_pb2 import CreateAppliedPlanRequest
 from elastrain_planner.applying.spending import limit_of

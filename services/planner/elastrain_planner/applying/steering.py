@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from elastrain.units import count_of, format_duration
+from elastrain.base.units import count_of, format_duration
 from elastrain.v1.job_pb2 import Job
 from elastrain.v1.lease_service_pb2 import AppliedPlan, Lease
 from elastrain_planner.applying import delays, spending
-from elastrain_planner.applying.draft import IN_USE, PAID_FOR, Draft, stop_time
+from elastrain_planner.applying.working_plan import IN_USE, PAID_FOR, Draft, stop_time
 from elastrain_planner.messages import vm_type_of
 from elastrain_planner.model import Quota
 from elastrain_planner.wording import money

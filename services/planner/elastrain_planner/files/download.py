@@ -6,9 +6,9 @@ import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
 
-from elastrain.errors import ElastrainError, InvalidInputError
-from elastrain.text_file import decode_text
-from elastrain.units import format_size
+from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain.base.readers.text_file import decode_text
+from elastrain.base.units import format_size
 
 SILENCE_SECONDS = 15
 TOTAL_SECONDS = 120

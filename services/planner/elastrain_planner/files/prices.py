@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from elastrain.errors import InvalidInputError
-from elastrain.sheet import Row, Sheet, parse_sheet
-from elastrain.text_file import read_text
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.readers.text_file import read_text
+from elastrain_kit.sheet import Row, Sheet, parse_sheet
 from elastrain_planner.files.download import download_text, is_url, public_part
 from elastrain_planner.model import MAX_GPUS_PER_VM, MAX_USD_PER_HOUR, VmType
 

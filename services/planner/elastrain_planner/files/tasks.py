@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from elastrain.errors import InvalidInputError
-from elastrain.sheet import AmbiguousNumberError, Row, Sheet, parse_number, parse_sheet
-from elastrain.text_file import read_text
-from elastrain.units import parse_duration
-from elastrain.yaml_file import MAX_BYTES, Value, read_yaml
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.readers.text_file import read_text
+from elastrain.base.readers.yaml_file import MAX_BYTES, Value, read_yaml
+from elastrain.base.units import parse_duration
+from elastrain_kit.sheet import AmbiguousNumberError, Row, Sheet, parse_number, parse_sheet
 from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
 
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")

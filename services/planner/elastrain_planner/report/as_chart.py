@@ -10,8 +10,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from elastrain.errors import ElastrainError
-from elastrain.units import count_of, format_duration
+from elastrain.base.errors import ElastrainError
+from elastrain.base.units import count_of, format_duration
 from elastrain_planner.model import Answer, Order, Plan
 from elastrain_planner.wording import gpus_of, money, one_line
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rich.cells import set_cell_size
 
-from elastrain.units import count_of, format_duration
+from elastrain.base.units import count_of, format_duration
 from elastrain_planner.checker import meets_deadline
 from elastrain_planner.model import Answer, Order, Plan, Run
 from elastrain_planner.wording import exact_duration, gpus_of, money, one_line

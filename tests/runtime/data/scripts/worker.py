@@ -4,8 +4,8 @@ import socket
 import sys
 import threading
 
-from elastrain.runtime.core.link import Link
-from elastrain.runtime.data.serving import serve
+from elastrain_runtime.core.link import Link
+from elastrain_runtime.data.serving import serve
 
 listener = socket.socket(fileno=int(sys.argv[1]))
 while True:

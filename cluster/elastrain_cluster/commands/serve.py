@@ -1,0 +1,359 @@
+"""`serve` and `join`: one service as its own process."""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.rpc import tls
+from elastrain.base.units import count_of, parse_size
+from elastrain_cluster.commands import security
+from elastrain_cluster.commands.security import Insecure, TlsDir
+from elastrain_cluster.flags import settings
+from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
+from elastrain_kit.service_log import announce
+
+if TYPE_CHECKING:
+    from elastrain_kit.bus import Bus
+    from elastrain_node_daemon.report import Report
+    from elastrain_node_daemon.service import NodeOptions
+
+serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
+
+DEFAULT_PORT = 7410
+GRACE = "30s"
+INTERVAL = "2s"
+_JOB_MANAGER = f"127.0.0.1:{DEFAULT_PORT}"
+_MEM_CONTROLLER = f"127.0.0.1:{DEFAULT_PORT + 2}"
+
+Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")]
+Nats = Annotated[
+    str,
+    typer.Option(
+        metavar="URL", envvar="ELASTRAIN_NATS_URL", help="Without it, services act on timers alone."
+    ),
+]
+JobManager = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="ELASTRAIN_ADDRESS")]
+Interval = Annotated[str, typer.Option(metavar="TIME", help="Act this often even if no event comes.")]
+Slots = Annotated[
+    int | None, typer.Option(min=0, max=1024, metavar="N", help="Offer N CPU slots, not the GPUs.")
+]
+SlotMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Each slot's memory. Default: an equal share.")
+]
+Cpus = Annotated[
+    int | None,
+    typer.Option(min=0, max=2**20, metavar="N", help="CPUs that jobs may book. Default: cores plus slots."),
+]
+NodeName = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The node's name.")]
+NodeHost = Annotated[
+    str | None,
+    typer.Option("--host", metavar="ADDRESS", help="Where other nodes reach this one. Default: found."),
+]
+Grace = Annotated[str, typer.Option(metavar="TIME", help="From a worker's SIGTERM to its SIGKILL.")]
+Prices = Annotated[
+    list[str] | None,
+    typer.Option(metavar="VMS.csv", help="Announce what leasing VMs for waiting jobs would cost."),
+]
+Provider = Annotated[
+    str,
+    typer.Option(metavar="FILE|local", help="The commands that launch, list and release leased VMs."),
+]
+Pack = Annotated[bool, typer.Option("--pack", help="Put shares on as few cards as can hold them.")]
+JobsPerCard = Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most that share a card.")]
+Overhead = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Added to each share, for its process. Default: 1280MiB, on a slot 336MiB."
+    ),
+]
+HostMemory = Annotated[
+    str | None, typer.Option("--memory", metavar="SIZE", help="Host memory that jobs may book. Default: all.")
+]
+
+
+def cluster_folder() -> Path:
+    from elastrain.base.home import home
+
+    return home() / "cluster"
+
+
+@serve.command("job-manager")
+@settings.takes_settings
+def job_manager(
+    given: dict[str, str],
+    listen: Listen = _JOB_MANAGER,
+    nats: Nats = "",
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+) -> None:
+    """Keeps all state, under ELASTRAIN_HOME, and answers clients, nodes and workers."""
+    from elastrain.base.rpc.wire import split_address
+    from elastrain_job_manager.service import running
+
+    folder, chosen = cluster_folder(), settings.read_settings(given)
+    with tls.presenting(
+        security.identity_of_job_manager(folder, split_address(listen)[0], tls_dir, insecure)
+    ):
+        _serve("job-manager", nats, lambda bus: running(folder, listen, bus, chosen))
+
+
+@serve.command("gpu-expander")
+def gpu_expander(
+    listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 1}",
+    job_manager: JobManager = _JOB_MANAGER,
+    mem_controller: Annotated[str, typer.Option(metavar="HOST:PORT")] = _MEM_CONTROLLER,
+    nats: Nats = "",
+    interval: Interval = INTERVAL,
+    pack: Pack = False,
+    jobs_per_card: JobsPerCard = 4,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+) -> None:
+    """Decides how many workers each job gets, and where."""
+    from elastrain_gpu_expander.service import running
+
+    seconds = _seconds("--interval", interval)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "gpu-expander",
+            nats,
+            lambda bus: running(
+                listen,
+                job_manager,
+                mem_controller,
+                token,
+                bus,
+                seconds,
+                pack=pack,
+                jobs_per_card=jobs_per_card,
+            ),
+        )
+
+
+@serve.command("mem-controller")
+def mem_controller(
+    listen: Listen = _MEM_CONTROLLER,
+    job_manager: JobManager = _JOB_MANAGER,
+    nats: Nats = "",
+    interval: Interval = "30s",
+    overhead: Overhead = None,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+) -> None:
+    """Says what each device can offer, and what each worker needs."""
+    from elastrain_mem_controller.service import running
+
+    seconds, overhead_bytes = _seconds("--interval", interval), size_of("--overhead", overhead)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "mem-controller",
+            nats,
+            lambda bus: running(listen, job_manager, token, bus, seconds, overhead_bytes),
+        )
+
+
+@serve.command()
+def planner(
+    listen: Listen = f"127.0.0.1:{DEFAULT_PORT + 3}",
+    job_manager: JobManager = _JOB_MANAGER,
+    nats: Nats = "",
+    interval: Interval = "30s",
+    prices: Prices = None,
+    provider: Provider = "",
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+) -> None:
+    """Plans cloud leases."""
+    from elastrain_planner.service import running
+
+    seconds = _seconds("--interval", interval)
+    with _as_service(listen, tls_dir, insecure) as token:
+        _serve(
+            "planner",
+            nats,
+            lambda bus: running(listen, job_manager, token, bus, seconds, prices or [], provider),
+        )
+
+
+@serve.command()
+def node(
+    job_manager: JobManager = _JOB_MANAGER,
+    slots: Slots = None,
+    slot_memory: SlotMemory = None,
+    cpus: Cpus = None,
+    name: NodeName = None,
+    host: NodeHost = None,
+    grace: Grace = GRACE,
+    memory: HostMemory = None,
+    isolate_users: IsolateUsers = None,
+    inherit_env: InheritEnv = None,
+    share: Share = None,
+    hide: Hide = None,
+) -> None:
+    """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
+    _run_node(
+        job_manager,
+        _token("join"),
+        node_options(
+            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+        ),
+        float("inf"),
+    )
+
+
+def join(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", show_default=False)],
+    token: Annotated[str, typer.Option(envvar="ELASTRAIN_JOIN_TOKEN", help="From `elastrain nodes token`.")],
+    slots: Slots = None,
+    slot_memory: SlotMemory = None,
+    cpus: Cpus = None,
+    name: NodeName = None,
+    host: NodeHost = None,
+    grace: Grace = GRACE,
+    memory: HostMemory = None,
+    isolate_users: IsolateUsers = None,
+    inherit_env: InheritEnv = None,
+    share: Share = None,
+    hide: Hide = None,
+) -> None:
+    """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
+    _move_to_environment("--token", "ELASTRAIN_JOIN_TOKEN", token)
+    _run_node(
+        address,
+        token.strip(),
+        node_options(
+            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+        ),
+        10,
+    )
+
+
+def _move_to_environment(flag: str, variable: str, secret: str) -> None:
+    """Every account can read a command line. So this process starts anew, without the flag."""
+    pairs = itertools.pairwise(["", *sys.orig_argv])
+    kept = [word for before, word in pairs if flag not in (before, word.partition("=")[0])]
+    if kept != sys.orig_argv:
+        os.execve(sys.executable, [sys.executable, *kept[1:]], os.environ | {variable: secret})
+
+
+def node_options(
+    name: str | None,
+    host: str | None,
+    slots: int | None,
+    slot_memory: str | None,
+    cpus: int | None,
+    grace: str,
+    memory: str | None,
+    isolate_users: bool | None,
+    inherit_env: list[str] | None,
+    share: list[Path] | None,
+    hide: list[Path] | None,
+) -> "NodeOptions":
+    from elastrain_node_daemon.service import NodeOptions
+
+    return NodeOptions(
+        name,
+        host,
+        slots,
+        size_of("--slot-memory", slot_memory),
+        cpus,
+        _seconds("--grace", grace),
+        memory_bytes=size_of("--memory", memory),
+        isolate_users=isolate_users,
+        inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
+        shared=absolute(share),
+        hidden=absolute(
+            [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
+        ),
+    )
+
+
+def size_of(flag: str, text: str | None) -> int | None:
+    from elastrain.base.readers.yaml_file import Value
+
+    return None if text is None else Value(text, flag).parse(parse_size)
+
+
+def describe_gpus() -> tuple[list[str], list[str]]:
+    """The types of the GPUs that a node here would offer, and remarks on those it would not."""
+    from elastrain_node_daemon.devices.discovery import find_gpus
+
+    inventory = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
+    return [device.type for device in inventory.devices], inventory.remarks
+
+
+def reports_of_nodes() -> "list[Report]":
+    """Of the daemons that run in this home."""
+    from elastrain.base.home import home
+    from elastrain_kit.folder_lock import holder_pid
+    from elastrain_node_daemon.report import read_report
+
+    folders = filter(holder_pid, [cluster_folder() / "node", *sorted(home().glob("nodes/*"))])
+    return list(filter(None, map(read_report, folders)))
+
+
+def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds: float) -> None:
+    from elastrain.base.home import home
+    from elastrain_cluster.local.lifetime import run_until_signalled
+    from elastrain_node_daemon.service import running
+
+    folder = home() / "nodes" / options.node_name
+    run_until_signalled(
+        running(folder, address, token, options, patience_seconds=patience_seconds, owns_workers=False),
+        lambda node: announce(f"{node.id} joined {address} with {count_of(len(node.devices), 'device')}."),
+    )
+
+
+def _serve(name: str, nats_url: str, service: Callable[["Bus"], AbstractAsyncContextManager[str]]) -> None:
+    from collections.abc import AsyncIterator
+    from contextlib import asynccontextmanager
+
+    from elastrain_cluster.local.lifetime import run_until_signalled
+    from elastrain_kit.bus import open_bus
+
+    @asynccontextmanager
+    async def on_a_bus() -> AsyncIterator[str]:
+        async with open_bus(nats_url) as bus, service(bus) as address:
+            yield address
+
+    run_until_signalled(on_a_bus(), lambda address: announce(f"The {name} listens on {address}."))
+
+
+@contextmanager
+def _as_service(listen: str, tls_dir: Path | None, insecure: bool) -> Iterator[str]:
+    """Yields the service token."""
+    from elastrain.base.rpc.wire import split_address
+
+    token = _token("service")
+    with tls.presenting(
+        security.identity_of_service(cluster_folder(), split_address(listen)[0], tls_dir, insecure)
+    ):
+        if tls.authority_in(token) and not tls.identity():
+            raise InvalidInputError(
+                "The cluster uses TLS. Give --tls-dir, with the job manager's certificates."
+            )
+        yield tls.pinned(token, tls.own_authority())
+
+
+def _token(kind: str) -> str:
+    from elastrain_kit.cluster_tokens import find_token
+
+    if token := find_token(cluster_folder(), kind):
+        return token
+    raise InvalidInputError(
+        f"Set ELASTRAIN_{kind.upper()}_TOKEN. The job manager keeps it in cluster/{kind}-token under its "
+        "ELASTRAIN_HOME, unless it was given one the same way."
+    )
+
+
+def _seconds(flag: str, text: str) -> float:
+    from elastrain.base.readers.yaml_file import Value
+
+    return Value(text, flag).parse(settings.seconds)

@@ -1,0 +1,104 @@
+"""The flags that `up` and `serve job-manager` share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from elastrain.base.errors import InvalidInputError
+from elastrain.base.units import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from elastrain_job_manager.settings import Settings
+
+
+def seconds(text: str) -> float:
+    if (value := parse_duration(text)) < 0.1:
+        raise InvalidInputError("it must be at least 100ms.")
+    return value
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdecimal() and len(text) < 12 and low <= int(text) <= high):
+            raise InvalidInputError(f'"{text}" is not a whole number from {low} to {high}.')
+        return int(text)
+
+    return parse
+
+
+def _web_address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise InvalidInputError("it must start with http:// or https://.")
+    return text
+
+
+def _time_or_forever(text: str) -> float:
+    return 0.0 if text.strip().lower() == "forever" else seconds(text)
+
+
+# Each flag: its field of Settings, its parser, its placeholder and its help.
+_FLAGS: dict[str, tuple[str, Callable[[str], Any], str, str]] = {
+    "node_timeout": ("node_timeout_seconds", seconds, "TIME", "Give up a silent node. Default: 30s."),
+    "idle_after": (
+        "idle_seconds",
+        seconds,
+        "TIME",
+        "Flag a job that leaves its devices unused. Default: 30m.",
+    ),
+    "database": ("database_url", str, "URL", "postgresql://... Default: SQLite."),
+    "dashboard_port": ("dashboard_port", _whole_number(0, 65535), "P", "Default: four above the API's."),
+    "webhook": ("webhook_url", _web_address, "URL", "Gets a POST for each event."),
+    "keep_files": (
+        "keep_files_seconds",
+        _time_or_forever,
+        "TIME|forever",
+        "Delete a job's files this long after its end. Default: forever.",
+    ),
+    "log_limit": (
+        "log_limit_bytes",
+        parse_size,
+        "SIZE",
+        "Drop the middle of a longer log. Default: keep it all.",
+    ),
+    "jobs_per_user": ("jobs_per_user", _whole_number(1, 10**9), "N", "Not yet ended. Default: 10000."),
+    "storage_per_user": ("storage_per_user_bytes", parse_size, "SIZE", "Default: 1TiB."),
+    "calls_per_second": ("calls_per_second", _whole_number(1, 10**9), "N", "For each user. Default: 100."),
+}
+
+
+def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's parameter `given`, a mapping from flag to text, by the flags above."""
+
+    @functools.wraps(command)
+    def with_settings(**options: Any) -> None:
+        texts = {flag: options.pop(flag) for flag in _FLAGS}
+        command(given={flag: text for flag, text in texts.items() if text}, **options)
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    own = inspect.signature(command).parameters
+    parameters = [each.replace(kind=keyword) for name, each in own.items() if name != "given"]
+    for flag, (_, _, metavar, text) in _FLAGS.items():
+        option = typer.Option(
+            metavar=metavar, help=text, envvar=variable_of(flag), rich_help_panel="Job manager"
+        )
+        parameters.append(
+            inspect.Parameter(flag, keyword, default=None, annotation=Annotated[str | None, option])
+        )
+    with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_settings.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_settings
+
+
+def variable_of(flag: str) -> str:
+    return f"ELASTRAIN_{flag.upper()}{'_URL' if flag in ('database', 'webhook') else ''}"
+
+
+def read_settings(given: Mapping[str, str]) -> "Settings":
+    from elastrain.base.readers.yaml_file import Value
+    from elastrain_job_manager.settings import Settings
+
+    values = {flag: Value(text, "--" + flag.replace("_", "-")) for flag, text in given.items()}
+    return Settings(**{_FLAGS[flag][0]: value.parse(_FLAGS[flag][1]) for flag, value in values.items()})

@@ -1,0 +1,1 @@
+"""What clients and services must agree on: errors, units, a job's rules and the wire."""

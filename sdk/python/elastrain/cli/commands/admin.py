@@ -1,0 +1,145 @@
+"""`users`, `login` and `dashboard`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain.base.units import parse_duration
+from elastrain.cli.output import JsonFlag, print_json, print_table, say
+from elastrain.cli.quota import consequences, running_jobs
+from elastrain.cli.targets import connect
+
+if TYPE_CHECKING:
+    from elastrain.sdk.client import User
+
+users = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+Quota = Annotated[
+    str | None, typer.Option(metavar="N|none", help="The most devices that they may hold at once.")
+]
+Expires = Annotated[str | None, typer.Option(metavar="TIME|never", help="How long the token lasts from now.")]
+_WEIGHT_HELP = "Fair shares are in proportion to it."
+
+
+@users.command()
+def add(
+    name: Name,
+    quota: Quota = None,
+    weight: Annotated[float, typer.Option(metavar="W", help=_WEIGHT_HELP)] = 1.0,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="May manage users and nodes, and every job.")
+    ] = False,
+    expires: Expires = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a user, and print their token. It cannot be shown again."""
+    with connect() as client:
+        new_token = client.add_user(
+            name, quota=_quota(quota), weight=weight, admin=admin, valid_seconds=_lifetime(expires)
+        )
+    if as_json:
+        return print_json({"name": name, "token": new_token})
+    return print(new_token)
+
+
+@users.command("list")
+def list_users(as_json: JsonFlag = False) -> None:
+    """List users."""
+    with connect() as client:
+        found = client.users()
+    return print_json(found) if as_json else _print_users(found)
+
+
+@users.command("set")
+def set_user(
+    name: Name,
+    quota: Quota = None,
+    weight: Annotated[float | None, typer.Option(metavar="W", help=_WEIGHT_HELP)] = None,
+    expires: Expires = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a user's quota or weight, or when their token expires.
+
+    Under a lower quota their jobs shrink, or are suspended if they can resume. The command says which.
+    """
+    if quota is None and weight is None and expires is None:
+        raise InvalidInputError("Give --quota, --weight or --expires.")
+    limit, lifetime = _quota(quota), _lifetime(expires)
+    with connect() as client:
+        if weight is not None:
+            user = client.set_weight(name, weight)
+        if expires is not None:
+            user = client.set_expiry(name, lifetime)
+        if quota is not None:
+            running = running_jobs(client, name)
+            user = client.set_quota(name, limit)
+            for line in consequences(client, running, limit) if limit is not None else ():
+                say(line)
+    return print_json(user) if as_json else _print_users([user])
+
+
+@users.command()
+def revoke(name: Name, as_json: JsonFlag = False) -> None:
+    """End a user's token. Their running jobs go on, and the others wait."""
+    with connect() as client:
+        user = client.revoke_user(name)
+    return print_json(user) if as_json else _print_users([user])
+
+
+def login(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", show_default=False)],
+    user_token: Annotated[
+        str | None, typer.Option("--token", help="Default: asked for, or read from stdin.")
+    ] = None,
+) -> None:
+    """Remember a cluster's address and your token."""
+    import getpass
+
+    from elastrain.base import home
+    from elastrain.sdk.client import Client
+
+    if user_token is None:
+        user_token = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
+    with Client(address, user_token) as client:
+        user = client.whoami()
+    home.save_login(home.Login(address, user_token.strip()))
+    say(f"Logged in to {address} as {user.name}.")
+
+
+def dashboard(as_json: JsonFlag = False) -> None:
+    """Print the address of the cluster's web page."""
+    with connect() as client:
+        url = client.dashboard_url()
+    if url is None:
+        raise ElastrainError("This cluster has no dashboard. Upgrade its job manager.")
+    say("It asks for your token, which is in login.json under ELASTRAIN_HOME (~/.elastrain).")
+    return print_json({"url": url}) if as_json else print(url)
+
+
+def _lifetime(text: str | None) -> float | None:
+    return None if text is None or text.lower() == "never" else parse_duration(text)
+
+
+def _quota(text: str | None) -> int | None:
+    if text is None or text.lower() == "none":
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise InvalidInputError(f'--quota: "{text}" is not a number of devices, or none.')
+    return int(text)
+
+
+def _print_users(found: "list[User]") -> None:
+    rows = [
+        [
+            u.name,
+            "none" if u.quota is None else u.quota,
+            f"{u.weight:g}",
+            "revoked" if u.revoked else "admin" if u.admin else "user",
+            u.expires_at or "never",
+        ]
+        for u in found
+    ]
+    print_table(["NAME", "QUOTA", "WEIGHT", "ROLE", "EXPIRES"], rows)

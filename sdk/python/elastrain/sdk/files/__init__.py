@@ -1,0 +1,1 @@
+"""A user's own files: what is uploaded, and how a download spares what is there."""

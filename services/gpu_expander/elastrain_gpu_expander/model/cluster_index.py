@@ -1,0 +1,158 @@
+"""What every step of a decision looks up: the cluster's devices, and the jobs that contend for them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from functools import cached_property
+
+from elastrain_gpu_expander.model.free_capacity import Room
+from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.snapshot import Device, Job, Snapshot, Worker
+from elastrain_gpu_expander.model.utility import Outlook
+
+ROUNDING = 1e-9
+"""Sums of fractions of devices may pass a quota by this much."""
+
+
+class Survey:
+    def __init__(self, cluster: Snapshot, now: float, holdings: Holdings) -> None:
+        """`cluster` may show grants as already tightened, while `holdings` has them as they are."""
+        self.cluster = cluster
+        self.now = now
+        self.holdings = holdings
+        self.open_nodes = [node for node in cluster.nodes if not node.draining]
+        self.open_names = {node.name for node in self.open_nodes}
+        self.device = {device.id: device for node in cluster.nodes for device in node.devices}
+        self.type_of = {each: device.type for each, device in self.device.items()}
+        self._open_devices = [device for node in self.open_nodes for device in node.sound_devices]
+        self.devices = Counter(device.type for device in self._open_devices)
+        self.crowded_out = [device for device in self._open_devices if device.is_crowded_out]
+        self.lost_ids = {each for each, device in self.device.items() if device.lost}
+        self._widest = max((len(node.sound_devices) for node in self.open_nodes), default=1)
+        crowded = {device.id for device in self.crowded_out}
+        self._not_plain = {
+            job.id
+            for job in cluster.jobs
+            if job.shares or any(w.shared or not crowded.isdisjoint(w.device_ids) for w in job.staying)
+        }
+        self._outlooks: dict[str, Outlook] = {}
+        self._pools: dict[tuple[object, ...], list[tuple[str, ...]]] = {}
+        self.jobs: list[Job] = []
+        """Those that run, or could start in this decision."""
+        self.far_back: set[str] = set()
+        """Those behind so many like them that they could not. They need only a place in the queue."""
+        self._sort_out_jobs()
+
+    @cached_property
+    def whole(self) -> Room:
+        """The cluster with no job on it."""
+        return Room(self.open_nodes, (), Holdings((), self.cluster.jobs_per_card))
+
+    @cached_property
+    def encroached(self) -> list[Device]:
+        """Those that offer less than all of their memory."""
+        return [device for device in self._open_devices if (device.offered_bytes or 0) < device.memory_bytes]
+
+    @cached_property
+    def roomiest(self) -> dict[str, Device]:
+        """Of each type. Until a share has a device, this one stands in for it."""
+        return {d.type: d for d in sorted(self._open_devices, key=lambda d: d.offered_bytes or 0)}
+
+    def as_submitted(self, job: Job) -> Job:
+        """The policy narrows the range of a job that it must leave alone. This is the job without that."""
+        return self.holdings.jobs[job.id]
+
+    def outlook(self, job: Job) -> Outlook:
+        if job.id not in self._outlooks:
+            self._outlooks[job.id] = Outlook(job, self.type_of, self._widest)
+        return self._outlooks[job.id]
+
+    def pools(self, job: Job) -> list[tuple[str, ...]]:
+        """The sets of device types that can hold the job: each type alone, then all mixed if it allows."""
+        needs = job.needs
+        if needs not in self._pools:
+            types = [name for name in sorted(self.devices) if job.takes(name)]
+            pools: list[tuple[str, ...]] = [(name,) for name in types] if job.gpus else [()]
+            if len(pools) > 1 and not job.exact:
+                pools.append(tuple(types))
+            self._pools[needs] = [pool for pool in pools if self.whole.find(job, job.min_workers, pool)]
+        return self._pools[needs]
+
+    def most_missed_first(self, job: Job) -> list[Worker]:
+        """The chief first. A job that keeps the first few stays on few nodes, and off draining ones."""
+        if len(job.staying) < 3:
+            return list(job.staying)
+        (chief, *others), crowd = job.staying, Counter(worker.node for worker in job.staying)
+        others.sort(key=lambda w: (not self.is_open(w), w.node != chief.node, -crowd[w.node], w.node))
+        return [chief, *others]
+
+    def is_open(self, worker: Worker) -> bool:
+        """Whether its place could be given out again."""
+        return worker.node in self.open_names and self.lost_ids.isdisjoint(worker.device_ids)
+
+    def is_plain(self, job: Job) -> bool:
+        """Whether all that it has and asks for are whole devices, each as good as any of its type."""
+        return job.id not in self._not_plain
+
+    def share_bytes(self, job: Job, device_type: str) -> int:
+        """What a new worker would be granted on the type. 0: the whole device."""
+        if not job.shares or not (device := self.roomiest.get(device_type)):
+            return 0
+        share = job.needed_bytes + device.overhead_bytes
+        return share if share <= (device.offered_bytes or 0) else 0
+
+    def portion(self, worker: Worker) -> float:
+        """The devices that it counts as, in fair shares and quotas."""
+        if not worker.shared:
+            return len(worker.device_ids)
+        sizes = (self.device[each].size_bytes for each in worker.device_ids if each in self.device)
+        return len(worker.device_ids) * worker.grant_bytes / min(sizes, default=worker.grant_bytes)
+
+    def new_portion(self, job: Job, pool: Collection[str] = ()) -> float:
+        """That of a worker that has no place yet: the least on the pool's types, or on any."""
+        if not job.shares:
+            return job.gpus
+        names = [name for name in pool or self.roomiest if name in self.roomiest and job.takes(name)]
+        parts = (self.share_bytes(job, name) / self.roomiest[name].size_bytes or 1 for name in names)
+        return job.gpus * min(parts, default=1)
+
+    def devices_at(self, job: Job, size: int, pool: Collection[str] = ()) -> float:
+        """What the job would count as with so many workers, keeping those that it has."""
+        if self.is_plain(job):
+            return size * job.gpus
+        kept = self.most_missed_first(job)[:size]
+        return sum(map(self.portion, kept)) + (size - len(kept)) * self.new_portion(job, pool)
+
+    def workers_within(self, job: Job, devices: float, pool: Collection[str] = ()) -> int:
+        """How many new workers count as no more than so many devices."""
+        return math.floor((devices + ROUNDING) / self.new_portion(job, pool))
+
+    def type_under(self, worker: Worker) -> str:
+        return self.type_of.get(worker.device_ids[0], "") if worker.device_ids else ""
+
+    def quota(self, user: str) -> int:
+        quota = self.cluster.users[user].quota
+        return 2**31 if quota is None else quota
+
+    def fits_quota(self, job: Job) -> bool:
+        return job.min_workers * self.new_portion(job) <= self.quota(job.user) + ROUNDING
+
+    def _sort_out_jobs(self) -> None:
+        cpus = sum(node.cpus for node in self.open_nodes)
+        places: dict[tuple[object, ...], int | None] = {}
+        """For how many more jobs of a kind the empty cluster may have room. None: they can never run."""
+        for job in (job for job in self.cluster.jobs if job.max_workers):
+            if job.staying:
+                self.jobs.append(job)
+                continue
+            if job.kind not in places:
+                most = cpus if job.shares or not job.gpus else len(self._open_devices)
+                places[job.kind] = most if self._can_ever_run(job) else None
+            if left := places[job.kind]:
+                places[job.kind] = left - 1
+                self.jobs.append(job)
+            elif left == 0:
+                self.far_back.add(job.id)
+
+    def _can_ever_run(self, job: Job) -> bool:
+        return not self.cluster.users[job.user].revoked and self.fits_quota(job) and bool(self.pools(job))

@@ -1,0 +1,277 @@
+"""Devices, CPUs and memory that no job holds, now or once the workers on their way out are gone."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from elastrain_gpu_expander.model.occupancy import Holdings, hole
+from elastrain_gpu_expander.model.snapshot import Device, Job, Node, Worker
+
+if TYPE_CHECKING:
+    from elastrain_gpu_expander.model.packing import Packer
+
+Layout = dict[str, int]
+"""Workers by node."""
+
+_Shelf = tuple[int, bool, frozenset[str]]
+"""How many empty devices a node has, whether one of them is still busy, and their types."""
+
+
+class Room:
+    """Nodes lie on shelves by what they have spare, so that a search need not look at each of them.
+
+    Data workers take no room here, since they give way to any trainer.
+    """
+
+    def __init__(
+        self, nodes: Iterable[Node], jobs: Iterable[Job], holdings: Holdings, *, pack: bool = False
+    ) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self._holdings, self._pack = holdings, pack
+        self._devices = {d.id: d for node in self.nodes.values() for d in node.sound_devices}
+        self._spare = {name: {d.id: d for d in node.sound_devices} for name, node in self.nodes.items()}
+        self._sharers: dict[str, dict[str, dict[str, Worker]]] = {name: {} for name in self.nodes}
+        """By node, device and job."""
+        self.cpus = {name: node.cpus for name, node in self.nodes.items()}
+        self.memory_bytes = {name: node.memory_bytes or math.inf for name, node in self.nodes.items()}
+        self.spare_by_type = Counter(device.type for device in self._devices.values())
+        self._shelves: dict[_Shelf, dict[str, None]] = {}
+        self._shelf_of: dict[str, _Shelf] = {}
+        self._unshelved = dict.fromkeys(self.nodes)
+        self._packer: Packer | None = None
+        for job in jobs:
+            if job.staying:
+                self.book(job, job.staying)
+
+    def free(self, job: Job, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            if worker.node in self.nodes:
+                self._charge(job, worker.node, -1)
+                sharers = self._sharers[worker.node]
+                for device in filter(None, map(self._devices.get, worker.device_ids)):
+                    if worker.shared:
+                        del sharers[device.id][job.id]
+                        if sharers[device.id]:
+                            continue
+                        del sharers[device.id]
+                    self._spare[worker.node][device.id] = device
+                    self.spare_by_type[device.type] += 1
+
+    def book(self, job: Job, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            if worker.node in self.nodes:
+                self._charge(job, worker.node, 1)
+                for device_id in worker.device_ids:
+                    if device := self._spare[worker.node].pop(device_id, None):
+                        self.spare_by_type[device.type] -= 1
+                    if worker.shared and device_id in self._devices:
+                        self._sharers[worker.node].setdefault(device_id, {})[job.id] = worker
+
+    def is_spare(self, job: Job, workers: Sequence[Worker]) -> bool:
+        return all(
+            worker.node in self.nodes and all(self._has_room(worker, each) for each in worker.device_ids)
+            for worker in workers
+        ) and all(self.hosts(job, node) >= count for node, count in Counter(w.node for w in workers).items())
+
+    def holes(self, node: str) -> dict[str, int]:
+        """The largest share that each of the node's empty or shared devices can grant."""
+        holes = {each: device.offered_bytes or 0 for each, device in self._spare[node].items()}
+        return holes | {each: self._hole(node, each) for each in self._sharers[node]}
+
+    def suitable_devices(self, job: Job) -> int:
+        types = {name for name in self.spare_by_type if job.takes(name)}
+        return sum(len(self._usable(job, node, types)) for node in self.nodes if job.may_use(node))
+
+    def hosts(self, job: Job, node: str) -> int:
+        """For how many more of the job's workers the node has CPUs and host memory."""
+        count = max(self.cpus[node], 0) // job.cpus
+        if job.memory_bytes and self.memory_bytes[node] < count * job.memory_bytes:
+            return max(int(self.memory_bytes[node]), 0) // job.memory_bytes
+        return count
+
+    def capacity(self, job: Job, node: str, types: Collection[str], *, idle: bool = False) -> int:
+        """How many more of the job's workers the node can take, if `idle` only on devices that are."""
+        count = self.hosts(job, node) if job.may_use(node) else 0
+        if not (job.gpus and count):
+            return count
+        usable = self._usable(job, node, types)
+        if idle:
+            usable = {each: share for each, share in usable.items() if self._is_idle(node, each)}
+        return min(count, len(usable) // job.gpus)
+
+    def find(
+        self,
+        job: Job,
+        workers: int,
+        types: Collection[str],
+        near: Sequence[str] = (),
+        closed: Collection[str] = (),
+    ) -> Layout | None:
+        """Room on the fewest nodes, those `near` first. It books nothing."""
+        if node := job.pinned_node:
+            fits = node in self.nodes and node not in closed and self.capacity(job, node, types) >= workers
+            return {node: workers} if fits else None
+        has_empty = workers * job.gpus <= sum(self.spare_by_type[name] for name in types)
+        if not job.shares and not has_empty:
+            return None
+        # The tightest fit leaves whole nodes to large jobs. But a chief stays put, so it needs room to grow.
+        will_grow = job.live and not job.staying and job.logical_workers > workers
+        if has_empty and (not self._pack or (will_grow and not job.shares)):
+            layout = self._find_empty(
+                job, workers, types, self._near(job, workers, types, near, job.shares), closed, will_grow
+            )
+            if layout or not job.shares:
+                return layout
+        return self._find_packed(job, workers, types, near, closed)
+
+    def take(self, job: Job, layout: Layout, types: Collection[str]) -> list[Worker]:
+        """Book a layout for workers that have no id yet."""
+        workers = []
+        for node, count in layout.items():
+            shares = self._usable(job, node, types)
+            ids = sorted(shares, key=lambda each: self._rank(job, node, each, shares[each]))
+            for n in range(count):
+                own = tuple(ids[n * job.gpus : (n + 1) * job.gpus])
+                share = shares[own[0]] if own else 0
+                grant = share or min((self._devices[each].offered_bytes or 0 for each in own), default=0)
+                workers.append(Worker(0, node, own, grant_bytes=grant, shared=bool(share)))
+        self.book(job, workers)
+        return workers
+
+    def _near(
+        self, job: Job, workers: int, types: Collection[str], near: Sequence[str], idle: bool
+    ) -> Layout:
+        layout: Layout = {}
+        for node in near:
+            if workers and node in self.nodes and (count := self.capacity(job, node, types, idle=idle)):
+                layout[node] = min(count, workers)
+                workers -= layout[node]
+        return layout
+
+    def _find_empty(
+        self,
+        job: Job,
+        workers: int,
+        types: Collection[str],
+        layout: Layout,
+        closed: Collection[str],
+        will_grow: bool,
+    ) -> Layout | None:
+        if not (workers := workers - sum(layout.values())):
+            return layout
+        self._shelve()
+        shelves = [
+            s for s in self._shelves if not job.gpus or (s[0] >= job.gpus and not s[2].isdisjoint(types))
+        ]
+        sign = -1 if will_grow else 1
+        tightest = sorted(
+            shelves, key=lambda shelf: (shelf[1] and not job.workers, sign * shelf[0], shelf[1])
+        )
+        widest = self._on(sorted(shelves, key=lambda shelf: (-shelf[0], shelf[1])), layout, closed)
+        while True:
+            for node in self._on([s for s in tightest if s[0] >= workers * job.gpus], layout, closed):
+                if self.capacity(job, node, types, idle=job.shares) >= workers:
+                    return layout | {node: workers}
+            for node in widest:
+                if count := self.capacity(job, node, types, idle=job.shares):
+                    layout[node] = count
+                    workers -= count
+                    break
+            else:
+                return None
+
+    def _find_packed(
+        self, job: Job, workers: int, types: Collection[str], near: Sequence[str], closed: Collection[str]
+    ) -> Layout | None:
+        packer = self._packer = self._packer or self._new_packer()
+        if not packer.may_hold(job, workers, types):
+            return None
+        layout = self._near(job, workers, types, near, idle=False)
+        while missing := workers - sum(layout.values()):
+            ranked = (n for n in packer.ranked(job, missing, types) if n not in layout and n not in closed)
+            node = next((n for n in ranked if self.capacity(job, n, types)), None)
+            if node is None:
+                return None
+            layout[node] = min(self.capacity(job, node, types), missing)
+        return layout
+
+    def _new_packer(self) -> "Packer":
+        # NumPy is loaded only once a cluster has something to pack.
+        from elastrain_gpu_expander.model.packing import Packer, Spare
+
+        return Packer(
+            {name: node.sound_devices for name, node in self.nodes.items()},
+            self._holdings,
+            lambda n: Spare(self.cpus[n], self.memory_bytes[n], self._spare[n], self.holes(n)),
+        )
+
+    def _usable(self, job: Job, node: str, types: Collection[str]) -> dict[str, int]:
+        """The devices that can take a worker, each with its share, which is 0 for the whole of it."""
+        whole = {d.id: 0 for d in self._spare[node].values() if d.type in types and job.fits(d)}
+        if not job.shares:
+            return whole
+        # A worker has one grant for all of its devices.
+        least = job.needed_bytes + (self.nodes[node].overhead_bytes if job.gpus > 1 else 0)
+        shares = {}
+        for each, size in self.holes(node).items():
+            share = max(job.needed_bytes + self._devices[each].overhead_bytes, least)
+            is_apart = job.id not in self._sharers[node].get(each, ())
+            if share <= size and is_apart and self._devices[each].type in types:
+                shares[each] = share
+        if job.gpus == 1:
+            return whole | shares
+        return shares if len(shares) // job.gpus >= len(whole) // job.gpus else whole
+
+    def _rank(self, job: Job, node: str, device_id: str, share: int) -> tuple[object, ...]:
+        """Of a node's devices, the lowest is taken first."""
+        if not share:
+            tenants = self._holdings.tenants.get(device_id)
+            evicted = (
+                sum(worker.shared and not worker.stopping for worker in tenants.values()) if tenants else 0
+            )
+            return bool(tenants), True, evicted, len(device_id), device_id
+        waits = not self._holdings.admits(job, self._devices[device_id], share)
+        is_second_best = (device_id in self._spare[node]) == self._pack
+        return waits, False, is_second_best, self._hole(node, device_id), len(device_id), device_id
+
+    def _hole(self, node: str, device_id: str) -> int:
+        sharers = self._sharers[node].get(device_id, {})
+        return hole(self._devices[device_id], sharers.values(), self._holdings.jobs_per_card)
+
+    def _is_idle(self, node: str, device_id: str) -> bool:
+        return device_id in self._spare[node] and device_id not in self._holdings.tenants
+
+    def _has_room(self, worker: Worker, device_id: str) -> bool:
+        if device_id in self._spare[worker.node]:
+            return True
+        sharers = self._sharers[worker.node].get(device_id)
+        if not (sharers and worker.shared):
+            return False
+        # Running workers stay together even where the offer has fallen below their grants.
+        is_as_it_was = all(each.id for each in (worker, *sharers.values()))
+        return is_as_it_was or worker.grant_bytes <= self._hole(worker.node, device_id)
+
+    def _charge(self, job: Job, node: str, workers: int) -> None:
+        self.cpus[node] -= workers * job.cpus
+        self.memory_bytes[node] -= workers * job.memory_bytes
+        self._unshelved[node] = None
+        if self._packer:
+            self._packer.stale.add(node)
+
+    def _on(self, shelves: list[_Shelf], used: Layout, closed: Collection[str]) -> Iterator[str]:
+        return (n for shelf in shelves for n in self._shelves[shelf] if n not in used and n not in closed)
+
+    def _shelve(self) -> None:
+        for node in self._unshelved:
+            if old := self._shelf_of.pop(node, None):
+                del self._shelves[old][node]
+                if not self._shelves[old]:
+                    del self._shelves[old]
+            if self.cpus[node] > 0:
+                spare: dict[str, Device] = self._spare[node]
+                is_busy = not self._holdings.tenants.keys().isdisjoint(spare)
+                shelf = len(spare), is_busy, frozenset(d.type for d in spare.values())
+                self._shelves.setdefault(shelf, {})[node] = None
+                self._shelf_of[node] = shelf
+        self._unshelved.clear()

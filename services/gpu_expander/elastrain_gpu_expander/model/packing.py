@@ -1,0 +1,152 @@
+"""Which node a worker should go to so that the least of the cluster's devices is left unusable.
+
+Device memory is wasted in two ways: as a gap on a card that no job fits, and on a node that has run out of
+CPUs or host memory. The second is judged by what the jobs in the snapshot ask for. All nodes are scored at
+once, as arrays, since with shares hardly two of them are alike.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.snapshot import Device, Job
+
+Floats = NDArray[np.float64]
+
+# Costs are in devices. The first four are ranks: each outweighs all that follows it.
+_WORKER_ELSEWHERE = 10_000.0
+_NOT_READY = 1000.0
+_NO_SHARE = 100.0
+_BREAKS_A_CARD = 10.0
+_SPARE_DEVICE = 0.02  # breaks ties towards full nodes, which leaves whole ones to large jobs
+
+
+class Spare(NamedTuple):
+    """What a plan leaves of a node."""
+
+    cpus: float
+    memory_bytes: float
+    empty: Collection[str]
+    holes: Mapping[str, int]
+    """The largest share that each device with room can grant."""
+
+
+class Packer:
+    def __init__(
+        self, devices: Mapping[str, Sequence[Device]], holdings: Holdings, spare: Callable[[str], Spare]
+    ) -> None:
+        self._devices, self._spare = devices, spare
+        self._names = list(devices)
+        self._index = {name: n for n, name in enumerate(devices)}
+        self.stale = set(devices)
+        """Nodes on which the plan has changed."""
+        every = [device for each in devices.values() for device in each]
+        counts = [len(each) for each in devices.values()]
+        self._first = np.cumsum([0, *counts])
+        self._node = np.repeat(np.arange(len(counts)), counts)
+        self._types = np.array([device.type for device in every], dtype=str)
+        self._of_types: dict[frozenset[str], NDArray[np.bool_]] = {}
+        self._room: dict[str, Floats] = {}
+        self._size = np.array([device.size_bytes for device in every], dtype=float)
+        self._overhead = np.array([device.overhead_bytes for device in every], dtype=float)
+        self._is_idle_now = np.array([device.id not in holdings.tenants for device in every], dtype=bool)
+        self._hole_now = np.array([holdings.hole(device) for device in every], dtype=float)
+        self._hole, self._is_empty = np.zeros(len(every)), np.zeros(len(every), dtype=bool)
+        self._cpus, self._memory, self._free, self._stranded = np.zeros((4, len(counts)))
+
+        size = float(np.median(self._size)) if every else 1.0
+        jobs = [job for job in holdings.jobs.values() if job.gpus]
+        taken = np.array([job.gpus * (min(job.needed_bytes / size, 1) if job.shares else 1) for job in jobs])
+        self._lacks_cpus = _shortfall(np.array([job.cpus for job in jobs]), taken)
+        self._lacks_memory = _shortfall(np.array([job.memory_bytes for job in jobs]), taken)
+
+    def ranked(self, job: Job, workers: int, types: Collection[str]) -> Iterator[str]:
+        """Nodes that may have room: those for the most of the workers first, and of these the cheapest."""
+        self._refresh()
+        hosts = self._cpus // job.cpus
+        if job.memory_bytes:
+            hosts = np.minimum(hosts, np.floor(self._memory / job.memory_bytes))
+        if job.gpus:
+            nodes, portion, cost = self._on_devices(job, types)
+            hosts = np.minimum(hosts, np.bincount(nodes, minlength=len(hosts)) // job.gpus)
+        else:
+            nodes, portion, cost = np.arange(len(hosts)), np.zeros(len(hosts)), np.zeros(len(hosts))
+        hosts = np.clip(hosts, 0, workers)
+        if hosts.sum() < workers:
+            return
+        count = hosts[nodes]
+        free = np.maximum(self._free[nodes] - count * job.gpus * portion, 0)
+        cpus, memory = self._cpus[nodes] - count * job.cpus, self._memory[nodes] - count * job.memory_bytes
+        cost += self._strand(free, cpus, memory) - self._stranded[nodes]
+        cost += _SPARE_DEVICE * free * bool(job.gpus) + _WORKER_ELSEWHERE * (workers - count)
+        cost[count == 0] = np.inf
+        while cost[best := cost.argmin()] < np.inf:
+            yield self._names[nodes[best]]
+            cost[nodes == nodes[best]] = np.inf
+
+    def may_hold(self, job: Job, workers: int, types: Collection[str]) -> bool:
+        """A quick test of devices alone. On a full cluster, most searches end here."""
+        self._refresh()
+        room = (self._room_on(name) for name in types)
+        return sum(len(each) - bisect_left(each, job.needed_bytes) for each in room) >= workers * job.gpus
+
+    def _room_on(self, device_type: str) -> Floats:
+        """The largest need that each device of the type can take, rising."""
+        if device_type not in self._room:
+            room = np.where(self._is_empty, np.inf, self._hole - self._overhead)
+            is_open = self._of_type(device_type) & (room > 0) & (self._cpus > 0)[self._node]
+            self._room[device_type] = np.sort(room[is_open])
+        return self._room[device_type]
+
+    def _of_type(self, *types: str) -> NDArray[np.bool_]:
+        if (key := frozenset(types)) not in self._of_types:
+            self._of_types[key] = np.isin(self._types, types)
+        return self._of_types[key]
+
+    def _on_devices(self, job: Job, types: Collection[str]) -> tuple[NDArray[np.intp], Floats, Floats]:
+        """For each device that has room: its node, the part of it that a worker would take, and a cost."""
+        share = job.needed_bytes + self._overhead
+        can_share = (share <= self._hole) & job.shares
+        usable = np.flatnonzero((can_share | self._is_empty) & self._of_type(*types))
+        share, can_share, size = share[usable], can_share[usable], self._size[usable]
+        is_ready = self._is_idle_now[usable] | (can_share & (share <= self._hole_now[usable]))
+        gap = (self._hole[usable] - share) / size + _BREAKS_A_CARD * self._is_empty[usable]
+        cost = _NOT_READY * ~is_ready + np.where(can_share, gap, _NO_SHARE)
+        return self._node[usable], np.where(can_share, share / size, 1), cost
+
+    def _refresh(self) -> None:
+        if not self.stale:
+            return
+        changed = [self._index[name] for name in self.stale]
+        for n in changed:
+            spare, free = self._spare(self._names[n]), 0.0
+            for at, device in enumerate(self._devices[self._names[n]], self._first[n]):
+                self._hole[at] = hole = spare.holes.get(device.id, 0)
+                self._is_empty[at] = is_empty = device.id in spare.empty
+                free += 1 if is_empty else hole / device.size_bytes
+            self._cpus[n], self._memory[n], self._free[n] = spare.cpus, spare.memory_bytes, free
+        self._stranded[changed] = self._strand(
+            self._free[changed], self._cpus[changed], self._memory[changed]
+        )
+        self.stale.clear()
+        self._room.clear()
+
+    def _strand(self, free: Floats, cpus: Floats, memory: Floats) -> Floats:
+        """How many of the free devices are likely to stay idle for lack of CPUs or host memory."""
+        divisor = np.maximum(free, 1e-9)
+        return free * np.maximum(self._lacks_cpus(cpus / divisor), self._lacks_memory(memory / divisor))
+
+
+def _shortfall(asked: Floats, devices: Floats) -> Callable[[Floats], Floats]:
+    """From what a node has for each free device, the part of them that a typical job leaves idle."""
+    total, asks = devices.sum(), asked > 0
+    if not asks.any():
+        return np.zeros_like
+    ratios, weights = asked[asks] / devices[asks], devices[asks] / total
+    points = np.append(0, np.unique(np.quantile(ratios, np.linspace(0, 1, 17))))
+    idle = np.maximum(1 - points[:, None] / ratios, 0) @ weights
+    return lambda amounts: np.interp(amounts, points, idle)

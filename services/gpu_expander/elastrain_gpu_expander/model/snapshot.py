@@ -1,0 +1,237 @@
+"""What a decision is made from, and what it yields."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from elastrain.base import job_spec
+from elastrain_gpu_expander.model.throughput import Speeds
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    type: str
+    offered_bytes: int | None = None
+    """All that may be granted on it. This can fall below what is."""
+    overhead_bytes: int = 0
+    """What a process takes outside its allocator."""
+    memory_bytes: int = 0
+    """0 where it is not known apart from the offer."""
+    lost: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return self.memory_bytes or self.offered_bytes or 1
+
+    @property
+    def is_crowded_out(self) -> bool:
+        """Processes that are not ours have most of it, so it is no use to a job that counts on all of it."""
+        return self.offered_bytes is not None and 2 * self.offered_bytes < self.memory_bytes
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cpus: int
+    devices: tuple[Device, ...]
+    draining: bool = False
+    memory_bytes: int = 0
+    """0: not counted."""
+    leased: bool = False
+
+    @cached_property
+    def sound_devices(self) -> tuple[Device, ...]:
+        return tuple(device for device in self.devices if not device.lost)
+
+    @cached_property
+    def overhead_bytes(self) -> int:
+        return max((device.overhead_bytes for device in self.sound_devices), default=0)
+
+
+@dataclass(frozen=True)
+class User:
+    weight: float = 1.0
+    quota: int | None = None
+    recent_devices: float = 0.0
+    """How many devices the user has held on average, with older use counting less."""
+    revoked: bool = False
+
+
+@dataclass(frozen=True)
+class Worker:
+    id: int
+    node: str
+    device_ids: tuple[str, ...]
+    stopping: bool = False
+    grant_bytes: int = 0
+    """On each of its devices."""
+    shared: bool = False
+    next_grant_bytes: int = 0
+    """That of its successor, while it is being replaced by one with a smaller grant."""
+
+    @property
+    def share_bytes(self) -> int:
+        """0 if it has its devices to itself."""
+        return self.grant_bytes if self.shared else 0
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    user: str
+    min_workers: int = 1
+    max_workers: int = 1
+    """0 for a job that only holds what it has until that is gone."""
+    logical_workers: int = 1
+    live: bool = True
+    resumable: bool = False
+    priority: int = 0
+    urgent: bool = False
+    """Granted by an admin: its minimum comes before everyone's share."""
+    gpus: int = 1
+    cpus: int = 1
+    memory_bytes: int = 0
+    """Host memory. Like `gpus` and `cpus`, for each worker."""
+    gpu_types: tuple[str, ...] = ()
+    needed_bytes: int = 0
+    """The cap on each device. 0: it takes whole devices."""
+    may_share: bool = True
+    """False while the memory controller is down, since nobody then knows what else is on a card."""
+    auto: bool = False
+    """Its need is learnt."""
+    pinned_node: str = ""
+    barred_nodes: frozenset[str] = frozenset()
+    """Those that take only admins' jobs, unless its owner is one."""
+    exact: bool = True
+    device_type: str = ""
+    workers: tuple[Worker, ...] = ()
+    """The chief first, and last the one that is least missed."""
+    speeds: Speeds = field(default_factory=Speeds, compare=False)
+    steps_done: float = 0.0
+    steps_left: float | None = None
+    device_seconds: float = 0.0
+    """What it has used so far."""
+    seconds_allowed: float | None = None
+    """What is left of its time limit."""
+    start_seconds: float = 30.0
+    """From the start of a worker to its first step."""
+    pause_seconds: float = 1.0
+    """How long all stand still for a live resize."""
+    waiting_since: float = 0.0
+    """When its latest wait for workers began."""
+    claim: int = 0
+    """Its number in the line for reservations, as the last decision left it. 0: it has none."""
+    held_since: float = 0.0
+    """When that wait ended, if it has workers."""
+    sized_at: float = 0.0
+    """When it last got workers. 0 if its owner has asked for another size since."""
+    data_workers: tuple[Worker, ...] = ()
+    min_data_workers: int = 0
+    wanted_data_workers: int = 0
+    wait_fraction: float = 0.0
+    """The share of recent time that its trainers waited for input."""
+    shares: bool = field(init=False)
+    """Whether its new workers get shares of devices. It is asked too often to be a property."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shares", self.needed_bytes > 0 and self.gpus > 0 and self.may_share)
+
+    @property
+    def is_being_tightened(self) -> bool:
+        return bool(self.workers) and any(worker.next_grant_bytes for worker in self.workers)
+
+    @property
+    def most_data_workers(self) -> int:
+        return max(self.min_data_workers, self.wanted_data_workers)
+
+    @cached_property
+    def staying_data_workers(self) -> tuple[Worker, ...]:
+        return tuple(worker for worker in self.data_workers if not worker.stopping)
+
+    @cached_property
+    def staying(self) -> tuple[Worker, ...]:
+        return tuple(worker for worker in self.workers if not worker.stopping)
+
+    @cached_property
+    def floor(self) -> int:
+        """The least that it runs with. That is under its minimum after a loss, or a resize upwards."""
+        return min(self.min_workers, len(self.staying)) if self.staying else self.min_workers
+
+    @cached_property
+    def needs(self) -> tuple[object, ...]:
+        """Equal for jobs whose minimums fit in the same places."""
+        devices = self.gpus, self.gpu_types, self.device_type, self.needed_bytes, self.may_share, self.auto
+        nodes = self.pinned_node, self.barred_nodes
+        return self.min_workers, self.cpus, self.memory_bytes, self.exact, *nodes, *devices
+
+    @cached_property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for waiting jobs of which the older always starts first."""
+        backfill = self.resumable, self.seconds_allowed, self.device_seconds > 0, bool(self.workers)
+        return self.user, self.priority, self.urgent, *backfill, *self.needs
+
+    def may_use(self, node: str) -> bool:
+        return (not self.pinned_node or node == self.pinned_node) and node not in self.barred_nodes
+
+    def takes(self, device_type: str) -> bool:
+        if self.device_type and device_type != self.device_type:
+            return False
+        return not self.gpu_types or job_spec.names_type(self.gpu_types, device_type)
+
+    def fits(self, device: Device) -> bool:
+        """Whether the device would have the memory, were it empty."""
+        if device.offered_bytes is None:
+            return self.auto or not self.needed_bytes
+        return self.needed_bytes <= device.offered_bytes if self.needed_bytes else not device.is_crowded_out
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    users: dict[str, User]
+    nodes: tuple[Node, ...]
+    """Only those that are online."""
+    jobs: tuple[Job, ...]
+    """Oldest first."""
+    pack: bool = False
+    """Shares go on as few cards as can hold them, even while others are idle."""
+    jobs_per_card: int = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    node: str
+    devices: tuple[Device, ...]
+    grant_bytes: int = 0
+    cap_bytes: int = 0
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Regrant:
+    worker_id: int
+    grant_bytes: int
+    cap_bytes: int
+
+
+@dataclass
+class Change:
+    start: list[Placement] = field(default_factory=list)
+    stop: list[int] = field(default_factory=list)
+    reason: str = ""
+    """Empty: the last one still holds."""
+    queue_place: int = 0
+    """From 1, for a job that waits and could run here."""
+    regrants: list[Regrant] = field(default_factory=list)
+    start_data_workers: list[str] = field(default_factory=list)
+    """The node of each."""
+    stop_data_workers: list[int] = field(default_factory=list)
+    is_eviction: bool = False
+    """The stop is for an urgent job, and so holds even if it loses work."""
+    claim: int = 0
+    """To be handed back with the job in the next snapshot."""
+
+    @property
+    def acts(self) -> bool:
+        return bool(
+            self.start or self.stop or self.regrants or self.start_data_workers or self.stop_data_workers
+        )

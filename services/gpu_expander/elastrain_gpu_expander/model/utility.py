@@ -1,0 +1,98 @@
+"""What each shape is worth to a job. The sum of these worths is what sizes are chosen to raise."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+from elastrain_gpu_expander.model.snapshot import Job
+from elastrain_gpu_expander.model.throughput import Shape, mix
+
+# Worth is (seconds to the end) to this power. At -1 the shortest job would take nearly all; near 0, all
+# jobs would get the same. In between, short jobs go first while long ones keep the sizes that they use well.
+_POWER = -0.5
+_SHORTEST_SECONDS = 30.0
+# A job of unknown length is taken to need as much again as it has had, and this much more, on one worker.
+_GUESS_SECONDS = 3600.0
+# A change has to gain this much beyond its pause, so that noise moves nothing.
+_LOYALTY = 1.03
+
+
+class Outlook:
+    def __init__(self, job: Job, type_of: Mapping[str, str], widest_node: int) -> None:
+        self.job = job
+        self._type_of = type_of
+        self._parts = job.logical_workers if job.live and not job.speeds.sizes else 0
+        self.per_node = max(widest_node // job.gpus, 1) if job.gpus else job.max_workers
+
+    @cached_property
+    def present(self) -> Shape | None:
+        workers = self.job.staying
+        types = (self._type_of.get(device, "") for worker in workers for device in worker.device_ids)
+        return Shape(mix(types), len(workers), len({w.node for w in workers})) if workers else None
+
+    def ladder(self, device_type: str) -> list[tuple[int, float]]:
+        job = self.job
+        return job.speeds.ladder(device_type, job.min_workers, job.max_workers, self._parts, self.per_node)
+
+    def step_seconds(self, shape: Shape) -> float:
+        return self.job.speeds.step_seconds(shape, self._parts)
+
+    def packed(self, device_type: str, workers: int) -> Shape:
+        return Shape(device_type, workers, math.ceil(workers / self.per_node))
+
+    @cached_property
+    def worth_as_it_is(self) -> float:
+        if not self.present or not self.job.min_workers <= self.present.workers <= self.job.max_workers:
+            return 0.0
+        return _LOYALTY * math.pow(self._steps * self._present_seconds + _SHORTEST_SECONDS, _POWER)
+
+    def worth_of_change(self, step_seconds: float, meanwhile: float = math.inf) -> float:
+        """`meanwhile` is the step time of the workers that train on while others start, if any do."""
+        job = self.job
+        if meanwhile < math.inf:
+            delay = job.pause_seconds + job.start_seconds * max(1 - step_seconds / meanwhile, 0)
+        else:  # a live job's other workers start only once its chief has reached fit
+            delay = job.start_seconds * (2 if job.live else 1)
+        return math.pow(self._steps * step_seconds + delay + _SHORTEST_SECONDS, _POWER)
+
+    def worth_by_size(self, device_type: str) -> dict[int, float]:
+        """For the sizes worth having, each on the fewest nodes, and for the size that it has."""
+        meanwhile = self.meanwhile_in_place
+        worths = {
+            size: self.worth_of_change(seconds, meanwhile) for size, seconds in self.ladder(device_type)
+        }
+        if self.present:
+            worths[self.present.workers] = max(worths.get(self.present.workers, 0), self.worth_as_it_is)
+        return worths
+
+    @cached_property
+    def meanwhile_in_place(self) -> float:
+        return self._present_seconds if self.job.live else math.inf
+
+    def cost_of_moving(self, *, whole: bool) -> float:
+        seconds = self._present_seconds
+        return max(self.worth_as_it_is - self.worth_of_change(seconds, math.inf if whole else seconds), 0)
+
+    def seconds_left(self) -> float | None:
+        """Until it gives up its devices, by its time limit or its measured speed."""
+        job, bounds = self.job, []
+        if job.seconds_allowed is not None:
+            bounds.append(job.seconds_allowed)
+        if job.steps_left is not None and job.speeds.measured and self.present:
+            bounds.append(job.steps_left * self._present_seconds)
+        return min(bounds, default=None)
+
+    @cached_property
+    def _present_seconds(self) -> float:
+        return self.step_seconds(self.present) if self.present else math.inf
+
+    @cached_property
+    def _steps(self) -> float:
+        """How many are left, in the unit of `step_seconds`."""
+        job = self.job
+        if not job.speeds.measured:
+            return job.device_seconds / max(job.gpus, 1) + _GUESS_SECONDS
+        if job.steps_left is not None:
+            return job.steps_left
+        alone = self.step_seconds(Shape(next(iter(job.speeds.measured)).device_type, 1, 1))
+        return job.steps_done + _GUESS_SECONDS / alone

@@ -1,0 +1,1 @@
+"""Which nodes and devices each job gets."""

@@ -1,0 +1,219 @@
+"""A plan in the making: the workers that each job will have once it has been carried out."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from elastrain_gpu_expander.allocation.target_sizes import Due
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
+from elastrain_gpu_expander.model.free_capacity import Layout, Room
+from elastrain_gpu_expander.model.snapshot import Job, Worker
+from elastrain_gpu_expander.model.throughput import Shape, mix
+
+_RESTARTS_OF_REST = 2
+"""After a start, a job is left alone for this many times as long as the start takes."""
+
+
+@dataclass(frozen=True)
+class _Option:
+    worth: float
+    kept: list[Worker]
+    layout: Layout
+    pool: tuple[str, ...]
+
+
+class Draft:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.room = Room(survey.open_nodes, survey.cluster.jobs, survey.holdings, pack=survey.cluster.pack)
+        self.planned = {job.id: list(job.staying) for job in survey.cluster.jobs}
+        """Workers that are yet to start have the id 0."""
+        self.evicted: set[str] = set()
+        """The jobs that are stopped for urgent ones."""
+        self.devices_of: defaultdict[str, float] = defaultdict(float)
+        for job in survey.cluster.jobs:
+            for worker in job.staying:
+                self.devices_of[job.user] += survey.portion(worker)
+
+    def assign(self, job: Job, workers: Sequence[Worker]) -> None:
+        if job.shares and workers == self.planned[job.id]:  # spares the packer a refresh
+            return
+        self.room.free(job, self.planned[job.id])
+        self.room.book(job, workers)
+        self.devices_of[job.user] += self._portion(workers) - self._portion(self.planned[job.id])
+        self.planned[job.id] = list(workers)
+
+    def add(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> None:
+        added = self.room.take(job, layout, pool)
+        self.devices_of[job.user] += self._portion(added)
+        self.planned[job.id] = self.planned[job.id] + added
+
+    def has_minimum(self, job: Job) -> bool:
+        return len(self.planned[job.id]) >= job.min_workers
+
+    def is_untouched(self, job: Job) -> bool:
+        planned = self.planned[job.id]
+        return len(planned) == len(job.staying) and all(worker.id for worker in planned)
+
+    def most_by_quota(self, job: Job, pool: Collection[str] = ()) -> int:
+        if not job.gpus:
+            return job.max_workers
+        more = self.survey.workers_within(job, self.quota_left(job.user), pool)
+        return min(len(self.planned[job.id]) + more, job.max_workers)
+
+    def quota_left(self, user: str) -> float:
+        return self.survey.quota(user) - self.devices_of[user]
+
+    def is_in_quota(self, job: Job, workers: Sequence[Worker]) -> bool:
+        """Whether the job could have these workers instead of those planned."""
+        more = self._portion(workers) - self._portion(self.planned[job.id])
+        return not job.gpus or more <= self.quota_left(job.user) + ROUNDING
+
+    def cut_to(self, job: Job, due: Due) -> None:
+        """Give up what is beyond its due, and what is on a draining node or a lost device."""
+        left, kept = dict(due.by_type), list[Worker]()
+        for worker in self.survey.most_missed_first(job):
+            kind = self.survey.type_under(worker)
+            is_due = len(kept) < due.workers and (not job.gpus or left.get(kind, 0) > 0)
+            is_pinned = not job.resumable and len(kept) < job.floor
+            is_open = self.survey.is_open(worker)
+            if is_pinned or (is_due and is_open):
+                kept.append(worker)
+                left[kind] = left.get(kind, 0) - job.gpus * is_open
+        if len(kept) == len(job.staying):
+            return
+        if not (job.live and len(kept) >= job.floor and kept[0] is job.staying[0]):  # it can only stop whole
+            kept = []
+        self.assign(job, kept)
+
+    def put_back(self, job: Job) -> None:
+        """Undo as much of a cut as turned out to help nobody."""
+        planned, outlook = self.planned[job.id], self.survey.outlook(job)
+        if not outlook.present or self.is_untouched(job):
+            return
+        ordered = self.survey.most_missed_first(job)
+        options = [list(job.staying)]
+        if job.live:
+            rungs = outlook.ladder(outlook.present.device_type)
+            options += [ordered[:size] for size, _ in reversed(rungs) if len(planned) < size < len(ordered)]
+        worth = self.worth(job, planned)
+        self.room.free(job, planned)
+        stuck = [worker for worker in planned if not self.survey.is_open(worker)]
+        fitting = (
+            each
+            for each in options
+            if len(each) <= job.max_workers
+            and self.is_in_quota(job, each)
+            and self.room.is_spare(job, [w for w in each if w not in stuck])
+        )
+        better = next((each for each in fitting if self.worth(job, each) >= worth), None)
+        self.room.book(job, planned)
+        if better:
+            self.assign(job, better)
+
+    def keep_instead_of_replacing(self, job: Job) -> None:
+        """A worker that was cut stays after all, if a new one is planned on its node and type of device."""
+        planned = self.planned[job.id]
+        if not job.staying or not planned or planned[-1].id:
+            return
+        kept, new = [w for w in planned if w.id], [w for w in planned if not w.id]
+        self.assign(job, kept)
+        for worker in (worker for worker in job.staying if worker not in kept):
+            place = worker.node, self.survey.type_under(worker)
+            twins = [each for each in new if (each.node, self.survey.type_under(each)) == place]
+            twin = min(twins, key=lambda each: each.device_ids != worker.device_ids, default=None)
+            if twin and self.room.is_spare(job, [worker]):
+                rest = list(new)
+                rest.remove(twin)
+                is_apart = all(set(worker.device_ids).isdisjoint(each.device_ids) for each in rest)
+                if is_apart and self.is_in_quota(job, [*kept, worker, *rest]):
+                    kept, new = [*kept, worker], rest
+        runs_on = job.live and job.staying[0] in kept and len(kept) >= job.floor
+        is_whole = len(kept) == len(job.staying) and not new
+        self.assign(job, kept + new if runs_on or is_whole else planned)
+
+    def improve(
+        self, job: Job, most: int, pools: Sequence[tuple[str, ...]], closed: Collection[str] = ()
+    ) -> None:
+        """Give the job the best shape of at most `most` workers that there is room for."""
+        planned, outlook = self.planned[job.id], self.survey.outlook(job)
+        limits = {pool: min(most, self.most_by_quota(job, pool)) for pool in pools}
+        best = _Option(self.worth(job, planned), planned, {}, ())
+        for kept in self._bases(job):
+            meanwhile = self._step_seconds(job, kept)
+            near = list(dict.fromkeys(worker.node for worker in kept))
+            own = set(map(self.survey.type_under, kept)) if job.gpus else set()
+            is_staged = False
+            for pool in (pool for pool in pools if own.issubset(pool)):
+                kind = mix(pool)
+                for size, seconds in reversed(outlook.ladder(kind)):
+                    if size > limits[pool]:
+                        continue
+                    if size <= len(kept) or outlook.worth_of_change(seconds, meanwhile) <= best.worth:
+                        break
+                    if not is_staged:
+                        self.assign(job, kept)
+                        is_staged = True
+                    if layout := self.room.find(job, size - len(kept), pool, near, closed):
+                        actual = outlook.step_seconds(Shape(kind, size, len({*near, *layout})))
+                        if (worth := outlook.worth_of_change(actual, meanwhile)) > best.worth:
+                            best = _Option(worth, kept, layout, pool)
+        if self.planned[job.id] != best.kept:
+            self.assign(job, best.kept)
+        self.add(job, best.layout, best.pool)
+        # A share counts for more on a smaller device than was allowed for.
+        if best.layout and job.shares and self.quota_left(job.user) < -ROUNDING:
+            self.assign(job, planned)
+
+    def grow_towards_minimum(self, job: Job) -> None:
+        """A live job that runs below its minimum takes what there is, without waiting for all of it."""
+        planned = self.planned[job.id]
+        if self.has_minimum(job):
+            return
+        pool = tuple(sorted(set(map(self.survey.type_under, planned)))) if job.gpus else ()
+        near = list(dict.fromkeys(worker.node for worker in planned))
+        for size in range(min(job.min_workers, self.most_by_quota(job, pool)), len(planned), -1):
+            if layout := self.room.find(job, size - len(planned), pool, near):
+                self.add(job, layout, pool)
+                if job.shares and self.quota_left(job.user) < -ROUNDING:
+                    self.assign(job, planned)
+                return
+
+    def may_restart(self, job: Job) -> bool:
+        """Of its own accord, or for the sake of packing. A live job needs measured speeds as a cause."""
+        planned = self.planned[job.id]
+        if not planned or not planned[0].id:
+            return True
+        has_rested = self.survey.now - job.sized_at >= _RESTARTS_OF_REST * job.start_seconds
+        would_return = job.resumable and not self.survey.cluster.users[job.user].revoked
+        return would_return and has_rested and bool(job.speeds.measured or not job.live)
+
+    def worth(self, job: Job, workers: Sequence[Worker]) -> float:
+        outlook = self.survey.outlook(job)
+        if len(workers) < job.min_workers:
+            return 0.0
+        kept = [worker for worker in workers if worker.id]
+        if len(kept) == len(workers) == len(job.staying):
+            return outlook.worth_as_it_is
+        return outlook.worth_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
+
+    def _portion(self, workers: Sequence[Worker]) -> float:
+        return sum(map(self.survey.portion, workers))
+
+    def _bases(self, job: Job) -> list[list[Worker]]:
+        """What a new shape can build on: all workers that it keeps, all but strays, or none."""
+        kept = [worker for worker in self.planned[job.id] if worker.id]
+        bases = [kept] if kept and job.live else []
+        if bases and job.speeds.measured:
+            crowd, full = Counter(worker.node for worker in kept), self.survey.outlook(job).per_node
+            core = [worker for worker in kept if worker.node == kept[0].node or crowd[worker.node] >= full]
+            if job.floor <= len(core) < len(kept):
+                bases.append(core)
+        return [*bases, []] if self.may_restart(job) else bases
+
+    def _step_seconds(self, job: Job, workers: Sequence[Worker]) -> float:
+        if not workers:
+            return math.inf
+        types, nodes = mix(map(self.survey.type_under, workers)), len({worker.node for worker in workers})
+        return self.survey.outlook(job).step_seconds(Shape(types, len(workers), nodes))

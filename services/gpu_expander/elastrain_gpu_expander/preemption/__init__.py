@@ -1,0 +1,1 @@
+"""Taking devices or memory from one job for another."""

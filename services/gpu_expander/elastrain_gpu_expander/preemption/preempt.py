@@ -1,0 +1,82 @@
+"""Makes room for a job that comes before the fair shares, at the least harm to others.
+
+Workers are taken from other jobs, the cheapest first, until the job fits. Those that it turns out not to need
+are then given back, the dearest first. If it does not fit even so, nobody is touched.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from elastrain_gpu_expander.allocation.fair_share import Shares
+from elastrain_gpu_expander.model.cluster_index import ROUNDING
+from elastrain_gpu_expander.model.snapshot import Job, Worker
+from elastrain_gpu_expander.placement.plan import Draft
+
+
+class _Cut(NamedTuple):
+    job: Job
+    before: list[Worker]
+    after: list[Worker]
+
+
+def clear_room(draft: Draft, job: Job, shares: Shares, closed: Collection[str] = ()) -> bool:
+    """Place the job's minimum outside the `closed` nodes and return True, or leave the draft as it was."""
+
+    def place() -> bool:
+        draft.improve(job, job.min_workers, draft.survey.pools(job), closed)
+        return draft.has_minimum(job)
+
+    def fits() -> bool:
+        had = draft.planned[job.id]
+        is_placed = place()
+        draft.assign(job, had)
+        return is_placed
+
+    if draft.has_minimum(job) or place():
+        return True
+    made = []
+    for cut in _cuts_by_harm(draft, job, shares):
+        draft.assign(cut.job, cut.after)
+        made.append(cut)
+        if fits():
+            break
+    else:
+        for cut in reversed(made):
+            draft.assign(cut.job, cut.before)
+        return False
+    for cut in reversed(made):
+        if draft.planned[cut.job.id] == cut.after:
+            draft.assign(cut.job, cut.before)
+            if not fits():
+                draft.assign(cut.job, cut.after)
+    if job.urgent:
+        draft.evicted.update(cut.job.id for cut in made if not draft.planned[cut.job.id])
+    return place()
+
+
+def _cuts_by_harm(draft: Draft, job: Job, shares: Shares) -> list[_Cut]:
+    """Shrinks, then suspensions, and for an urgent job the stops that lose work, the least work first."""
+    survey = draft.survey
+
+    def excess(other: Job) -> float:
+        return draft.devices_of[other.user] - shares.devices[other.user]
+
+    holders = [each for each in survey.jobs if each.staying and draft.planned[each.id] and each is not job]
+    shrinks, suspensions, losses = [], [], []
+    for other in sorted(holders, key=lambda each: (-excess(each), each.priority, -each.held_since)):
+        workers = draft.planned[other.id]
+        while other.live and len(workers) > other.floor:
+            shrinks.append(_Cut(other, workers, workers := workers[:-1]))
+        if other.urgent:
+            continue
+        if not job.urgent:
+            is_within_share = (
+                job.id in shares.next_in_backlog and other.user != job.user and excess(other) <= ROUNDING
+            )
+            if other.resumable and not is_within_share and not shares.keeps_its_turn(other, against=job):
+                suspensions.append(_Cut(other, workers, []))
+        elif survey.as_submitted(other).resumable:
+            suspensions.append(_Cut(other, workers, []))
+        else:
+            losses.append(_Cut(other, workers, []))
+    return [*shrinks, *suspensions, *sorted(losses, key=lambda cut: cut.job.device_seconds)]

@@ -1,0 +1,146 @@
+"""Between the API's messages and the policy's types."""
+
+from dataclasses import asdict
+from statistics import median
+from typing import NamedTuple
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from elastrain.base import job_spec
+from elastrain.v1 import scheduling_service_pb2 as pb
+from elastrain.v1.cluster_pb2 import Device as DeviceMessage
+from elastrain.v1.cluster_pb2 import Node as NodeMessage
+from elastrain.v1.cluster_pb2 import User as UserMessage
+from elastrain.v1.job_pb2 import JobSpec
+from elastrain.v1.job_pb2 import Worker as WorkerMessage
+from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
+from elastrain_gpu_expander.model.snapshot import Change, Device, Job, Node, User, Worker
+from elastrain_gpu_expander.model.throughput import Shape, Speeds, mix
+
+_SLOT_TYPE = "CPU"
+
+
+class Setting(NamedTuple):
+    """All that the policy's view of a job depends on, beside its demand."""
+
+    needed_bytes: int | None
+    """None if the job takes whole devices, or the memory controller is down."""
+    claim: int
+    barred_nodes: frozenset[str]
+    has_crowded_slots: bool
+
+
+def seconds(time: Timestamp | Duration) -> float:
+    return time.seconds + time.nanos / 1e9
+
+
+def read_user(user: UserMessage) -> User:
+    quota = user.quota if user.HasField("quota") else None
+    return User(user.weight or 1.0, quota, user.recent_devices, user.revoked)
+
+
+def read_node(node: NodeMessage, grants: ComputeGrantsResponse) -> Node:
+    """Where `grants` has no word on a device, its nominal size stands in."""
+    devices = tuple(_device(device, grants) for device in node.devices)
+    return Node(node.id, node.cpus, devices, node.draining, node.memory_bytes, node.leased)
+
+
+def has_crowded_slots(node: NodeMessage) -> bool:
+    """Slots that share cores are there to try growth out, which their speeds would only forbid."""
+    return sum(device.type == _SLOT_TYPE for device in node.devices) > node.cores
+
+
+def _device(device: DeviceMessage, grants: ComputeGrantsResponse) -> Device:
+    nominal = max(device.memory_bytes - device.reserved_memory_bytes, 0) if device.memory_bytes else None
+    offered, overhead = grants.offered_bytes.get(device.id, nominal), grants.overhead_bytes.get(device.id, 0)
+    return Device(device.id, device.type, offered, overhead, device.memory_bytes, device.lost)
+
+
+def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
+    return Worker(
+        worker.id,
+        worker.node,
+        tuple(worker.device_ids),
+        worker.state == WorkerMessage.STATE_STOPPING,
+        worker.grant_bytes,
+        worker.shared,
+        next_grant_bytes,
+    )
+
+
+def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
+    job, spec = demand.job, demand.job.spec
+    live, held, limit = job_spec.is_live(spec), seconds(demand.held), seconds(spec.time_limit)
+    measured = {
+        Shape(mix(speed.device_types), speed.workers, speed.nodes): speed.step_seconds
+        for speed in demand.speeds
+        if not (setting.has_crowded_slots and _SLOT_TYPE in speed.device_types)
+    }
+    pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
+    next_grants = {each.worker_id: each.grant_bytes for each in demand.regrants if demand.max_workers}
+    return Job(
+        id=job.id,
+        user=job.user,
+        min_workers=demand.min_workers,
+        max_workers=demand.max_workers,
+        logical_workers=spec.logical_workers,
+        live=live,
+        resumable=demand.resumable,
+        priority=spec.priority,
+        urgent=spec.priority == JobSpec.PRIORITY_URGENT,
+        gpus=spec.gpus,
+        cpus=job_spec.cpus_of_worker(spec),
+        memory_bytes=spec.memory_bytes,
+        gpu_types=tuple(spec.gpu_types),
+        needed_bytes=spec.gpu_memory_bytes if setting.needed_bytes is None else setting.needed_bytes,
+        may_share=setting.needed_bytes is not None,
+        auto=spec.auto_gpu_memory and setting.needed_bytes is not None,
+        pinned_node=demand.pinned_node,
+        barred_nodes=setting.barred_nodes,
+        exact=spec.exact,
+        device_type=demand.device_type,
+        workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),
+        speeds=Speeds(measured),
+        steps_done=job.step,
+        steps_left=max(job.last_step - job.step, 0) if job.last_step else None,
+        device_seconds=held * max(len(job.workers), demand.min_workers) * spec.gpus,
+        seconds_allowed=max(limit - held, 0) if limit else None,
+        # A restart's recorded pause ends when the processes exist, and so before they load anything.
+        start_seconds=Job.start_seconds + (0 if live else pause),
+        pause_seconds=max(pause, Job.pause_seconds) if live and measured else Job.pause_seconds,
+        waiting_since=seconds(demand.wait_time),
+        claim=setting.claim,
+        held_since=seconds(demand.hold_time),
+        # Rests are against thrashing, which one shrink and one growth are not.
+        sized_at=seconds(demand.size_time) if live or len(job.resizes) >= 2 else 0.0,
+        data_workers=tuple(map(_worker, job.data_workers)),
+        min_data_workers=demand.min_data_workers,
+        wanted_data_workers=demand.wanted_data_workers,
+        wait_fraction=job.input.wait_fraction,
+    )
+
+
+def write_change(job_id: str, etag: str, change: Change) -> pb.JobChange:
+    start = [
+        pb.Placement(
+            node=placement.node,
+            device_ids=[device.id for device in placement.devices],
+            grant_bytes=placement.grant_bytes,
+            cap_bytes=placement.cap_bytes,
+            shared=placement.shared,
+        )
+        for placement in change.start
+    ]
+    return pb.JobChange(
+        job_id=job_id,
+        etag=etag,
+        start=start,
+        stop_worker_ids=change.stop,
+        eviction=change.is_eviction,
+        reason=change.reason,
+        queue_place=change.queue_place,
+        regrants=[pb.Regrant(**asdict(regrant)) for regrant in change.regrants],
+        start_data_workers=change.start_data_workers,
+        stop_data_worker_ids=change.stop_data_workers,
+    )

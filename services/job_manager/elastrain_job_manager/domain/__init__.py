@@ -1,0 +1,1 @@
+"""Records, and the pure functions that change them. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""What runs by itself: timers, and the publishing of events."""

@@ -1,0 +1,1 @@
+"""This machine's GPUs or slots: finding them, measuring them and holding jobs to their grants."""

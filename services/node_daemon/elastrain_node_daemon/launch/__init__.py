@@ -1,0 +1,1 @@
+"""What a worker starts with: its command, its variables and its ports."""

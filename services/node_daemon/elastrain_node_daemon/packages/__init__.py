@@ -1,0 +1,1 @@
+"""Installing a job's `requirements`."""

@@ -1,0 +1,1 @@
+"""A job's processes, and what keeps them from other users'."""

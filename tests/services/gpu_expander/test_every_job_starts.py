@@ -1,0 +1,106 @@
+"""Every job that fits the cluster starts, whatever else waits."""
+
+from dataclasses import replace
+
+import pytest
+
+from elastrain_gpu_expander.model.snapshot import User
+from elastrain_gpu_expander.model.throughput import Shape, Speeds
+from elastrain_gpu_expander.policy import decide
+from tests.services.gpu_expander.builders import ALL_FOUR, NOON, cluster, job, node, nodes_of, settled, sizes
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+@pytest.mark.parametrize("waited", [1, 600])
+def test_a_large_job_starts_once_the_running_jobs_of_an_older_backlog_have_ended(waited, resumable):
+    backlog = [job(f"a{n}", "vision", resumable=False, waiting_since=NOON - waited) for n in range(60)]
+    snapshot = settled(cluster(node(gpus=3), *backlog, speech=User()))
+    large = job("large", "speech", 3, live=False, resumable=resumable)
+    snapshot = settled(replace(snapshot, jobs=(*snapshot.jobs, large)))
+    for second in (1, 2, 3):
+        snapshot = settled(replace(snapshot, jobs=snapshot.jobs[1:]), NOON + second)
+    assert [each.id for each in snapshot.jobs if each.workers] == ["large"]
+
+
+def test_a_newcomer_may_pass_a_large_job_that_has_only_just_begun_to_wait():
+    holder = job("holder", "vision", holds=["n/0"], resumable=False)
+    small = job("small", "vision", resumable=False, waiting_since=NOON + 1)
+    assert sizes(cluster(node(), holder, job("large", "speech", 4), small), NOON + 1)["small"] == 1
+
+
+def test_a_job_that_waits_for_one_node_does_not_cost_another_its_reservation():
+    held = [job(name, "vision", holds=[f"{name}/0"], resumable=False) for name in "xy"]
+    waiting = job("first", "speech", gpu_types=("V100",)), job("second", "audio", 2, gpu_types=("T4",))
+    small = job("small", "vision", resumable=False)
+    snapshot = settled(cluster(node("x", 1, kind="V100"), node("y", 2), *held, *waiting, small), NOON + 60)
+    changes = decide(snapshot, NOON + 60)
+    assert changes["first"].reason.endswith("on x is reserved for it.")
+    assert changes["second"].reason.endswith("on y is reserved for it.")
+    assert "reserved for job second" in changes["small"].reason
+
+
+def test_a_clock_that_was_set_back_does_not_delay_a_reservation():
+    holder = job("holder", "vision", holds=["n/0"], resumable=False)
+    changes = decide(cluster(node(), holder, job("large", "speech", 4)), NOON - 7200)
+    assert changes["large"].reason.endswith("is reserved for it.")
+
+
+def test_urgent_jobs_that_find_no_room_do_not_hold_up_one_that_can():
+    held = job("a", "vision", holds=["n/0"], urgent=True), job("b", "vision", holds=["n/1"], resumable=False)
+    hopeless = [job(f"wide{n}", "speech", 2, cpus=n + 1, urgent=True) for n in range(20)]
+    result = sizes(cluster(node(gpus=2), *held, *hopeless, job("fits", "speech", urgent=True)))
+    assert {name for name, size in result.items() if size} == {"a", "fits"}
+
+
+def test_a_job_below_its_minimum_takes_each_device_as_it_comes_free():
+    borrowers = [job(f"b{n}", "speech", holds=[ALL_FOUR[n]], resumable=False) for n in (1, 2, 3)]
+    backlog = [job(f"c{n}", "speech", resumable=False, waiting_since=0) for n in range(9)]
+    snapshot = cluster(node(), *borrowers, job("a", "vision", 4, holds=["n/0"], resumable=False), *backlog)
+    assert "1 of at least 4 workers; it grows as soon as" in decide(snapshot, NOON)["a"].reason
+    grown = []
+    for _ in borrowers:
+        snapshot = settled(replace(snapshot, jobs=snapshot.jobs[1:]))
+        grown += [len(each.workers) for each in snapshot.jobs if each.id == "a"]
+    assert grown == [2, 3, 4]
+
+
+def test_a_node_for_admins_takes_no_other_job_and_counts_in_no_other_share():
+    barred = {"barred_nodes": frozenset({"open"})}
+    machines = node("open"), node("n")
+    jobs = job("a", "vision", 1, 4, holds=ALL_FOUR, **barred), job("b", "speech", 1, 4, **barred)
+    large = job("large", "audio", 5, waiting_since=0, **barred)
+    snapshot = cluster(*machines, *jobs, large, job("own", "admin", 4))
+    assert nodes_of(snapshot) == {"a": ["n"] * 2, "b": ["n"] * 2, "large": [], "own": ["open"] * 4}
+    assert "open cannot keep users apart" in decide(snapshot, NOON)["large"].reason
+
+
+@pytest.mark.parametrize("pinned_node", ["", "n"])
+def test_a_revoked_users_job_runs_on_but_none_starts(pinned_node):
+    jobs = job("a", "gone", holds=["n/0"], pinned_node=pinned_node), job("b", "gone", pinned_node=pinned_node)
+    snapshot = cluster(node(leased=bool(pinned_node)), *jobs, gone=User(revoked=True))
+    assert sizes(snapshot) == {"a": 1, "b": 0}
+    assert "its owner's token is revoked" in decide(snapshot, NOON)["b"].reason
+
+
+def test_a_job_that_has_all_that_it_can_ever_get_says_so():
+    def reason(low, high, **users):
+        return decide(cluster(node(), job("a", "vision", low, high, holds=ALL_FOUR), **users), NOON)[
+            "a"
+        ].reason
+
+    assert reason(1, 16).endswith("is more than the cluster allows.")
+    assert reason(1, 16, vision=User(quota=4)).endswith("is more than vision's quota of 4 allows.")
+    assert reason(8, 8) == "It has 4 of at least 8 workers; that is more than the cluster allows."
+
+
+def test_a_start_changes_no_reason_far_back_in_the_queue():
+    snapshot = settled(cluster(node(), *(job(str(n), "vision", resumable=False) for n in range(100))))
+    before, after = decide(snapshot, NOON), decide(settled(replace(snapshot, jobs=snapshot.jobs[1:])), NOON)
+    assert max(int(name) for name in after if after[name].reason != before[name].reason) < 25
+    assert after["99"].reason == "Needs 1 device, and waits for the jobs ahead of it in the queue."
+
+
+@pytest.mark.parametrize(("variant", "card"), [("NVIDIA A10G", "A10"), ("Tesla V100S-PCIE-32GB", "V100")])
+def test_a_variant_of_a_card_is_rated_as_that_card(variant, card):
+    seconds = [Speeds().step_seconds(Shape(name, 1, 1), 0) for name in (variant, card, "T4")]
+    assert seconds[0] == seconds[1] < seconds[2]

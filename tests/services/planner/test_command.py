@@ -1,0 +1,130 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain_cluster.commands.plan import plan
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "planner"
+PRICES = ["--prices", str(EXAMPLES / "prices-2026-12.csv")]
+TWO_TASKS = """
+boot_time: 0s
+deadline: 9h
+tasks:
+  - {name: first, runtime: {T4: 2h, V100: 1h}}
+  - {name: second, after: first, runtime: {L4: 2h}}
+"""
+
+
+def elastrain_plan(*arguments):
+    app = typer.Typer()
+    app.command()(plan)
+    return CliRunner(env={"COLUMNS": "50"}).invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture
+def plan_unpacked(tmp_path):
+    def run(*flags, text=TWO_TASKS):
+        (tmp_path / "tasks.yaml").write_text(text)
+        return elastrain_plan(tmp_path / "tasks.yaml", *PRICES, "--algorithm", "per-task", *flags)
+
+    return run
+
+
+def test_a_plan_is_printed_with_its_gantt_chart(plan_unpacked):
+    assert plan_unpacked().stdout.splitlines() == [
+        "LEASE    VM    GPUS  WHERE    START  END  COST   TASKS",
+        "lease-1  t4-1  1xT4  us-east  0s     2h   $1.10  first",
+        "lease-2  l4-1  1xL4  us-east  2h     4h   $1.70  second",
+        "",
+        "lease-1 |[first==============                    |",
+        "lease-2 |                    [second=============|",
+        "        0s                                      4h",
+        "",
+        "Cost:         $2.80 for 2 tasks on 2 VMs",
+        "Ends after:   4h (deadline 9h)",
+        "Saving:       $0.00 (0.0%) less than one VM a task, at $2.80",
+        "Lower bound:  $2.80, so this plan is the cheapest",
+    ]
+
+
+def test_flags_override_the_file(plan_unpacked):
+    printed = json.loads(plan_unpacked("--json", "--deadline", "3h", "--region", "eu-west").stdout)
+    keys = ("id", "instance_type", "region", "start_seconds", "end_seconds", "cost")
+    assert [tuple(lease[key] for key in keys) for lease in printed["leases"]] == [
+        ("lease-1", "v100-1", "eu-west", 0, 3600, 3.2),
+        ("lease-2", "l4-1", "eu-west", 3600, 10800, 1.84),
+    ]
+    second = {"name": "second", "lease": "lease-2", "start_seconds": 3600, "end_seconds": 10800}
+    assert printed["tasks"][1] == second | {"gpu_indexes": [0]}
+    assert (printed["cost"], printed["makespan_seconds"], printed["feasible"]) == (5.04, 10800, True)
+    assert printed["lower_bound"] == pytest.approx(5.04, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "flags", "spot"), [("", ["--spot"], True), ("spot: true", ["--no-spot"], False)]
+)
+def test_spot_is_a_flag_too(plan_unpacked, key, flags, spot):
+    printed = json.loads(plan_unpacked("--json", *flags, text=key + TWO_TASKS).stdout)
+    assert [lease["spot"] for lease in printed["leases"]] == [spot, spot]
+
+
+def test_an_impossible_deadline_prints_the_nearest_plan_and_fails(plan_unpacked):
+    result = plan_unpacked("--json", "--deadline", "1h")
+    printed = json.loads(result.stdout)
+    assert (printed["feasible"], printed["makespan_seconds"]) == (False, 3 * 3600)
+    assert type(result.exception) is ElastrainError
+    assert str(result.exception) == printed["shortfall"]
+
+
+def test_an_unknown_gpu_is_named_even_if_the_task_has_others(plan_unpacked):
+    result = plan_unpacked(text=TWO_TASKS.replace("V100", "V1000"))
+    assert result.exit_code == 0
+    assert 'tasks.yaml:5: there is no price for the GPU type "V1000". Did you mean V100?' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--deadline", "8"], '--deadline: "8" has no unit'),
+        (["--budget", "0"], '--budget: "0" is not an amount'),
+        (["--time-limit", "1h"], "at most 10m"),
+        (["--algorithm", "magic"], '--algorithm: there is no "magic"'),
+        (["--chart", "plan.doc"], "must end in one of .svg"),
+        (["--chart", "nowhere/plan.svg"], 'there is no folder "nowhere"'),
+        (["--prices", "absent.csv"], "absent.csv: No such file"),
+    ],
+)
+def test_a_bad_flag_is_named(plan_unpacked, flags, message):
+    error = plan_unpacked(*flags).exception
+    assert isinstance(error, InvalidInputError)
+    assert message in str(error)
+
+
+def test_names_stay_text_in_the_terminal_and_the_chart(plan_unpacked, tmp_path):
+    text = r'tasks: [{name: "<b>$\\frac$[red]\e[2J", runtime: {T4: 1h}}]'
+    result = plan_unpacked("--chart", tmp_path / "plan.svg", text=text)
+    assert "<b>$\\frac$[red]" in result.stdout
+    assert "\x1b" not in result.stdout
+    assert "<b>$\\frac$[red] [2J" in ElementTree.parse(tmp_path / "plan.svg").getroot().itertext()
+
+
+@pytest.mark.slow
+def test_the_example_saves_money_and_draws_its_front(tmp_path):
+    flags = ["--front", "--iterations", "1", "--chart", tmp_path / "plan.svg"]
+    printed = elastrain_plan(EXAMPLES / "tasks.yaml", *PRICES, *flags).stdout
+    assert "less than one VM a task" in printed
+    assert "# this plan\n" in printed
+    assert "What it costs to finish sooner" in (tmp_path / "plan.svg").read_text()
+
+
+def test_loading_the_command_loads_no_part_of_the_planner():
+    heavy = "{'numpy', 'numba', 'highspy', 'matplotlib', 'elastrain_planner'}"
+    code = f"import sys, elastrain_cluster.commands.plan; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
