@@ -18,8 +18,8 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from elastrain_gpu_expander.model.free_capacity import Room
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.free_capacity import FreeCapacity
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import Device, Job, Node
 
 # The trace counts thousandths of a GPU and of a CPU. Here they stand for bytes and for CPUs.
@@ -73,7 +73,7 @@ def ours(nodes: Sequence[Node], pods: Sequence[Job], *, pack: bool, jobs_per_car
     """The expander's search. All that it knows of the trace is the pods placed before its last snapshot."""
     types, placed = {device.type for node in nodes for device in node.devices}, list[Job]()
     for first in range(0, len(pods), ARRIVALS_A_SNAPSHOT):
-        room = Room(nodes, placed, Holdings(placed, jobs_per_card), pack=pack)
+        room = FreeCapacity(nodes, placed, Occupancy(placed, jobs_per_card), pack=pack)
         for pod in pods[first : first + ARRIVALS_A_SNAPSHOT]:
             if layout := room.find(pod, 1, types):
                 placed.append(replace(pod, workers=tuple(room.take(pod, layout, types))))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elastrain_runtime.core.checkpoints.store import CheckpointStore, Draft
+from elastrain_runtime.core.checkpoints.store import CheckpointStore, Snapshot
 from elastrain_runtime.core.coordinator import Coordinator, Resize
 from elastrain_runtime.core.errors import LinkLost, say
 from elastrain_runtime.core.link import Header, Link
@@ -71,7 +71,7 @@ class Chief:
 
     # Checkpoints
 
-    def between_steps(self, stop: StopSignal, capture: Callable[[], Draft] | None) -> None:
+    def between_steps(self, stop: StopSignal, capture: Callable[[], Snapshot] | None) -> None:
         """Without `capture`, the call has no checkpoints."""
         stop.stay_in_charge()
         if stop.received:

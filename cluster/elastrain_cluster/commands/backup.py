@@ -149,7 +149,7 @@ def _stdout() -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def _new_file(file: Path, replace: bool) -> Iterator[IO[bytes]]:
     """The file gets its name only once it is whole, and only its owner can read it."""
-    from elastrain_job_manager.backup.partial_files import draft_file
+    from elastrain_job_manager.backup.partial_files import partial_file
 
     if file.exists() and not file.is_file():
         raise InvalidInputError(f"{file} is not a plain file. Name one, or - for stdout.")
@@ -157,9 +157,9 @@ def _new_file(file: Path, replace: bool) -> Iterator[IO[bytes]]:
         raise ConflictError(f"{file} exists. Choose another name, or give --replace.")
     if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
         raise InvalidInputError(f"Cannot write {file}: {file.parent} is not a folder that you may write to.")
-    with draft_file(file.parent) as draft:
-        with draft.open("wb") as output:
+    with partial_file(file.parent) as partial:
+        with partial.open("wb") as output:
             yield output
             output.flush()
             os.fsync(output.fileno())
-        draft.replace(file)
+        partial.replace(file)

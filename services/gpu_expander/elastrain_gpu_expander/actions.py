@@ -1,60 +1,60 @@
-"""From a draft to what can be done now. The rest follows in later decisions, as stopping workers go."""
+"""From a plan to what can be done now. The rest follows in later decisions, as stopping workers go."""
 
 from collections import defaultdict
 
-from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Change, Job, Placement, Worker
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 
 
-def changes_now(draft: Draft) -> dict[str, Change]:
-    """Stops, and those starts whose room and quota nobody still holds. They are added to the holdings."""
-    survey, holdings = draft.survey, draft.survey.holdings
+def changes_now(plan: Plan) -> dict[str, Change]:
+    """Stops, and those starts whose room and quota nobody still holds. They are added to the occupancy."""
+    index, occupancy = plan.index, plan.index.occupancy
     occupied: defaultdict[str, float] = defaultdict(float)
-    for job in holdings.jobs.values():
+    for job in occupancy.jobs.values():
         for worker in job.workers:
-            occupied[job.user] += survey.portion(worker)
-    changes = {job.id: Change() for job in survey.cluster.jobs if job.id in survey.far_back}
-    for job in survey.jobs:
-        planned = draft.planned[job.id]
+            occupied[job.user] += index.portion(worker)
+    changes = {job.id: Change() for job in index.cluster.jobs if job.id in index.far_back}
+    for job in index.jobs:
+        planned = plan.planned[job.id]
         if not (planned or job.workers) or job.is_being_tightened:
             changes[job.id] = Change()
             continue
         kept = {worker.id for worker in planned}
         change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
-        change.is_eviction = bool(change.stop) and job.id in draft.evicted
+        change.is_eviction = bool(change.stop) and job.id in plan.evicted
         if 0 not in kept or change.stop or (job.workers and not job.staying):
             continue
         ready = []
         for worker in planned[len(job.staying) :]:
-            portion = survey.portion(worker)
-            in_quota = not portion or occupied[job.user] + portion <= survey.quota(job.user) + ROUNDING
-            if in_quota and _has_room_now(draft, job, worker):
+            portion = index.portion(worker)
+            in_quota = not portion or occupied[job.user] + portion <= index.quota(job.user) + ROUNDING
+            if in_quota and _has_room_now(plan, job, worker):
                 ready.append(worker)
-                holdings.add(job, worker)
+                occupancy.add(job, worker)
                 occupied[job.user] += portion
         if job.staying or len(ready) >= (job.min_workers if job.live else len(planned)):
-            change.start = [_placement(survey, job, worker) for worker in ready]
+            change.start = [_placement(index, job, worker) for worker in ready]
         else:
             for worker in ready:
-                holdings.remove(job, worker)
-                occupied[job.user] -= survey.portion(worker)
+                occupancy.remove(job, worker)
+                occupied[job.user] -= index.portion(worker)
     return changes
 
 
-def _has_room_now(draft: Draft, job: Job, worker: Worker) -> bool:
-    survey, node = draft.survey, draft.room.nodes[worker.node]
-    held = survey.holdings
+def _has_room_now(plan: Plan, job: Job, worker: Worker) -> bool:
+    index, node = plan.index, plan.free.nodes[worker.node]
+    held = index.occupancy
     is_counted = job.memory_bytes and node.memory_bytes
     return (
         held.cpus[node.name] + job.cpus <= node.cpus
         and (not is_counted or held.memory_bytes[node.name] + job.memory_bytes <= node.memory_bytes)
-        and all(held.admits(job, survey.device[each], worker.share_bytes) for each in worker.device_ids)
+        and all(held.admits(job, index.device[each], worker.share_bytes) for each in worker.device_ids)
     )
 
 
-def _placement(survey: Survey, job: Job, worker: Worker) -> Placement:
-    devices = tuple(survey.device[each] for each in worker.device_ids)
+def _placement(index: ClusterIndex, job: Job, worker: Worker) -> Placement:
+    devices = tuple(index.device[each] for each in worker.device_ids)
     cap = min(job.needed_bytes, worker.grant_bytes)  # 0 for an `auto` job on a device of unknown size
     if job.auto and devices and not job.needed_bytes:
         cap = worker.grant_bytes - max(device.overhead_bytes for device in devices)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from elastrain.base.units import count_of, format_size
-from elastrain_gpu_expander.allocation.fair_share import Shares
-from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
+from elastrain_gpu_expander.allocation.fair_share import FairShares
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Change, Job
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 from elastrain_gpu_expander.preemption.backfill import Reservation, holding_back
 
 _MOST_NAMED = 3
@@ -20,96 +20,98 @@ _PLACES_IN_DETAIL = 20
 
 def explain(
     changes: dict[str, Change],
-    draft: Draft,
-    shares: Shares,
+    plan: Plan,
+    shares: FairShares,
     reservations: list[Reservation],
     queue: list[Job],
     tightened_for: dict[int, Job],
 ) -> None:
     """Fill in each change's reason and place in the queue. No reason holds a figure that ticks."""
-    teller = _Teller(draft, shares, reservations)
+    explainer = _Explainer(plan, shares, reservations)
     about_to_start = []
-    for job in draft.survey.cluster.jobs:
+    for job in plan.index.cluster.jobs:
         change = changes.get(job.id)
         if change is None:
             if job.max_workers:
-                changes[job.id] = Change(reason=teller.never_fits(job))
+                changes[job.id] = Change(reason=explainer.never_fits(job))
         elif change.stop:
-            change.reason = teller.stops(job)
+            change.reason = explainer.stops(job)
         elif change.regrants:
             taker = tightened_for[change.regrants[0].worker_id]
             change.reason = f"It is giving up memory that it does not need, to make room for job {taker.id}."
         elif job.is_being_tightened:
             continue
         elif change.start or (job.staying and job.staying == job.workers):
-            change.reason = teller.runs(job, len(job.staying) + len(change.start))
-        elif not job.workers and draft.planned[job.id]:
-            change.reason = teller.waits_for_stops(job)
+            change.reason = explainer.runs(job, len(job.staying) + len(change.start))
+        elif not job.workers and plan.planned[job.id]:
+            change.reason = explainer.waits_for_stops(job)
             about_to_start.append(job)
-    waiting = about_to_start + [job for job in queue if not job.workers and not draft.planned[job.id]]
+    waiting = about_to_start + [job for job in queue if not job.workers and not plan.planned[job.id]]
     for place, job in enumerate(waiting, start=1):
         change = changes[job.id]
         change.queue_place = place
         if not change.reason:
-            change.reason = teller.waits(job) if place <= _PLACES_IN_DETAIL else teller.waits_far_back(job)
+            change.reason = (
+                explainer.waits(job) if place <= _PLACES_IN_DETAIL else explainer.waits_far_back(job)
+            )
 
 
-class _Teller:
-    def __init__(self, draft: Draft, shares: Shares, reservations: list[Reservation]) -> None:
-        self._draft = draft
-        self._survey = draft.survey
+class _Explainer:
+    def __init__(self, plan: Plan, shares: FairShares, reservations: list[Reservation]) -> None:
+        self._plan = plan
+        self._index = plan.index
         self._shares = shares
         self._reservations = reservations
         self._told: dict[tuple[object, ...], str] = {}
 
     def never_fits(self, job: Job) -> str:
-        if self._survey.cluster.users[job.user].revoked:
+        if self._index.cluster.users[job.user].revoked:
             return "Waits, since its owner's token is revoked. An admin can add them again, or cancel it."
-        if job.pinned_node and job.pinned_node not in self._survey.open_names:
-            if any(node.name == job.pinned_node for node in self._survey.cluster.nodes):
+        if job.pinned_node and job.pinned_node not in self._index.open_names:
+            if any(node.name == job.pinned_node for node in self._index.cluster.nodes):
                 return f"It runs only on {job.pinned_node}, which is being drained."
             return f"Waits for its leased VM: {job.pinned_node}."
-        quota = self._survey.quota(job.user)
-        if not self._survey.fits_quota(job):
+        quota = self._index.quota(job.user)
+        if not self._index.fits_quota(job):
             return f"Needs {_need(job)}, but {job.user}'s quota is {quota}."
         if job.needs not in self._told:
-            self._told[job.needs] = _too_large(job, self._survey)
+            self._told[job.needs] = _too_large(job, self._index)
         return self._told[job.needs]
 
     def stops(self, job: Job) -> str:
-        planned = self._draft.planned[job.id]
+        planned = self._plan.planned[job.id]
         size, stays = count_of(len(planned), "worker"), any(worker.id for worker in planned)
         given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
         taker = next((other for each in given_up if (other := self._takers.get(each, job)) is not job), None)
-        can_resume = self._survey.as_submitted(job).resumable
+        can_resume = self._index.as_submitted(job).resumable
         verb = "shrinking" if planned else "suspended" if can_resume else "stopped, losing its work,"
-        if job.id in self._draft.evicted and not planned:
+        if job.id in self._plan.evicted and not planned:
             whom = f"urgent job {taker.id}" if taker and taker.urgent else "an urgent job"
             return f"It is {verb} to make room for {whom}."
-        if drained := sorted({worker.node for worker in job.staying} - self._survey.open_names):
+        if drained := sorted({worker.node for worker in job.staying} - self._index.open_names):
             return f"It is leaving {drained[0]}, which is being drained."
         if lost := self._lost_under(job):
             return f"It is leaving {lost}, which was lost."
         if len(job.staying) > job.max_workers:
             return f"It is shrinking to {size}." if stays else f"It starts again with {size}."
         if self._is_over_quota(job):
-            return f"It is {verb} to meet {job.user}'s quota of {self._survey.quota(job.user)}."
+            return f"It is {verb} to meet {job.user}'s quota of {self._index.quota(job.user)}."
         if taker and len(planned) < len(job.staying):
             return f"It is {verb} to make room for job {taker.id}."
         if planned and not stays:
             return f"It starts again with {size}."
-        present = self._survey.outlook(job).present
+        present = self._index.utility(job).present
         if planned and present and self._is_fastest(job, present.device_type, len(planned)):
             return f"It is shrinking to {size}, since more did not make it faster."
         return f"It is {verb} to make room for other jobs."
 
     def runs(self, job: Job, size: int) -> str:
-        outlook, has = self._survey.outlook(job), f"It has {size} of up to {job.max_workers} workers"
-        if drained := sorted({worker.node for worker in job.staying} - self._survey.open_names):
+        utility, has = self._index.utility(job), f"It has {size} of up to {job.max_workers} workers"
+        if drained := sorted({worker.node for worker in job.staying} - self._index.open_names):
             return f"It stays on {drained[0]}, which is being drained, since a move would lose its work."
-        asked = self._survey.as_submitted(job)
+        asked = self._index.as_submitted(job)
         if self._is_over_quota(job) and not asked.resumable and size <= job.floor:
-            quota = self._survey.quota(job.user)
+            quota = self._index.quota(job.user)
             return f"It runs on beyond {job.user}'s quota of {quota}, since a stop would lose its work."
         if not (job.live or asked.resumable):
             return (
@@ -121,8 +123,8 @@ class _Teller:
             outcome = f"that is more than {limit} allows" if limit else "it grows as soon as there is room"
             return f"It has {size} of at least {job.min_workers} workers; {outcome}."
         if size < job.max_workers:
-            kind = self._survey.type_under(self._draft.planned[job.id][0])
-            if larger := next((rung for rung, _ in outlook.ladder(kind) if rung > size), 0):
+            kind = self._index.type_under(self._plan.planned[job.id][0])
+            if larger := next((rung for rung, _ in utility.ladder(kind) if rung > size), 0):
                 if limit := self._limit_on(job, larger):
                     return f"{has}; the next size that is faster, {larger}, is more than {limit} allows."
                 return f"{has}, and grows when there is room in its share and the gain is worth the pause."
@@ -131,17 +133,17 @@ class _Teller:
         return f"It has {count_of(size, 'worker')}, all that it can use now."
 
     def waits_for_stops(self, job: Job) -> str:
-        awaited = (each for worker in self._draft.planned[job.id] for each in worker.device_ids)
+        awaited = (each for worker in self._plan.planned[job.id] for each in worker.device_ids)
         verbs = {job_id: verb for each in awaited for job_id, verb in self._giving_way(each)}
         if not verbs:
             return f"Needs {_need(job)}, and waits for workers of other jobs to stop."
-        jobs = self._survey.holdings.jobs
+        jobs = self._index.occupancy.jobs
         told = [f"{self._holding(jobs[each])}, and is {verbs[each]}" for each in list(verbs)[:_MOST_NAMED]]
         return f"Needs {_need(job)}; {'; '.join(told)}."
 
     def waits(self, job: Job) -> str:
-        held, quota = self._draft.devices_of[job.user], self._survey.quota(job.user)
-        if job.gpus and held + job.min_workers * self._survey.new_portion(job) > quota + ROUNDING:
+        held, quota = self._plan.devices_of[job.user], self._index.quota(job.user)
+        if job.gpus and held + job.min_workers * self._index.new_portion(job) > quota + ROUNDING:
             taken = f"{_devices(held)} of a quota of {quota}"
             return f"Needs {_need(job)}, and {job.user}'s jobs already take {taken}."
         key = "waits", *job.needs
@@ -150,9 +152,9 @@ class _Teller:
         for each in self._reservations:
             if each.job is job and each.is_firm:
                 return f"{self._told[key]} What comes free on {_some(each.nodes)} is reserved for it."
-        in_the_way = holding_back(job, self._reservations, self._draft)
+        in_the_way = holding_back(job, self._reservations, self._plan)
         if in_the_way and self._fits_but_for_the_reservation(job):
-            room, pools = self._draft.room, self._survey.pools(job)
+            room, pools = self._plan.free, self._index.pools(job)
             keeper = max(
                 in_the_way, key=lambda each: any(room.capacity(job, n, p) for n in each.nodes for p in pools)
             )
@@ -165,39 +167,39 @@ class _Teller:
     def waits_far_back(self, job: Job) -> str:
         key = "far back", job.user, job.needs
         if key not in self._told:
-            quota = self._survey.cluster.users[job.user].quota
+            quota = self._index.cluster.users[job.user].quota
             within = f" or for room in {job.user}'s quota of {quota}" if quota and job.gpus else ""
             self._told[key] = f"Needs {_need(job)}, and waits for the jobs ahead of it in the queue{within}."
         return self._told[key]
 
     def _is_over_quota(self, job: Job) -> bool:
-        return job.gpus > 0 and self._devices_held[job.user] > self._survey.quota(job.user) + ROUNDING
+        return job.gpus > 0 and self._devices_held[job.user] > self._index.quota(job.user) + ROUNDING
 
     def _limit_on(self, job: Job, size: int) -> str:
         """What would keep the job below that size even on an empty cluster, if anything."""
-        survey = self._survey
-        if job.gpus and survey.devices_at(job, size) > survey.quota(job.user) + ROUNDING:
-            return f"{job.user}'s quota of {survey.quota(job.user)}"
-        if not survey.pools(replace(job, min_workers=size)):
+        index = self._index
+        if job.gpus and index.devices_at(job, size) > index.quota(job.user) + ROUNDING:
+            return f"{job.user}'s quota of {index.quota(job.user)}"
+        if not index.pools(replace(job, min_workers=size)):
             return "its leased VM" if job.pinned_node else "the cluster"
         return ""
 
     def _fits_but_for_the_reservation(self, job: Job) -> bool:
         key = "fits", *job.needs
         if key not in self._told:
-            fits = any(self._draft.room.find(job, job.min_workers, pool) for pool in self._survey.pools(job))
+            fits = any(self._plan.free.find(job, job.min_workers, pool) for pool in self._index.pools(job))
             self._told[key] = "yes" if fits else ""
         return bool(self._told[key])
 
     def _shortage(self, job: Job) -> str:
-        room = self._draft.room
+        room = self._plan.free
         if job.shares and not job.pinned_node:  # needs differ from job to job, so count without a search
             holes = [(sizes, job.needed_bytes) for name, sizes in self._holes.items() if job.takes(name)]
             free = sum(len(sizes) - bisect.bisect_left(sizes, need) for sizes, need in holes)
         else:
             free = room.suitable_devices(job) if job.shares or room.spare_by_type.total() else 0
         if free >= job.min_workers * job.gpus:
-            if job.shares and any(room.find(job, job.min_workers, pool) for pool in self._survey.pools(job)):
+            if job.shares and any(room.find(job, job.min_workers, pool) for pool in self._index.pools(job)):
                 return f"Needs {_need(job)}, and on those that have room that would pass its owner's quota."
             both = "all that" if job.memory_bytes else "both"
             return f"Needs {_each(job)} for each worker on one node, and too few nodes have {both} free."
@@ -206,10 +208,10 @@ class _Teller:
 
     def _on_memory(self, job: Job) -> str:
         if not job.needed_bytes:
-            return _on_crowding(job, self._survey)
+            return _on_crowding(job, self._index)
         if not job.may_share:
             return " It cannot share a device while the memory controller is down."
-        limit = self._survey.cluster.jobs_per_card
+        limit = self._index.cluster.jobs_per_card
         if any(
             job.takes(name) and job.needed_bytes <= size for name, size in self._room_on_full_cards.items()
         ):
@@ -217,12 +219,12 @@ class _Teller:
         return " The other devices have too little memory left."
 
     def _lost_under(self, job: Job) -> str:
-        return next((each for w in job.staying for each in w.device_ids if each in self._survey.lost_ids), "")
+        return next((each for w in job.staying for each in w.device_ids if each in self._index.lost_ids), "")
 
     def _giving_way(self, device_id: str) -> Iterator[tuple[str, str]]:
         """The jobs that are to hold less of the device, and how."""
-        for job_id, worker in self._survey.holdings.tenants.get(device_id, {}).items():
-            planned = self._draft.planned[job_id]
+        for job_id, worker in self._index.occupancy.tenants.get(device_id, {}).items():
+            planned = self._plan.planned[job_id]
             successor = next((each for each in planned if each.id == worker.id), None)
             if successor is None:
                 yield job_id, "shrinking" if planned else "stopping"
@@ -230,12 +232,12 @@ class _Teller:
                 yield job_id, "giving up memory that it does not need"
 
     def _is_fastest(self, job: Job, device_type: str, size: int) -> bool:
-        outlook = self._survey.outlook(job)
-        smaller = outlook.step_seconds(outlook.packed(device_type, size))
-        return outlook.present is not None and smaller <= outlook.step_seconds(outlook.present)
+        utility = self._index.utility(job)
+        smaller = utility.step_seconds(utility.packed(device_type, size))
+        return utility.present is not None and smaller <= utility.step_seconds(utility.present)
 
     def _holding(self, job: Job) -> str:
-        holds = f"job {job.id} holds {_devices(sum(map(self._survey.portion, job.workers)))}"
+        holds = f"job {job.id} holds {_devices(sum(map(self._index.portion, job.workers)))}"
         share = self._shares.devices.get(job.user)
         if share is None:
             return holds
@@ -243,9 +245,9 @@ class _Teller:
 
     @cached_property
     def _largest_holders(self) -> str:
-        holders = [job for job in self._survey.holdings.jobs.values() if job.staying and job.gpus]
+        holders = [job for job in self._index.occupancy.jobs.values() if job.staying and job.gpus]
         named = heapq.nlargest(
-            _MOST_NAMED, holders, key=lambda job: sum(map(self._survey.portion, job.staying))
+            _MOST_NAMED, holders, key=lambda job: sum(map(self._index.portion, job.staying))
         )
         rest = len(holders) - len(named)
         return ", ".join(map(self._holding, named)) + (
@@ -255,10 +257,10 @@ class _Teller:
     @cached_property
     def _holes(self) -> dict[str, list[int]]:
         """By type, rising: the largest need that each device has room for."""
-        room, holes = self._draft.room, dict[str, list[int]]()
+        room, holes = self._plan.free, dict[str, list[int]]()
         for node in room.nodes:
             for each, size in room.holes(node).items():
-                device = self._survey.device[each]
+                device = self._index.device[each]
                 is_empty = size == device.offered_bytes
                 holes.setdefault(device.type, []).append(size if is_empty else size - device.overhead_bytes)
         return {name: sorted(sizes) for name, sizes in holes.items()}
@@ -266,10 +268,10 @@ class _Teller:
     @cached_property
     def _room_on_full_cards(self) -> dict[str, int]:
         """By type: the largest need that only the limit on a card's jobs keeps out."""
-        survey, room = self._survey, dict[str, int]()
-        for each, tenants in survey.holdings.tenants.items():
-            device = survey.device.get(each)
-            if device and len(tenants) >= survey.cluster.jobs_per_card:
+        index, room = self._index, dict[str, int]()
+        for each, tenants in index.occupancy.tenants.items():
+            device = index.device.get(each)
+            if device and len(tenants) >= index.cluster.jobs_per_card:
                 left = (device.offered_bytes or 0) - sum(worker.grant_bytes for worker in tenants.values())
                 room[device.type] = max(room.get(device.type, 0), left - device.overhead_bytes)
         return room
@@ -277,43 +279,43 @@ class _Teller:
     @cached_property
     def _takers(self) -> dict[str, Job]:
         """Who is planned to get each device, or CPUs on each node."""
-        planned = self._draft.planned
-        new = ((job, worker) for job in self._survey.jobs for worker in planned[job.id] if not worker.id)
+        planned = self._plan.planned
+        new = ((job, worker) for job in self._index.jobs for worker in planned[job.id] if not worker.id)
         return {each: job for job, worker in new for each in (worker.node, *worker.device_ids)}
 
     @cached_property
     def _devices_held(self) -> dict[str, float]:
-        held = dict.fromkeys(self._survey.cluster.users, 0.0)
-        for job in self._survey.cluster.jobs:
-            held[job.user] += sum(map(self._survey.portion, job.staying))
+        held = dict.fromkeys(self._index.cluster.users, 0.0)
+        for job in self._index.cluster.jobs:
+            held[job.user] += sum(map(self._index.portion, job.staying))
         return held
 
 
-def _too_large(job: Job, survey: Survey) -> str:
-    if not survey.open_nodes:
-        return "Every online node is drained." if survey.cluster.nodes else "No node is online."
-    if job.barred_nodes and survey.pools(replace(job, barred_nodes=frozenset())):
+def _too_large(job: Job, index: ClusterIndex) -> str:
+    if not index.open_nodes:
+        return "Every online node is drained." if index.cluster.nodes else "No node is online."
+    if job.barred_nodes and index.pools(replace(job, barred_nodes=frozenset())):
         return (
             f"Needs {_need(job)}, but {_some(job.barred_nodes)} cannot keep users apart, and so only admins' "
             "jobs run there. `elastrain doctor` on the node says why; --no-isolate-users lifts this."
         )
-    suitable = survey.whole.suitable_devices(job)
+    suitable = index.whole.suitable_devices(job)
     if suitable < job.min_workers * job.gpus:
-        drained = " outside its drained nodes" if len(survey.open_nodes) < len(survey.cluster.nodes) else ""
+        drained = " outside its drained nodes" if len(index.open_nodes) < len(index.cluster.nodes) else ""
         has = f"{'it' if job.pinned_node else 'the cluster'} has {f'only {suitable}' if suitable else 'none'}"
-        lost = sum(job.takes(survey.type_of[each]) for each in survey.lost_ids)
-        causes = _on_crowding(job, survey) + f" The driver has lost {count_of(lost, 'device')}." * bool(lost)
+        lost = sum(job.takes(index.type_of[each]) for each in index.lost_ids)
+        causes = _on_crowding(job, index) + f" The driver has lost {count_of(lost, 'device')}." * bool(lost)
         return f"Needs {_need(job)}, but {has}{drained}.{causes}"
     alike = ", all devices of one type" if job.exact and job.gpus else ""
     workers = count_of(job.min_workers, "worker")
     return f"Needs {workers}, each with {_each(job)} on one node{alike}; no nodes fit."
 
 
-def _on_crowding(job: Job, survey: Survey) -> str:
+def _on_crowding(job: Job, index: ClusterIndex) -> str:
     """Names the devices that the job could use, but for memory that is not ours to grant."""
     kept_out = [
         device.id
-        for device in survey.encroached
+        for device in index.encroached
         if job.takes(device.type) and job.needed_bytes <= device.memory_bytes and not job.fits(device)
     ]
     if not kept_out:

@@ -4,24 +4,25 @@ from dataclasses import dataclass, replace
 
 from elastrain_gpu_expander import explain
 from elastrain_gpu_expander.actions import changes_now
-from elastrain_gpu_expander.allocation.fair_share import PATIENCE_SECONDS, Shares, fair_shares
-from elastrain_gpu_expander.allocation.target_sizes import Due, due_sizes
-from elastrain_gpu_expander.model.cluster_index import Survey
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.allocation.fair_share import PATIENCE_SECONDS, FairShares, fair_shares
+from elastrain_gpu_expander.allocation.target_sizes import Target, target_sizes
+from elastrain_gpu_expander.model.cluster_index import ClusterIndex
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import Change, Job, Regrant, Snapshot, User
 from elastrain_gpu_expander.placement import data_workers
-from elastrain_gpu_expander.placement.defragment import repack
-from elastrain_gpu_expander.placement.plan import Draft
-from elastrain_gpu_expander.preemption import anti_thrash, clear_room, shrink_grants
+from elastrain_gpu_expander.placement.defragment import defragment
+from elastrain_gpu_expander.placement.plan import Plan
+from elastrain_gpu_expander.preemption import anti_thrash, shrink_grants
 from elastrain_gpu_expander.preemption.backfill import Reservation, holding_back, nodes_of, serve_claims
+from elastrain_gpu_expander.preemption.preempt import preempt_for
 
-_MOST_SECOND_THOUGHTS = 3
+_MOST_REPLANS = 3
 
 
 @dataclass(frozen=True)
-class _Plan:
-    draft: Draft
-    shares: Shares
+class _Decision:
+    plan: Plan
+    shares: FairShares
     reservations: list[Reservation]
     queue: list[Job]
 
@@ -51,26 +52,28 @@ def _apart(cluster: Snapshot) -> list[Snapshot]:
 
 
 def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
-    holdings, under_way = Holdings(cluster.jobs, cluster.jobs_per_card), shrink_grants.under_way(cluster)
+    occupancy, under_way = Occupancy(cluster.jobs, cluster.jobs_per_card), shrink_grants.under_way(cluster)
     cluster = replace(cluster, jobs=tuple(map(_without_losses, cluster.jobs)))
     # A plan with every grant tight shows which ones are in the way. The others stay as they are.
     grants = shrink_grants.possible(cluster)
     while True:
-        plan = _lasting_plan(shrink_grants.once_tightened(cluster, under_way | grants), now, holdings)
-        takers = shrink_grants.needed(plan.draft, grants)
+        decision = _lasting_decision(
+            shrink_grants.once_tightened(cluster, under_way | grants), now, occupancy
+        )
+        takers = shrink_grants.needed(decision.plan, grants)
         if len(takers) == len(grants):
             break
         grants = {worker_id: grants[worker_id] for worker_id in takers}
-    changes = changes_now(plan.draft)
-    data_workers.deal(plan.draft, changes)
-    for job in plan.draft.survey.jobs if grants else ():
+    changes = changes_now(decision.plan)
+    data_workers.allocate(decision.plan, changes)
+    for job in decision.plan.index.jobs if grants else ():
         change = changes[job.id]
         if not (change.start or change.stop):
             change.regrants = [
                 Regrant(w.id, w.grant_bytes, job.needed_bytes) for w in job.staying if w.id in grants
             ]
-    explain.explain(changes, plan.draft, plan.shares, plan.reservations, plan.queue, takers)
-    _hand_on_claims(changes, plan)
+    explain.explain(changes, decision.plan, decision.shares, decision.reservations, decision.queue, takers)
+    _hand_on_claims(changes, decision)
     return changes
 
 
@@ -81,146 +84,144 @@ def _without_losses(job: Job) -> Job:
     return replace(job, min_workers=len(job.staying), max_workers=len(job.staying))
 
 
-def _hand_on_claims(changes: dict[str, Change], plan: _Plan) -> None:
+def _hand_on_claims(changes: dict[str, Change], decision: _Decision) -> None:
     """A job keeps its claim while it runs, to show whom it overtook, and loses it when it is stopped."""
-    for job in plan.draft.survey.jobs:
+    for job in decision.plan.index.jobs:
         change = changes[job.id]
         if not job.workers or len(change.stop) < len(job.staying):
-            drawn = plan.shares.next_claim if change.start and not job.workers else 0
-            change.claim = job.claim or plan.shares.claims.get(job.id, drawn)
+            drawn = decision.shares.next_claim if change.start and not job.workers else 0
+            change.claim = job.claim or decision.shares.claims.get(job.id, drawn)
 
 
-def _lasting_plan(cluster: Snapshot, now: float, holdings: Holdings) -> _Plan:
-    plan = _plan(Survey(cluster, now, holdings))
-    for _ in range(_MOST_SECOND_THOUGHTS):
-        if not (job_ids := anti_thrash.stopped_in_vain(plan.draft, lambda survey: _plan(survey).draft)):
+def _lasting_decision(cluster: Snapshot, now: float, occupancy: Occupancy) -> _Decision:
+    decision = _decide(ClusterIndex(cluster, now, occupancy))
+    for _ in range(_MOST_REPLANS):
+        if not (job_ids := anti_thrash.stopped_in_vain(decision.plan, lambda index: _decide(index).plan)):
             break
         cluster = anti_thrash.leaving_alone(cluster, job_ids)
-        plan = _plan(Survey(cluster, now, holdings))
-    return plan
+        decision = _decide(ClusterIndex(cluster, now, occupancy))
+    return decision
 
 
-def _plan(survey: Survey) -> _Plan:
-    shares = fair_shares(survey)
-    dues = due_sizes(survey, shares)
-    draft = Draft(survey)
-    for job in survey.jobs:
+def _decide(index: ClusterIndex) -> _Decision:
+    shares = fair_shares(index)
+    targets = target_sizes(index, shares)
+    plan = Plan(index)
+    for job in index.jobs:
         if job.staying:
-            draft.cut_to(job, dues[job.id])
-    _serve_urgent(draft, shares)
-    reservations = serve_claims(draft, shares)
-    placer = _Placer(draft, reservations)
-    placer.place_dues(dues)
-    _undo_needless_cuts(draft)
-    queue = _queue(draft, shares, reservations)
-    placer.fill_idle_devices([job for job in queue if job.id not in survey.far_back])
-    for job in survey.jobs:
-        draft.keep_instead_of_replacing(job)
-    return _Plan(draft, shares, reservations, queue)
+            plan.cut_to(job, targets[job.id])
+    _serve_urgent(plan, shares)
+    reservations = serve_claims(plan, shares)
+    placer = _Placer(plan, reservations)
+    placer.place_targets(targets)
+    _undo_needless_cuts(plan)
+    queue = _queue(plan, shares, reservations)
+    placer.fill_idle_devices([job for job in queue if job.id not in index.far_back])
+    for job in index.jobs:
+        plan.keep_instead_of_replacing(job)
+    return _Decision(plan, shares, reservations, queue)
 
 
-def _undo_needless_cuts(draft: Draft) -> None:
+def _undo_needless_cuts(plan: Plan) -> None:
     """Suspensions first, and again last: a job that goes back to where it was leaves other devices free."""
-    holders = [job for job in draft.survey.jobs if job.staying]
-    suspended = [job for job in holders if not draft.planned[job.id]]
-    for job in [*suspended, *(job for job in holders if draft.planned[job.id]), *suspended]:
-        draft.put_back(job)
+    holders = [job for job in plan.index.jobs if job.staying]
+    suspended = [job for job in holders if not plan.planned[job.id]]
+    for job in [*suspended, *(job for job in holders if plan.planned[job.id]), *suspended]:
+        plan.put_back(job)
 
 
-def _serve_urgent(draft: Draft, shares: Shares) -> None:
+def _serve_urgent(plan: Plan, shares: FairShares) -> None:
     hopeless: set[tuple[object, ...]] = set()
-    for job in (job for job in draft.survey.jobs if job.urgent):
+    for job in (job for job in plan.index.jobs if job.urgent):
         lacks_workers = not job.staying or (job.live and len(job.staying) < job.min_workers)
         kind = job.user, job.needs
-        if lacks_workers and kind not in hopeless and not clear_room(draft, job, shares):
+        if lacks_workers and kind not in hopeless and not preempt_for(plan, job, shares):
             hopeless.add(kind)
 
 
 class _Placer:
-    def __init__(self, draft: Draft, reservations: list[Reservation]) -> None:
-        self._draft = draft
-        self._survey = draft.survey
+    def __init__(self, plan: Plan, reservations: list[Reservation]) -> None:
+        self._plan = plan
+        self._index = plan.index
         self._reservations = reservations
         self._no_room_for: set[tuple[object, ...]] = set()
 
-    def place_dues(self, dues: dict[str, Due]) -> None:
+    def place_targets(self, targets: dict[str, Target]) -> None:
         """Starts before growth; jobs with less choice before others; large first, while nodes are whole."""
-        planned = self._draft.planned
-        jobs = [job for job in self._survey.jobs if dues[job.id].workers]
+        planned = self._plan.planned
+        jobs = [job for job in self._index.jobs if targets[job.id].workers]
 
         def place_again(job: Job) -> None:
             self._no_room_for.clear()
-            self._improve(job, dues[job.id].workers, [dues[job.id].pool])
+            self._improve(job, targets[job.id].workers, [targets[job.id].pool])
 
         def turn(job: Job) -> tuple[int, ...]:
-            due = dues[job.id]
-            choice = not job.pinned_node, job.shares, len(due.pool) > 1
-            size = due.workers * job.gpus, job.needed_bytes
+            target = targets[job.id]
+            choice = not job.pinned_node, job.shares, len(target.pool) > 1
+            size = target.workers * job.gpus, job.needed_bytes
             return self._just_gave_way(job), bool(planned[job.id]), *choice, -size[0], -size[1]
 
         for job in sorted(jobs, key=turn):
-            self._improve(job, dues[job.id].workers, [dues[job.id].pool])
+            self._improve(job, targets[job.id].workers, [targets[job.id].pool])
         if not any(each.is_firm for each in self._reservations):
-            repack(self._draft, dues, place_again)
+            defragment(self._plan, targets, place_again)
 
     def fill_idle_devices(self, queue: list[Job]) -> None:
-        """With what the dues left over, since they take no account of nodes."""
+        """With what the targets left over, since they take no account of nodes."""
         self._no_room_for.clear()
-        planned = self._draft.planned
-        holders = [job for job in self._survey.jobs if planned[job.id]]
+        planned = self._plan.planned
+        holders = [job for job in self._index.jobs if planned[job.id]]
         for job in holders:
-            if job.live and job.staying and self._draft.is_untouched(job):
-                self._draft.grow_towards_minimum(job)
+            if job.live and job.staying and self._plan.is_untouched(job):
+                self._plan.grow_towards_minimum(job)
         for job in queue:
-            self._improve(job, job.min_workers, self._survey.pools(job))
+            self._improve(job, job.min_workers, self._index.pools(job))
         for job in holders + [job for job in queue if planned[job.id]]:
-            if self._draft.room.spare_by_type.total() or job.shares or not job.gpus:
-                self._improve(job, job.max_workers, self._survey.pools(job))
+            if self._plan.free.spare_by_type.total() or job.shares or not job.gpus:
+                self._improve(job, job.max_workers, self._index.pools(job))
         for job in queue:  # a job that moved has left a gap
             if not planned[job.id]:
-                self._improve(job, job.min_workers, self._survey.pools(job))
+                self._improve(job, job.min_workers, self._index.pools(job))
 
     def _just_gave_way(self, job: Job) -> bool:
-        """Dues only estimate where shares fit. Placed early, such a job could take back what it gave up."""
-        if not job.shares or self._draft.planned[job.id]:
+        """Targets only estimate where shares fit. Placed early, such a job could take back what it gave up."""
+        if not job.shares or self._plan.planned[job.id]:
             return False
-        is_recent = job.device_seconds > 0 and self._survey.now - job.waiting_since < PATIENCE_SECONDS
+        is_recent = job.device_seconds > 0 and self._index.now - job.waiting_since < PATIENCE_SECONDS
         return is_recent or bool(job.workers)
 
     def _improve(self, job: Job, most: int, pools: list[tuple[str, ...]]) -> None:
-        draft = self._draft
-        before = draft.planned[job.id]
+        plan = self._plan
+        before = plan.planned[job.id]
         if before and job.max_workers == 1 and len(pools) == 1:
             return
-        reservations = holding_back(job, self._reservations, draft)
+        reservations = holding_back(job, self._reservations, plan)
         closed = nodes_of(reservations)
         if job.gpus and (own := [each.job for each in reservations if each.job.user == job.user]):
             # Their room in the quota is kept too.
-            kept = sum(self._survey.devices_at(each, each.min_workers) for each in own)
-            most = min(
-                most, len(before) + self._survey.workers_within(job, draft.quota_left(job.user) - kept)
-            )
+            kept = sum(self._index.devices_at(each, each.min_workers) for each in own)
+            most = min(most, len(before) + self._index.workers_within(job, plan.quota_left(job.user) - kept))
         # Whether a share is within a quota depends on the device.
-        has_quota = job.shares and self._survey.cluster.users[job.user].quota is not None
+        has_quota = job.shares and self._index.cluster.users[job.user].quota is not None
         key = job.needs, closed, has_quota and job.user, *pools
-        if (not before and key in self._no_room_for) or min(most, draft.most_by_quota(job)) < job.min_workers:
+        if (not before and key in self._no_room_for) or min(most, plan.most_by_quota(job)) < job.min_workers:
             return
         had = list(before)
-        draft.improve(job, most, pools, closed)
-        if not draft.planned[job.id]:
+        plan.improve(job, most, pools, closed)
+        if not plan.planned[job.id]:
             self._no_room_for.add(key)
-        elif had and draft.planned[job.id][: len(had)] != had:
+        elif had and plan.planned[job.id][: len(had)] != had:
             self._no_room_for.clear()
 
 
-def _queue(draft: Draft, shares: Shares, reservations: list[Reservation]) -> list[Job]:
+def _queue(plan: Plan, shares: FairShares, reservations: list[Reservation]) -> list[Job]:
     """The jobs without workers, in the order in which devices would reach them."""
-    level = draft.devices_of.copy()
+    level = plan.devices_of.copy()
     first = {each.job.id for each in reservations if each.is_firm}
     turns = []
-    unplaced = draft.survey.far_back | {job.id for job in draft.survey.jobs if not draft.planned[job.id]}
-    waiting = (job for job in draft.survey.cluster.jobs if job.id in unplaced)
+    unplaced = plan.index.far_back | {job.id for job in plan.index.jobs if not plan.planned[job.id]}
+    waiting = (job for job in plan.index.cluster.jobs if job.id in unplaced)
     for job in sorted(waiting, key=lambda job: -job.priority):
-        level[job.user] += job.min_workers * draft.survey.new_portion(job)
+        level[job.user] += job.min_workers * plan.index.new_portion(job)
         turns.append(((not job.urgent, job.id not in first, level[job.user] / shares.weights[job.user]), job))
     return [job for _, job in sorted(turns, key=lambda turn: turn[0])]

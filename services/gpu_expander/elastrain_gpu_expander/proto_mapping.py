@@ -112,7 +112,7 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         waiting_since=seconds(demand.wait_time),
         claim=setting.claim,
         held_since=seconds(demand.hold_time),
-        # Rests are against thrashing, which one shrink and one growth are not.
+        # The cooldown stops a job from being resized again and again. One shrink and one growth are allowed.
         sized_at=seconds(demand.size_time) if live or len(job.resizes) >= 2 else 0.0,
         data_workers=tuple(map(_worker, job.data_workers)),
         min_data_workers=demand.min_data_workers,

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from elastrain_gpu_expander.model.cluster_index import Survey
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.cluster_index import ClusterIndex
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import User
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 from elastrain_gpu_expander.policy import decide
 from tests.services.gpu_expander.builders import (
     ALL_FOUR,
@@ -229,8 +229,8 @@ def test_a_job_is_not_restarted_for_another_only_to_get_the_same_place_back():
 
 def test_a_worker_is_not_stopped_to_start_another_in_its_place():
     spread = job("a", "vision", 1, 2, holds=["n/0", "n/1"])
-    draft = Draft(Survey(cluster(node(), spread), NOON, Holdings([spread], 4)))
-    draft.assign(spread, spread.workers[:1])
-    draft.add(spread, {"n": 1}, ("T4",))
-    draft.keep_instead_of_replacing(spread)
-    assert draft.planned["a"] == list(spread.workers)
+    plan = Plan(ClusterIndex(cluster(node(), spread), NOON, Occupancy([spread], 4)))
+    plan.assign(spread, spread.workers[:1])
+    plan.add(spread, {"n": 1}, ("T4",))
+    plan.keep_instead_of_replacing(spread)
+    assert plan.planned["a"] == list(spread.workers)

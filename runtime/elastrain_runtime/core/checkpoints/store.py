@@ -15,7 +15,7 @@ from elastrain_runtime.core.node import Node, Refused, patiently
 
 
 @dataclass
-class Draft:
+class Snapshot:
     """An entry whose slow half, writing the variables, is left for another thread."""
 
     entry: Entry
@@ -57,29 +57,29 @@ class CheckpointStore:
     def is_writing(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def save(self, capture: Callable[[], Draft], step: int, *, verify: bool = False) -> Entry | None:
+    def save(self, capture: Callable[[], Snapshot], step: int, *, verify: bool = False) -> Entry | None:
         """With `verify`, blobs that were stored before are read back, since the job is about to need them."""
         self.wait()  # one at a time, so that there is at most one copy of the variables
         self.last_saved = time.monotonic()
         try:
-            draft = capture()
+            snapshot = capture()
         except OSError as error:
             self._fail(step, f"{error.strerror or error}.")
             return None
-        self._writing = self._writer.submit(self._write, draft, list(self.earlier), step, verify)
-        return draft.entry
+        self._writing = self._writer.submit(self._write, snapshot, list(self.earlier), step, verify)
+        return snapshot.entry
 
     def wait(self, seconds: float | None = None) -> None:
         with contextlib.suppress(TimeoutError):
             if self._writing:
                 self._writing.result(seconds)
 
-    def _write(self, draft: Draft, earlier: list[Entry], step: int, verify: bool) -> None:
+    def _write(self, snapshot: Snapshot, earlier: list[Entry], step: int, verify: bool) -> None:
         try:
-            draft.entry.variables = self.staging.add(draft.variables)
+            snapshot.entry.variables = self.staging.add(snapshot.variables)
             entries = [
                 each if each.variables else Entry("repeated", each.has_raised)
-                for each in [*earlier, draft.entry]
+                for each in [*earlier, snapshot.entry]
             ]
             saved = {
                 "step": step,
@@ -93,8 +93,8 @@ class CheckpointStore:
         except (OSError, Refused) as error:
             self._fail(step, f"{error.strerror}." if isinstance(error, OSError) else str(error))
         finally:
-            draft.variables = ()
-        self.staging.keep_only({digest for entry in [*earlier, draft.entry] for digest in entry.digests()})
+            snapshot.variables = ()
+        self.staging.keep_only({digest for entry in [*earlier, snapshot.entry] for digest in entry.digests()})
 
     def _fail(self, step: int, sentence: str) -> None:
         say(f"no checkpoint at step {step}. {sentence}")

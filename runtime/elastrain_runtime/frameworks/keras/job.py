@@ -11,7 +11,7 @@ from elastrain_runtime.chief import FLUSH_SECONDS, Chief
 from elastrain_runtime.core.checkpoints.job_files import JobFiles
 from elastrain_runtime.core.checkpoints.manifest import Entry, NewerFormat
 from elastrain_runtime.core.checkpoints.renames import Renames
-from elastrain_runtime.core.checkpoints.store import Draft
+from elastrain_runtime.core.checkpoints.store import Snapshot
 from elastrain_runtime.core.errors import Drift, NotElastic, say
 from elastrain_runtime.core.stop_signal import StopSignal, exit_as_stopped
 from elastrain_runtime.frameworks.keras import memory_use, program, randomness
@@ -102,11 +102,11 @@ class Job:
         loop.steps.on_plan = self._note_plan
         looked_at, steps_before = 0.0, chief.progress.steps_before
 
-        def capture(is_finished: bool = False) -> Draft:
+        def capture(is_finished: bool = False) -> Snapshot:
             loop.steps.compare_replicas()
-            draft = keeper.capture(is_finished)
+            snapshot = keeper.capture(is_finished)
             self._note_what_is_not_kept(keeper)
-            return draft
+            return snapshot
 
         def after_step() -> None:
             nonlocal looked_at

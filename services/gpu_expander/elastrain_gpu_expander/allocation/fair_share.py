@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Job
 
 PATIENCE_SECONDS = 30.0
@@ -22,7 +22,7 @@ TURN_SECONDS = 1800.0
 
 
 @dataclass(frozen=True)
-class Shares:
+class FairShares:
     weights: dict[str, float]
     """Each user's weight, lowered by their recent use."""
     devices: dict[str, float]
@@ -46,13 +46,13 @@ class Shares:
         return job.id in self.on_turn and job.claim < self.claims[against.id]
 
 
-def fair_shares(survey: Survey) -> Shares:
-    footprints = {job.id: _footprint(survey, job) if job.shares else job.gpus for job in survey.jobs}
+def fair_shares(index: ClusterIndex) -> FairShares:
+    footprints = {job.id: _footprint(index, job) if job.shares else job.gpus for job in index.jobs}
     wanted: defaultdict[str, float] = defaultdict(float)
-    for job in survey.jobs:
+    for job in index.jobs:
         wanted[job.user] += job.max_workers * footprints[job.id]
-    users, capacity = survey.cluster.users, survey.devices.total() - len(survey.crowded_out)
-    capacity = capacity or len(survey.crowded_out)
+    users, capacity = index.cluster.users, index.devices.total() - len(index.crowded_out)
+    capacity = capacity or len(index.crowded_out)
     per_weight = max(capacity, 1) / (sum(users[name].weight for name in wanted) or 1)
     # Who has lately held just their share counts half as much as who has held nothing.
     weights = {
@@ -60,30 +60,30 @@ def fair_shares(survey: Survey) -> Shares:
         for name in wanted
     }
     devices = _fill(
-        {name: min(count, survey.quota(name)) for name, count in wanted.items()}, weights, capacity
+        {name: min(count, index.quota(name)) for name, count in wanted.items()}, weights, capacity
     )
 
-    entitled = _entitled(survey, devices, footprints)
-    claimants = [job for job in entitled if _may_claim(survey, job)]
+    entitled = _entitled(index, devices, footprints)
+    claimants = [job for job in entitled if _may_claim(index, job)]
     claimants.sort(key=lambda job: (not job.claim, job.claim, job.waiting_since))
-    claims, next_claim = {}, max((job.claim for job in survey.cluster.jobs), default=0) + 1
+    claims, next_claim = {}, max((job.claim for job in index.cluster.jobs), default=0) + 1
     for job in claimants:
         claims[job.id] = job.claim or next_claim
         next_claim += not job.claim
-    overdue = {job.id for job in claimants if job.staying or _waited(survey, job) >= PATIENCE_SECONDS}
-    on_turn = _on_turn(survey, entitled, claimants, claims)
+    overdue = {job.id for job in claimants if job.staying or _waited(index, job) >= PATIENCE_SECONDS}
+    on_turn = _on_turn(index, entitled, claimants, claims)
     held: defaultdict[str, float] = defaultdict(float)
     for job in entitled:
-        held[job.user] += sum(map(survey.portion, job.staying))
+        held[job.user] += sum(map(index.portion, job.staying))
     next_in_backlog = {
         job.id
         for job in claimants
-        if not job.staying and 0 < survey.devices_at(job, job.min_workers) <= held[job.user]
+        if not job.staying and 0 < index.devices_at(job, job.min_workers) <= held[job.user]
     }
-    return Shares(weights, devices, claimants, claims, next_claim, overdue, next_in_backlog, on_turn)
+    return FairShares(weights, devices, claimants, claims, next_claim, overdue, next_in_backlog, on_turn)
 
 
-def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, float]) -> list[Job]:
+def _entitled(index: ClusterIndex, devices: dict[str, float], footprints: dict[str, float]) -> list[Job]:
     """Each user's jobs, by priority and age, until they fill the user's share.
 
     There are no shares of CPUs. Of a user's jobs without devices, those that run count, and the next one.
@@ -92,21 +92,23 @@ def _entitled(survey: Survey, devices: dict[str, float], footprints: dict[str, f
     ahead: defaultdict[str, float] = defaultdict(float)
     booked: defaultdict[str, float] = defaultdict(float)
     waits_for_cpus: set[str] = set()
-    for job in sorted(survey.jobs, key=lambda job: -job.priority):
+    for job in sorted(index.jobs, key=lambda job: -job.priority):
         if not job.gpus:
             if job.staying or job.user not in waits_for_cpus:
                 entitled.append(job)
-            if _may_claim(survey, job):
+            if _may_claim(index, job):
                 waits_for_cpus.add(job.user)
         elif ahead[job.user] + ROUNDING < devices[job.user]:
-            booked[job.user] += survey.devices_at(job, job.min_workers)
-            if booked[job.user] <= survey.quota(job.user) + ROUNDING:
+            booked[job.user] += index.devices_at(job, job.min_workers)
+            if booked[job.user] <= index.quota(job.user) + ROUNDING:
                 entitled.append(job)
             ahead[job.user] += job.min_workers * footprints[job.id]
     return entitled
 
 
-def _on_turn(survey: Survey, entitled: list[Job], claimants: list[Job], claims: dict[str, int]) -> set[str]:
+def _on_turn(
+    index: ClusterIndex, entitled: list[Job], claimants: list[Job], claims: dict[str, int]
+) -> set[str]:
     """A job has a turn if it waited long, or if its claim put it before an older backlog."""
     numbers = [claims[job.id] for job in claimants]
     waits = (math.inf if job.workers else job.waiting_since for job in reversed(claimants))
@@ -115,7 +117,7 @@ def _on_turn(survey: Survey, entitled: list[Job], claimants: list[Job], claims: 
         job.id
         for job in entitled
         if job.staying
-        and job.held_since > survey.now - TURN_SECONDS
+        and job.held_since > index.now - TURN_SECONDS
         and (
             job.waiting_since + PATIENCE_SECONDS <= job.held_since
             or oldest_from[bisect_right(numbers, job.claim)] < job.waiting_since
@@ -123,30 +125,30 @@ def _on_turn(survey: Survey, entitled: list[Job], claimants: list[Job], claims: 
     }
 
 
-def _may_claim(survey: Survey, job: Job) -> bool:
+def _may_claim(index: ClusterIndex, job: Job) -> bool:
     if job.workers:  # it gave up devices outside a fit, say, and now needs them back
-        return job.live and 0 < len(job.staying) < job.min_workers and bool(survey.pools(job))
+        return job.live and 0 < len(job.staying) < job.min_workers and bool(index.pools(job))
     was_suspended = job.resumable and job.device_seconds > 0
-    return not was_suspended or _waited(survey, job) >= TURN_SECONDS
+    return not was_suspended or _waited(index, job) >= TURN_SECONDS
 
 
-def _waited(survey: Survey, job: Job) -> float:
+def _waited(index: ClusterIndex, job: Job) -> float:
     """A clock that was set back must not make a job wait for it to catch up."""
-    return abs(survey.now - job.waiting_since)
+    return abs(index.now - job.waiting_since)
 
 
-def _footprint(survey: Survey, job: Job) -> float:
+def _footprint(index: ClusterIndex, job: Job) -> float:
     """The devices that a worker with a share keeps from others like it.
 
     By its fraction alone, a user would be entitled to more jobs than the cards can hold, and those would
     suspend each other in turns.
     """
     side_by_side = [
-        (survey.roomiest[name].offered_bytes or 0) // share
-        for name in survey.devices
-        if job.takes(name) and (share := survey.share_bytes(job, name))
+        (index.roomiest[name].offered_bytes or 0) // share
+        for name in index.devices
+        if job.takes(name) and (share := index.share_bytes(job, name))
     ]
-    return job.gpus / min(min(side_by_side, default=1), survey.cluster.jobs_per_card)
+    return job.gpus / min(min(side_by_side, default=1), index.cluster.jobs_per_card)
 
 
 def _fill(wanted: dict[str, float], weights: dict[str, float], capacity: float) -> dict[str, float]:

@@ -1,13 +1,13 @@
-"""How many workers each job is due, and on which types of device. Nodes play no part yet."""
+"""How many workers each job should have, and on which types of device. Nodes play no part yet."""
 
 import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from elastrain_gpu_expander.allocation.fair_share import Shares
-from elastrain_gpu_expander.allocation.unallocated import Stock
-from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
+from elastrain_gpu_expander.allocation.fair_share import FairShares
+from elastrain_gpu_expander.allocation.unallocated import Unallocated
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Job
 from elastrain_gpu_expander.model.throughput import mix
 
@@ -17,7 +17,7 @@ _MINIMUM, _GROWTH, _UNPRICED = 0, 1, -float("inf")
 
 
 @dataclass
-class Due:
+class Target:
     workers: int = 0
     pool: tuple[str, ...] = ()
     by_type: dict[str, int] = field(default_factory=dict)
@@ -35,41 +35,41 @@ class _Account:
     """A heap of (stage, -priority, rank within these, index of the job, size)."""
 
 
-def due_sizes(survey: Survey, shares: Shares) -> dict[str, Due]:
+def target_sizes(index: ClusterIndex, shares: FairShares) -> dict[str, Target]:
     """Devices go out a step at a time, to the user who would then have the fewest for their weight.
 
     So what one user cannot use, others get. A user's jobs all get their minimum first. After that, each step
     goes to the job that gains most for each device.
     """
-    dealer = _Dealer(survey, shares)
-    for job in survey.jobs:
+    allocator = _Allocator(index, shares)
+    for job in index.jobs:
         if job.staying and not job.resumable:
-            dealer.pin(job)
-    for job in survey.jobs:
-        if job.id in shares.on_turn and job.resumable and dealer.has_quota_for(job):
-            dealer.pin(job)
-    for job in survey.jobs:
+            allocator.pin(job)
+    for job in index.jobs:
+        if job.id in shares.on_turn and job.resumable and allocator.has_quota_for(job):
+            allocator.pin(job)
+    for job in index.jobs:
         if job.urgent:
-            dealer.give(job, job.floor)
+            allocator.give(job, job.floor)
     if (overdue := shares.first_overdue) and overdue.id not in shares.next_in_backlog:
-        dealer.give(overdue, overdue.min_workers)
-    dealer.deal()
-    return dealer.dues
+        allocator.give(overdue, overdue.min_workers)
+    allocator.allocate()
+    return allocator.targets
 
 
 def _is_confined(job: Job) -> bool:
     return bool(job.barred_nodes) and not job.shares
 
 
-class _Dealer:
-    def __init__(self, survey: Survey, shares: Shares) -> None:
-        self._survey = survey
-        self._stock = Stock(survey)
-        self._cpus = sum(node.cpus for node in survey.open_nodes)
-        self._memory_bytes = sum(node.memory_bytes or math.inf for node in survey.open_nodes)
-        self._quota_left: dict[str, float] = {name: survey.quota(name) for name in survey.cluster.users}
-        barred = frozenset().union(*{job.barred_nodes for job in survey.jobs})
-        self._unbarred = sum(len(node.sound_devices) for node in survey.open_nodes if node.name not in barred)
+class _Allocator:
+    def __init__(self, index: ClusterIndex, shares: FairShares) -> None:
+        self._index = index
+        self._unallocated = Unallocated(index)
+        self._cpus = sum(node.cpus for node in index.open_nodes)
+        self._memory_bytes = sum(node.memory_bytes or math.inf for node in index.open_nodes)
+        self._quota_left: dict[str, float] = {name: index.quota(name) for name in index.cluster.users}
+        barred = frozenset().union(*{job.barred_nodes for job in index.jobs})
+        self._unbarred = sum(len(node.sound_devices) for node in index.open_nodes if node.name not in barred)
         """The devices left for jobs that are barred from some nodes. Shares are not counted."""
         self._refused: dict[str, int] = {}
         """The smallest size for which a job's shares found no cards."""
@@ -78,40 +78,38 @@ class _Dealer:
             for name, weight in shares.weights.items()
             for takes_devices in (True, False)
         }
-        self._worths: dict[str, dict[int, float]] = {}
-        self.dues = {job.id: Due() for job in survey.jobs}
-        for job in survey.cluster.jobs:
-            if job.id not in self.dues:
+        self._values: dict[str, dict[int, float]] = {}
+        self.targets = {job.id: Target() for job in index.jobs}
+        for job in index.cluster.jobs:
+            if job.id not in self.targets:
                 self._charge_for_holding(job, len(job.staying))
 
     def has_quota_for(self, job: Job) -> bool:
         """For its floor. A quota can be lowered while the job runs."""
-        return (
-            not job.gpus or self._survey.devices_at(job, job.floor) <= self._quota_left[job.user] + ROUNDING
-        )
+        return not job.gpus or self._index.devices_at(job, job.floor) <= self._quota_left[job.user] + ROUNDING
 
     def pin(self, job: Job) -> None:
         held = self._charge_for_holding(job, job.floor)
-        own = {self._survey.type_under(worker) for worker in job.staying} if job.gpus else set()
-        pool = next((pool for pool in self._survey.pools(job) if own.issubset(pool)), tuple(sorted(own)))
-        self.dues[job.id] = Due(job.floor, pool, held)
+        own = {self._index.type_under(worker) for worker in job.staying} if job.gpus else set()
+        pool = next((pool for pool in self._index.pools(job) if own.issubset(pool)), tuple(sorted(own)))
+        self.targets[job.id] = Target(job.floor, pool, held)
         self._account(job).given += self._step(job, 0, job.floor, pool)
 
     def give(self, job: Job, size: int) -> bool:
-        due = self.dues[job.id]
-        workers = size - due.workers
-        pool = due.pool if due.workers else self._best_pool(job, size)
+        target = self.targets[job.id]
+        workers = size - target.workers
+        pool = target.pool if target.workers else self._best_pool(job, size)
         if workers <= 0 or pool is None or workers > self._room(job, pool):
             return False
-        step = self._step(job, due.workers, size, pool)
+        step = self._step(job, target.workers, size, pool)
         in_quota = not job.gpus or step <= self._quota_left[job.user] + ROUNDING
-        taken = self._stock.take(job, due.workers, size, pool, due.by_type) if in_quota else None
+        taken = self._unallocated.take(job, target.workers, size, pool, target.by_type) if in_quota else None
         if taken is None:
             self._refused[job.id] = size
             return False
-        due.workers, due.pool = size, pool
+        target.workers, target.pool = size, pool
         for name, count in taken.items():
-            due.by_type[name] = due.by_type.get(name, 0) + count
+            target.by_type[name] = target.by_type.get(name, 0) + count
         self._unbarred -= workers * job.gpus * _is_confined(job)
         self._cpus -= workers * job.cpus
         self._memory_bytes -= workers * job.memory_bytes
@@ -119,47 +117,47 @@ class _Dealer:
         self._account(job).given += step
         return True
 
-    def deal(self) -> None:
-        for index in range(len(self._survey.jobs)):
-            self._queue_next_step(index)
+    def allocate(self) -> None:
+        for position in range(len(self._index.jobs)):
+            self._queue_next_step(position)
         accounts = list(self._accounts.values())
         turns = [(level, n) for n, account in enumerate(accounts) if (level := self._level(account))]
         heapq.heapify(turns)
         while turns:
             _, n = heapq.heappop(turns)
-            stage, _, _, index, size = heapq.heappop(accounts[n].steps)
-            job = self._survey.jobs[index]
+            stage, _, _, position, size = heapq.heappop(accounts[n].steps)
+            job = self._index.jobs[position]
             # A share would slip in behind a job that was refused, and take the quota that it needs to stay.
             is_held_back = (
                 job.shares and not job.workers and stage == _MINIMUM and accounts[n].has_refused_a_holder
             )
             # A growth that no longer fits may have a smaller one behind it.
             if (not is_held_back and self.give(job, size)) or stage == _GROWTH:
-                self._queue_next_step(index)
+                self._queue_next_step(position)
             elif job.staying:
                 accounts[n].has_refused_a_holder = True
             if level := self._level(accounts[n]):
                 heapq.heappush(turns, (level, n))
 
-    def _queue_next_step(self, index: int) -> None:
-        job = self._survey.jobs[index]
-        size, steps = self.dues[job.id].workers, self._account(job).steps
+    def _queue_next_step(self, position: int) -> None:
+        job = self._index.jobs[position]
+        size, steps = self.targets[job.id].workers, self._account(job).steps
         if size < job.min_workers:
-            target = job.min_workers if size else job.floor
-            heapq.heappush(steps, (_MINIMUM, -job.priority, not job.workers, index, target))
+            least = job.min_workers if size else job.floor
+            heapq.heappush(steps, (_MINIMUM, -job.priority, not job.workers, position, least))
         elif size < job.max_workers:
-            heapq.heappush(steps, (_GROWTH, -job.priority, _UNPRICED, index, 0))
+            heapq.heappush(steps, (_GROWTH, -job.priority, _UNPRICED, position, 0))
 
     def _level(self, account: _Account) -> float:
         """Where the account would stand after its next step, or 0 if it has none."""
         while account.steps:
-            stage, priority, rank, index, size = account.steps[0]
-            job = self._survey.jobs[index]
+            stage, priority, rank, position, size = account.steps[0]
+            job = self._index.jobs[position]
             if rank != _UNPRICED:
-                due = self.dues[job.id]
-                more = self._step(job, due.workers, size, due.pool)
+                target = self.targets[job.id]
+                more = self._step(job, target.workers, size, target.pool)
                 if stage == _GROWTH and job.shares:  # each worker breaks into another card
-                    more = (size - due.workers) * job.gpus
+                    more = (size - target.workers) * job.gpus
                 if size <= len(job.workers):
                     return (account.given + more - _HOLDERS_EDGE * min(more, 1)) / account.weight
                 # However small a share, it does not take a user's only device without waiting for its turn.
@@ -167,49 +165,52 @@ class _Dealer:
             heapq.heappop(account.steps)  # priced only now, since on a full cluster most never get here
             gain, size = self._best_growth(job)
             if size:
-                heapq.heappush(account.steps, (stage, priority, -gain, index, size))
+                heapq.heappush(account.steps, (stage, priority, -gain, position, size))
         return 0.0
 
     def _best_growth(self, job: Job) -> tuple[float, int]:
         """The larger size that gains most for each device, and that gain."""
-        due = self.dues[job.id]
-        most = min(due.workers + self._room(job, due.pool), job.max_workers)
+        target = self.targets[job.id]
+        most = min(target.workers + self._room(job, target.pool), job.max_workers)
         most = min(most, self._refused.get(job.id, most + 1) - 1)
-        if most <= due.workers:
+        if most <= target.workers:
             return 0.0, 0
-        if job.id not in self._worths:
-            self._worths[job.id] = self._survey.outlook(job).worth_by_size(mix(due.pool))
-        worths = self._worths[job.id]
-        base, best_gain, best_size = worths[due.workers], 0.0, 0
-        for size, worth in worths.items():
-            if due.workers < size <= most and (gain := (worth - base) / (size - due.workers)) > best_gain:
+        if job.id not in self._values:
+            self._values[job.id] = self._index.utility(job).value_by_size(mix(target.pool))
+        values = self._values[job.id]
+        base, best_gain, best_size = values[target.workers], 0.0, 0
+        for size, value in values.items():
+            if (
+                target.workers < size <= most
+                and (gain := (value - base) / (size - target.workers)) > best_gain
+            ):
                 best_gain, best_size = gain, size
-        return best_gain / (self._survey.new_portion(job, due.pool) or 1), best_size
+        return best_gain / (self._index.new_portion(job, target.pool) or 1), best_size
 
     def _best_pool(self, job: Job, size: int) -> tuple[str, ...] | None:
         """Where the job is, or else where it would end soonest."""
-        survey = self._survey
-        pools = survey.pools(job)
+        index = self._index
+        pools = index.pools(job)
         if job.staying and not pools:  # it was asked to grow beyond the cluster
-            pools = [tuple(sorted({survey.type_under(worker) for worker in job.staying}))]
+            pools = [tuple(sorted({index.type_under(worker) for worker in job.staying}))]
         pools = [pool for pool in pools if self._room(job, pool) >= size]
         if len(pools) < 2:
             return pools[0] if pools else None
         if job.staying:
-            own = set(map(survey.type_under, job.staying))
+            own = set(map(index.type_under, job.staying))
             if pool := next((pool for pool in pools if own.issubset(pool)), None):
                 return pool
 
         def fastest_step(pool: tuple[str, ...]) -> float:
             room = max(self._room(job, pool), job.min_workers)
-            return min(seconds for n, seconds in survey.outlook(job).ladder(mix(pool)) if n <= room)
+            return min(seconds for n, seconds in index.utility(job).ladder(mix(pool)) if n <= room)
 
         return min(pools, key=fastest_step)
 
     def _room(self, job: Job, pool: tuple[str, ...]) -> int:
         """At most so many more workers."""
-        survey, count = self._survey, self._cpus // job.cpus
-        if job.gpus and not (count := min(count, self._stock.devices_left(job, pool) // job.gpus)):
+        index, count = self._index, self._cpus // job.cpus
+        if job.gpus and not (count := min(count, self._unallocated.devices_left(job, pool) // job.gpus)):
             return 0
         if job.memory_bytes and self._memory_bytes < count * job.memory_bytes:
             count = int(self._memory_bytes) // job.memory_bytes
@@ -217,27 +218,27 @@ class _Dealer:
             return count
         if _is_confined(job):
             count = min(count, self._unbarred // job.gpus)
-        by_quota = survey.workers_within(job, self._quota_left[job.user], pool)
-        if not survey.is_plain(job):  # those that it has may count for less than new ones
-            by_quota += max(len(job.staying) - self.dues[job.id].workers, 0)
+        by_quota = index.workers_within(job, self._quota_left[job.user], pool)
+        if not index.is_plain(job):  # those that it has may count for less than new ones
+            by_quota += max(len(job.staying) - self.targets[job.id].workers, 0)
         return min(count, by_quota)
 
     def _step(self, job: Job, had: int, size: int, pool: tuple[str, ...]) -> float:
         """What going from one size to another adds to the job's account."""
-        if not job.gpus or self._survey.is_plain(job):
+        if not job.gpus or self._index.is_plain(job):
             return (size - had) * max(job.gpus, 1)
-        return self._survey.devices_at(job, size, pool) - self._survey.devices_at(job, had, pool)
+        return self._index.devices_at(job, size, pool) - self._index.devices_at(job, had, pool)
 
     def _charge_for_holding(self, job: Job, workers: int) -> dict[str, int]:
         held: Counter[str] = Counter()
-        for worker in self._survey.most_missed_first(job)[:workers]:
-            self._quota_left[job.user] -= self._survey.portion(worker)
-            if self._survey.is_open(worker):
+        for worker in self._index.most_missed_first(job)[:workers]:
+            self._quota_left[job.user] -= self._index.portion(worker)
+            if self._index.is_open(worker):
                 self._unbarred -= job.gpus * (_is_confined(job) and job.may_use(worker.node))
                 self._cpus -= job.cpus
                 self._memory_bytes -= job.memory_bytes
-                self._stock.hold(job, worker)
-                held.update(self._survey.type_of[each] for each in worker.device_ids)
+                self._unallocated.hold(job, worker)
+                held.update(self._index.type_of[each] for each in worker.device_ids)
         return held
 
     def _account(self, job: Job) -> _Account:

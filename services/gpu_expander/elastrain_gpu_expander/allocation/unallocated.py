@@ -1,4 +1,4 @@
-"""The devices that are not yet dealt out, by type: whole ones, and what is left of those that hold shares."""
+"""The devices that are not yet allocated, by type: whole ones, and what is left of those that hold shares."""
 
 import bisect
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from elastrain_gpu_expander.model.cluster_index import Survey
+from elastrain_gpu_expander.model.cluster_index import ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Device, Job, Worker
 
 _MOST_TO_TRY = 64
@@ -28,32 +28,32 @@ def _left_on(card: _Card) -> int:
     return card.offered_bytes - card.granted_bytes
 
 
-class Stock:
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._jobs_per_card = survey.cluster.jobs_per_card
-        self._whole = dict(survey.devices)
+class Unallocated:
+    def __init__(self, index: ClusterIndex) -> None:
+        self._index = index
+        self._jobs_per_card = index.cluster.jobs_per_card
+        self._whole = dict(index.devices)
         self._cards: dict[str, _Card] = {}
-        self._open: dict[str, list[_Card]] = {name: [] for name in survey.devices}
+        self._open: dict[str, list[_Card]] = {name: [] for name in index.devices}
         """Those that can take another job, the fullest first."""
-        for device in survey.crowded_out:
+        for device in index.crowded_out:
             self._whole[device.type] -= 1
             self._cards[device.id] = _Card(device.type, device.offered_bytes or 0, device.id)
             self._list(self._cards[device.id])
 
     def devices_left(self, job: Job, pool: Sequence[str]) -> int:
-        """Exact for a job that only deals in whole devices, and otherwise an upper bound."""
+        """Exact for a job that takes only whole devices, and otherwise an upper bound."""
         left = (
             self._whole.get(pool[0], 0) if len(pool) == 1 else sum(self._whole.get(name, 0) for name in pool)
         )
-        if self._survey.is_plain(job):
+        if self._index.is_plain(job):
             return left
         left += len(job.staying) * job.gpus
         return left + sum(len(self._open.get(name, ())) - self._first_with_room(job, name) for name in pool)
 
     def hold(self, job: Job, worker: Worker) -> None:
-        """Take out what a worker has, and will keep whatever is dealt."""
-        for device in map(self._survey.device.__getitem__, worker.device_ids):
+        """Take out what a worker has, and will keep whatever is allocated."""
+        for device in map(self._index.device.__getitem__, worker.device_ids):
             if card := self._cards.get(device.id):
                 self._put(job, card, worker.share_bytes)
                 continue
@@ -62,16 +62,16 @@ class Stock:
                 self._put(job, _Card(device.type, 0), worker.grant_bytes, device)
 
     def take(
-        self, job: Job, had: int, size: int, pool: Sequence[str], dealt: dict[str, int]
+        self, job: Job, had: int, size: int, pool: Sequence[str], allocated: dict[str, int]
     ) -> Counter[str] | None:
-        """The devices by type that bring a job from `had` workers, which were `dealt` theirs, to `size`."""
-        if self._survey.is_plain(job):
-            return self._take_whole(job, (size - had) * job.gpus, pool, dealt)
+        """The devices by type that bring a job from `had` workers, which were `allocated` theirs, to `size`."""
+        if self._index.is_plain(job):
+            return self._take_whole(job, (size - had) * job.gpus, pool, allocated)
         whole, picks = dict(self._whole), dict[_Card, tuple[Device | None, int]]()
-        staying = self._survey.most_missed_first(job)[had:size]
+        staying = self._index.most_missed_first(job)[had:size]
         missing = (size - had) * job.gpus
-        for worker in filter(self._survey.is_open, staying):
-            for device in map(self._survey.device.__getitem__, worker.device_ids):
+        for worker in filter(self._index.is_open, staying):
+            for device in map(self._index.device.__getitem__, worker.device_ids):
                 if device.type not in pool:
                     continue
                 card = self._cards.get(device.id) or self._unclaimed(job, worker, device, picks)
@@ -84,15 +84,15 @@ class Stock:
                     continue
                 picks[card] = device, worker.share_bytes
         for name in pool:
-            share = self._survey.share_bytes(job, name)
+            share = self._index.share_bytes(job, name)
             with_room = islice(self._open.get(name, ()), self._first_with_room(job, name), None)
             others = (card for card in with_room if job.id not in card.job_ids and card not in picks)
             picks |= dict.fromkeys(list(islice(others, missing - len(picks))), (None, share))
         for name in pool:
             for _ in range(min(missing - len(picks), whole.get(name, 0))):
                 whole[name] -= 1
-                offer = self._survey.roomiest[name].offered_bytes or 0
-                picks[_Card(name, offer)] = None, self._survey.share_bytes(job, name)
+                offer = self._index.roomiest[name].offered_bytes or 0
+                picks[_Card(name, offer)] = None, self._index.share_bytes(job, name)
         if len(picks) < missing:
             return None
         self._whole = whole
@@ -101,12 +101,14 @@ class Stock:
             card.has_newcomer |= claimed is None
         return Counter(card.type for card in picks)
 
-    def _take_whole(self, job: Job, devices: int, pool: Sequence[str], dealt: dict[str, int]) -> Counter[str]:
+    def _take_whole(
+        self, job: Job, devices: int, pool: Sequence[str], allocated: dict[str, int]
+    ) -> Counter[str]:
         taken: Counter[str] = Counter()
-        held = Counter(map(self._survey.type_under, job.staying)) if len(pool) > 1 else {}
+        held = Counter(map(self._index.type_under, job.staying)) if len(pool) > 1 else {}
         for limit in (held, None):  # of a mix, first the types that it has
             for name in pool:
-                most = devices if limit is None else limit.get(name, 0) * job.gpus - dealt.get(name, 0)
+                most = devices if limit is None else limit.get(name, 0) * job.gpus - allocated.get(name, 0)
                 if (count := min(devices, most, self._whole.get(name, 0))) > 0:
                     self._whole[name] -= count
                     taken[name] += count
@@ -130,7 +132,7 @@ class Stock:
         return job.id not in card.job_ids and (not card.has_newcomer or (worker.shared and has_room))
 
     def _first_with_room(self, job: Job, name: str) -> int:
-        cards, share = self._open.get(name, []), self._survey.share_bytes(job, name)
+        cards, share = self._open.get(name, []), self._index.share_bytes(job, name)
         return bisect.bisect_left(cards, share, key=_left_on) if share else len(cards)
 
     def _put(self, job: Job, card: _Card, share_bytes: int, claimed: Device | None = None) -> None:

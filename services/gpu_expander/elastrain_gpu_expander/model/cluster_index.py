@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
 
-from elastrain_gpu_expander.model.free_capacity import Room
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.free_capacity import FreeCapacity
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import Device, Job, Snapshot, Worker
-from elastrain_gpu_expander.model.utility import Outlook
+from elastrain_gpu_expander.model.utility import Utility
 
 ROUNDING = 1e-9
 """Sums of fractions of devices may pass a quota by this much."""
 
 
-class Survey:
-    def __init__(self, cluster: Snapshot, now: float, holdings: Holdings) -> None:
-        """`cluster` may show grants as already tightened, while `holdings` has them as they are."""
+class ClusterIndex:
+    def __init__(self, cluster: Snapshot, now: float, occupancy: Occupancy) -> None:
+        """`cluster` may show grants as already tightened, while `occupancy` has them as they are."""
         self.cluster = cluster
         self.now = now
-        self.holdings = holdings
+        self.occupancy = occupancy
         self.open_nodes = [node for node in cluster.nodes if not node.draining]
         self.open_names = {node.name for node in self.open_nodes}
         self.device = {device.id: device for node in cluster.nodes for device in node.devices}
@@ -35,7 +35,7 @@ class Survey:
             for job in cluster.jobs
             if job.shares or any(w.shared or not crowded.isdisjoint(w.device_ids) for w in job.staying)
         }
-        self._outlooks: dict[str, Outlook] = {}
+        self._utilities: dict[str, Utility] = {}
         self._pools: dict[tuple[object, ...], list[tuple[str, ...]]] = {}
         self.jobs: list[Job] = []
         """Those that run, or could start in this decision."""
@@ -44,9 +44,9 @@ class Survey:
         self._sort_out_jobs()
 
     @cached_property
-    def whole(self) -> Room:
+    def whole(self) -> FreeCapacity:
         """The cluster with no job on it."""
-        return Room(self.open_nodes, (), Holdings((), self.cluster.jobs_per_card))
+        return FreeCapacity(self.open_nodes, (), Occupancy((), self.cluster.jobs_per_card))
 
     @cached_property
     def encroached(self) -> list[Device]:
@@ -60,12 +60,12 @@ class Survey:
 
     def as_submitted(self, job: Job) -> Job:
         """The policy narrows the range of a job that it must leave alone. This is the job without that."""
-        return self.holdings.jobs[job.id]
+        return self.occupancy.jobs[job.id]
 
-    def outlook(self, job: Job) -> Outlook:
-        if job.id not in self._outlooks:
-            self._outlooks[job.id] = Outlook(job, self.type_of, self._widest)
-        return self._outlooks[job.id]
+    def utility(self, job: Job) -> Utility:
+        if job.id not in self._utilities:
+            self._utilities[job.id] = Utility(job, self.type_of, self._widest)
+        return self._utilities[job.id]
 
     def pools(self, job: Job) -> list[tuple[str, ...]]:
         """The sets of device types that can hold the job: each type alone, then all mixed if it allows."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from elastrain_gpu_expander.model.occupancy import Holdings, hole
+from elastrain_gpu_expander.model.occupancy import Occupancy, hole
 from elastrain_gpu_expander.model.snapshot import Device, Job, Node, Worker
 
 if TYPE_CHECKING:
@@ -18,17 +18,17 @@ _Shelf = tuple[int, bool, frozenset[str]]
 """How many empty devices a node has, whether one of them is still busy, and their types."""
 
 
-class Room:
+class FreeCapacity:
     """Nodes lie on shelves by what they have spare, so that a search need not look at each of them.
 
     Data workers take no room here, since they give way to any trainer.
     """
 
     def __init__(
-        self, nodes: Iterable[Node], jobs: Iterable[Job], holdings: Holdings, *, pack: bool = False
+        self, nodes: Iterable[Node], jobs: Iterable[Job], occupancy: Occupancy, *, pack: bool = False
     ) -> None:
         self.nodes = {node.name: node for node in nodes}
-        self._holdings, self._pack = holdings, pack
+        self._occupancy, self._pack = occupancy, pack
         self._devices = {d.id: d for node in self.nodes.values() for d in node.sound_devices}
         self._spare = {name: {d.id: d for d in node.sound_devices} for name, node in self.nodes.items()}
         self._sharers: dict[str, dict[str, dict[str, Worker]]] = {name: {} for name in self.nodes}
@@ -44,7 +44,7 @@ class Room:
             if job.staying:
                 self.book(job, job.staying)
 
-    def free(self, job: Job, workers: Iterable[Worker]) -> None:
+    def release(self, job: Job, workers: Iterable[Worker]) -> None:
         for worker in workers:
             if worker.node in self.nodes:
                 self._charge(job, worker.node, -1)
@@ -202,7 +202,7 @@ class Room:
 
         return Packer(
             {name: node.sound_devices for name, node in self.nodes.items()},
-            self._holdings,
+            self._occupancy,
             lambda n: Spare(self.cpus[n], self.memory_bytes[n], self._spare[n], self.holes(n)),
         )
 
@@ -226,21 +226,21 @@ class Room:
     def _rank(self, job: Job, node: str, device_id: str, share: int) -> tuple[object, ...]:
         """Of a node's devices, the lowest is taken first."""
         if not share:
-            tenants = self._holdings.tenants.get(device_id)
+            tenants = self._occupancy.tenants.get(device_id)
             evicted = (
                 sum(worker.shared and not worker.stopping for worker in tenants.values()) if tenants else 0
             )
             return bool(tenants), True, evicted, len(device_id), device_id
-        waits = not self._holdings.admits(job, self._devices[device_id], share)
+        waits = not self._occupancy.admits(job, self._devices[device_id], share)
         is_second_best = (device_id in self._spare[node]) == self._pack
         return waits, False, is_second_best, self._hole(node, device_id), len(device_id), device_id
 
     def _hole(self, node: str, device_id: str) -> int:
         sharers = self._sharers[node].get(device_id, {})
-        return hole(self._devices[device_id], sharers.values(), self._holdings.jobs_per_card)
+        return hole(self._devices[device_id], sharers.values(), self._occupancy.jobs_per_card)
 
     def _is_idle(self, node: str, device_id: str) -> bool:
-        return device_id in self._spare[node] and device_id not in self._holdings.tenants
+        return device_id in self._spare[node] and device_id not in self._occupancy.tenants
 
     def _has_room(self, worker: Worker, device_id: str) -> bool:
         if device_id in self._spare[worker.node]:
@@ -270,7 +270,7 @@ class Room:
                     del self._shelves[old]
             if self.cpus[node] > 0:
                 spare: dict[str, Device] = self._spare[node]
-                is_busy = not self._holdings.tenants.keys().isdisjoint(spare)
+                is_busy = not self._occupancy.tenants.keys().isdisjoint(spare)
                 shelf = len(spare), is_busy, frozenset(d.type for d in spare.values())
                 self._shelves.setdefault(shelf, {})[node] = None
                 self._shelf_of[node] = shelf

@@ -13,7 +13,7 @@ def hole(device: Device, tenants: Collection[Worker], jobs_per_card: int) -> int
     return max((device.offered_bytes or 0) - sum(worker.grant_bytes for worker in tenants), 0)
 
 
-class Holdings:
+class Occupancy:
     def __init__(self, jobs: Iterable[Job], jobs_per_card: int) -> None:
         self.jobs_per_card = jobs_per_card
         self.jobs = {job.id: job for job in jobs}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import Device, Job
 
 Floats = NDArray[np.float64]
@@ -37,7 +37,7 @@ class Spare(NamedTuple):
 
 class Packer:
     def __init__(
-        self, devices: Mapping[str, Sequence[Device]], holdings: Holdings, spare: Callable[[str], Spare]
+        self, devices: Mapping[str, Sequence[Device]], occupancy: Occupancy, spare: Callable[[str], Spare]
     ) -> None:
         self._devices, self._spare = devices, spare
         self._names = list(devices)
@@ -53,13 +53,13 @@ class Packer:
         self._room: dict[str, Floats] = {}
         self._size = np.array([device.size_bytes for device in every], dtype=float)
         self._overhead = np.array([device.overhead_bytes for device in every], dtype=float)
-        self._is_idle_now = np.array([device.id not in holdings.tenants for device in every], dtype=bool)
-        self._hole_now = np.array([holdings.hole(device) for device in every], dtype=float)
+        self._is_idle_now = np.array([device.id not in occupancy.tenants for device in every], dtype=bool)
+        self._hole_now = np.array([occupancy.hole(device) for device in every], dtype=float)
         self._hole, self._is_empty = np.zeros(len(every)), np.zeros(len(every), dtype=bool)
         self._cpus, self._memory, self._free, self._stranded = np.zeros((4, len(counts)))
 
         size = float(np.median(self._size)) if every else 1.0
-        jobs = [job for job in holdings.jobs.values() if job.gpus]
+        jobs = [job for job in occupancy.jobs.values() if job.gpus]
         taken = np.array([job.gpus * (min(job.needed_bytes / size, 1) if job.shares else 1) for job in jobs])
         self._lacks_cpus = _shortfall(np.array([job.cpus for job in jobs]), taken)
         self._lacks_memory = _shortfall(np.array([job.memory_bytes for job in jobs]), taken)

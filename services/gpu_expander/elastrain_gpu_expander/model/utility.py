@@ -1,4 +1,4 @@
-"""What each shape is worth to a job. The sum of these worths is what sizes are chosen to raise."""
+"""A job's utility: the value of each shape to it. Sizes are chosen to raise the sum of these values."""
 
 import math
 from collections.abc import Mapping
@@ -7,17 +7,17 @@ from functools import cached_property
 from elastrain_gpu_expander.model.snapshot import Job
 from elastrain_gpu_expander.model.throughput import Shape, mix
 
-# Worth is (seconds to the end) to this power. At -1 the shortest job would take nearly all; near 0, all
+# The value is (seconds to the end) to this power. At -1 the shortest job would take nearly all; near 0, all
 # jobs would get the same. In between, short jobs go first while long ones keep the sizes that they use well.
 _POWER = -0.5
 _SHORTEST_SECONDS = 30.0
 # A job of unknown length is taken to need as much again as it has had, and this much more, on one worker.
 _GUESS_SECONDS = 3600.0
 # A change has to gain this much beyond its pause, so that noise moves nothing.
-_LOYALTY = 1.03
+_HYSTERESIS = 1.03
 
 
-class Outlook:
+class Utility:
     def __init__(self, job: Job, type_of: Mapping[str, str], widest_node: int) -> None:
         self.job = job
         self._type_of = type_of
@@ -41,12 +41,12 @@ class Outlook:
         return Shape(device_type, workers, math.ceil(workers / self.per_node))
 
     @cached_property
-    def worth_as_it_is(self) -> float:
+    def present_value(self) -> float:
         if not self.present or not self.job.min_workers <= self.present.workers <= self.job.max_workers:
             return 0.0
-        return _LOYALTY * math.pow(self._steps * self._present_seconds + _SHORTEST_SECONDS, _POWER)
+        return _HYSTERESIS * math.pow(self._steps * self._present_seconds + _SHORTEST_SECONDS, _POWER)
 
-    def worth_of_change(self, step_seconds: float, meanwhile: float = math.inf) -> float:
+    def value_of_change(self, step_seconds: float, meanwhile: float = math.inf) -> float:
         """`meanwhile` is the step time of the workers that train on while others start, if any do."""
         job = self.job
         if meanwhile < math.inf:
@@ -55,15 +55,15 @@ class Outlook:
             delay = job.start_seconds * (2 if job.live else 1)
         return math.pow(self._steps * step_seconds + delay + _SHORTEST_SECONDS, _POWER)
 
-    def worth_by_size(self, device_type: str) -> dict[int, float]:
+    def value_by_size(self, device_type: str) -> dict[int, float]:
         """For the sizes worth having, each on the fewest nodes, and for the size that it has."""
         meanwhile = self.meanwhile_in_place
-        worths = {
-            size: self.worth_of_change(seconds, meanwhile) for size, seconds in self.ladder(device_type)
+        values = {
+            size: self.value_of_change(seconds, meanwhile) for size, seconds in self.ladder(device_type)
         }
         if self.present:
-            worths[self.present.workers] = max(worths.get(self.present.workers, 0), self.worth_as_it_is)
-        return worths
+            values[self.present.workers] = max(values.get(self.present.workers, 0), self.present_value)
+        return values
 
     @cached_property
     def meanwhile_in_place(self) -> float:
@@ -71,7 +71,7 @@ class Outlook:
 
     def cost_of_moving(self, *, whole: bool) -> float:
         seconds = self._present_seconds
-        return max(self.worth_as_it_is - self.worth_of_change(seconds, math.inf if whole else seconds), 0)
+        return max(self.present_value - self.value_of_change(seconds, math.inf if whole else seconds), 0)
 
     def seconds_left(self) -> float | None:
         """Until it gives up its devices, by its time limit or its measured speed."""

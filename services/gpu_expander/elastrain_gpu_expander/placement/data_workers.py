@@ -4,38 +4,38 @@ from collections import Counter
 from collections.abc import Sequence
 
 from elastrain_gpu_expander.model.snapshot import Change, Job
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 
 # A CPU changes hands only for this many times the gain, since waits are noisy and lag behind each change.
 _HOLDERS_EDGE = 2.0
 _LONGEST_WAIT = 0.95
 
 
-def deal(draft: Draft, changes: dict[str, Change]) -> None:
-    """Add the starts and stops of data workers to `changes`, whose trainers the holdings already include."""
-    survey = draft.survey
-    jobs = [job for job in survey.jobs if job.data_workers or job.most_data_workers]
+def allocate(plan: Plan, changes: dict[str, Change]) -> None:
+    """Add the starts and stops of data workers to `changes`, whose trainers the occupancy already includes."""
+    index = plan.index
+    jobs = [job for job in index.jobs if job.data_workers or job.most_data_workers]
     if not jobs:
         return
-    dealer = _Dealer(draft)
+    allocator = _Allocator(plan)
     claims = []
     for job in jobs:
-        planned = draft.planned[job.id]
+        planned = plan.planned[job.id]
         if planned and planned[0].id:
-            devices = sum(map(survey.portion, planned))
-            most = min(job.most_data_workers, dealer.cpus_open_to(job))
+            devices = sum(map(index.portion, planned))
+            most = min(job.most_data_workers, allocator.cpus_open_to(job))
             claims += [(_rank(job, number, devices), job) for number in range(1, most + 1)]
     ranked = [job for _, job in sorted(claims, key=lambda claim: claim[0])]
-    cut_off = dealer.spare.total()
-    dealer.serve(ranked[:cut_off])
-    dealer.serve(ranked[cut_off:])  # with what a pinned job could not reach
+    cut_off = allocator.spare.total()
+    allocator.serve(ranked[:cut_off])
+    allocator.serve(ranked[cut_off:])  # with what a pinned job could not reach
     for job in jobs:
         change = changes[job.id]
-        change.stop_data_workers = [w.id for w in job.staying_data_workers if w.id not in dealer.kept]
+        change.stop_data_workers = [w.id for w in job.staying_data_workers if w.id not in allocator.kept]
         # One that is moved starts anew once it is gone, so that the job never has more than it asked for.
-        for node in dealer.added.get(job.id, [])[: max(job.most_data_workers - len(job.data_workers), 0)]:
-            if survey.holdings.cpus[node] < draft.room.nodes[node].cpus:
-                survey.holdings.cpus[node] += 1
+        for node in allocator.added.get(job.id, [])[: max(job.most_data_workers - len(job.data_workers), 0)]:
+            if index.occupancy.cpus[node] < plan.free.nodes[node].cpus:
+                index.occupancy.cpus[node] += 1
                 change.start_data_workers.append(node)
 
 
@@ -51,11 +51,11 @@ def _rank(job: Job, number: int, devices: float) -> tuple[int, float, float]:
     return 1, -saved * devices, -saved - is_held
 
 
-class _Dealer:
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self.spare = Counter(draft.room.cpus)
-        for job in draft.survey.cluster.jobs:
+class _Allocator:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.spare = Counter(plan.free.cpus)
+        for job in plan.index.cluster.jobs:
             if not job.max_workers:  # it is ending, and takes no change
                 self.spare.subtract(worker.node for worker in job.staying_data_workers)
         self.spare = +self.spare
@@ -83,8 +83,8 @@ class _Dealer:
 
     def _add_one(self, job: Job, nodes: list[str]) -> None:
         """Where a CPU is free now; then beside its trainers, to save the network; then the emptiest."""
-        room, held = self._draft.room, self._draft.survey.holdings.cpus
-        own = {worker.node for worker in self._draft.planned[job.id]}
+        room, held = self._plan.free, self._plan.index.occupancy.cpus
+        own = {worker.node for worker in self._plan.planned[job.id]}
         node = max(
             nodes, key=lambda n: (held[n] + self._coming[n] < room.nodes[n].cpus, n in own, self.spare[n])
         )

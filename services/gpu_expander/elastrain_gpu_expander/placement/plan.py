@@ -5,47 +5,49 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from elastrain_gpu_expander.allocation.target_sizes import Due
-from elastrain_gpu_expander.model.cluster_index import ROUNDING, Survey
-from elastrain_gpu_expander.model.free_capacity import Layout, Room
+from elastrain_gpu_expander.allocation.target_sizes import Target
+from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
+from elastrain_gpu_expander.model.free_capacity import FreeCapacity, Layout
 from elastrain_gpu_expander.model.snapshot import Job, Worker
 from elastrain_gpu_expander.model.throughput import Shape, mix
 
-_RESTARTS_OF_REST = 2
+_COOLDOWN_STARTS = 2
 """After a start, a job is left alone for this many times as long as the start takes."""
 
 
 @dataclass(frozen=True)
 class _Option:
-    worth: float
+    value: float
     kept: list[Worker]
     layout: Layout
     pool: tuple[str, ...]
 
 
-class Draft:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-        self.room = Room(survey.open_nodes, survey.cluster.jobs, survey.holdings, pack=survey.cluster.pack)
-        self.planned = {job.id: list(job.staying) for job in survey.cluster.jobs}
+class Plan:
+    def __init__(self, index: ClusterIndex) -> None:
+        self.index = index
+        self.free = FreeCapacity(
+            index.open_nodes, index.cluster.jobs, index.occupancy, pack=index.cluster.pack
+        )
+        self.planned = {job.id: list(job.staying) for job in index.cluster.jobs}
         """Workers that are yet to start have the id 0."""
         self.evicted: set[str] = set()
         """The jobs that are stopped for urgent ones."""
         self.devices_of: defaultdict[str, float] = defaultdict(float)
-        for job in survey.cluster.jobs:
+        for job in index.cluster.jobs:
             for worker in job.staying:
-                self.devices_of[job.user] += survey.portion(worker)
+                self.devices_of[job.user] += index.portion(worker)
 
     def assign(self, job: Job, workers: Sequence[Worker]) -> None:
         if job.shares and workers == self.planned[job.id]:  # spares the packer a refresh
             return
-        self.room.free(job, self.planned[job.id])
-        self.room.book(job, workers)
+        self.free.release(job, self.planned[job.id])
+        self.free.book(job, workers)
         self.devices_of[job.user] += self._portion(workers) - self._portion(self.planned[job.id])
         self.planned[job.id] = list(workers)
 
     def add(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> None:
-        added = self.room.take(job, layout, pool)
+        added = self.free.take(job, layout, pool)
         self.devices_of[job.user] += self._portion(added)
         self.planned[job.id] = self.planned[job.id] + added
 
@@ -59,26 +61,26 @@ class Draft:
     def most_by_quota(self, job: Job, pool: Collection[str] = ()) -> int:
         if not job.gpus:
             return job.max_workers
-        more = self.survey.workers_within(job, self.quota_left(job.user), pool)
+        more = self.index.workers_within(job, self.quota_left(job.user), pool)
         return min(len(self.planned[job.id]) + more, job.max_workers)
 
     def quota_left(self, user: str) -> float:
-        return self.survey.quota(user) - self.devices_of[user]
+        return self.index.quota(user) - self.devices_of[user]
 
     def is_in_quota(self, job: Job, workers: Sequence[Worker]) -> bool:
         """Whether the job could have these workers instead of those planned."""
         more = self._portion(workers) - self._portion(self.planned[job.id])
         return not job.gpus or more <= self.quota_left(job.user) + ROUNDING
 
-    def cut_to(self, job: Job, due: Due) -> None:
-        """Give up what is beyond its due, and what is on a draining node or a lost device."""
-        left, kept = dict(due.by_type), list[Worker]()
-        for worker in self.survey.most_missed_first(job):
-            kind = self.survey.type_under(worker)
-            is_due = len(kept) < due.workers and (not job.gpus or left.get(kind, 0) > 0)
+    def cut_to(self, job: Job, target: Target) -> None:
+        """Give up what is beyond its target, and what is on a draining node or a lost device."""
+        left, kept = dict(target.by_type), list[Worker]()
+        for worker in self.index.most_missed_first(job):
+            kind = self.index.type_under(worker)
+            is_wanted = len(kept) < target.workers and (not job.gpus or left.get(kind, 0) > 0)
             is_pinned = not job.resumable and len(kept) < job.floor
-            is_open = self.survey.is_open(worker)
-            if is_pinned or (is_due and is_open):
+            is_open = self.index.is_open(worker)
+            if is_pinned or (is_wanted and is_open):
                 kept.append(worker)
                 left[kind] = left.get(kind, 0) - job.gpus * is_open
         if len(kept) == len(job.staying):
@@ -89,26 +91,26 @@ class Draft:
 
     def put_back(self, job: Job) -> None:
         """Undo as much of a cut as turned out to help nobody."""
-        planned, outlook = self.planned[job.id], self.survey.outlook(job)
-        if not outlook.present or self.is_untouched(job):
+        planned, utility = self.planned[job.id], self.index.utility(job)
+        if not utility.present or self.is_untouched(job):
             return
-        ordered = self.survey.most_missed_first(job)
+        ordered = self.index.most_missed_first(job)
         options = [list(job.staying)]
         if job.live:
-            rungs = outlook.ladder(outlook.present.device_type)
+            rungs = utility.ladder(utility.present.device_type)
             options += [ordered[:size] for size, _ in reversed(rungs) if len(planned) < size < len(ordered)]
-        worth = self.worth(job, planned)
-        self.room.free(job, planned)
-        stuck = [worker for worker in planned if not self.survey.is_open(worker)]
+        value = self.value(job, planned)
+        self.free.release(job, planned)
+        stuck = [worker for worker in planned if not self.index.is_open(worker)]
         fitting = (
             each
             for each in options
             if len(each) <= job.max_workers
             and self.is_in_quota(job, each)
-            and self.room.is_spare(job, [w for w in each if w not in stuck])
+            and self.free.is_spare(job, [w for w in each if w not in stuck])
         )
-        better = next((each for each in fitting if self.worth(job, each) >= worth), None)
-        self.room.book(job, planned)
+        better = next((each for each in fitting if self.value(job, each) >= value), None)
+        self.free.book(job, planned)
         if better:
             self.assign(job, better)
 
@@ -120,10 +122,10 @@ class Draft:
         kept, new = [w for w in planned if w.id], [w for w in planned if not w.id]
         self.assign(job, kept)
         for worker in (worker for worker in job.staying if worker not in kept):
-            place = worker.node, self.survey.type_under(worker)
-            twins = [each for each in new if (each.node, self.survey.type_under(each)) == place]
+            place = worker.node, self.index.type_under(worker)
+            twins = [each for each in new if (each.node, self.index.type_under(each)) == place]
             twin = min(twins, key=lambda each: each.device_ids != worker.device_ids, default=None)
-            if twin and self.room.is_spare(job, [worker]):
+            if twin and self.free.is_spare(job, [worker]):
                 rest = list(new)
                 rest.remove(twin)
                 is_apart = all(set(worker.device_ids).isdisjoint(each.device_ids) for each in rest)
@@ -137,28 +139,28 @@ class Draft:
         self, job: Job, most: int, pools: Sequence[tuple[str, ...]], closed: Collection[str] = ()
     ) -> None:
         """Give the job the best shape of at most `most` workers that there is room for."""
-        planned, outlook = self.planned[job.id], self.survey.outlook(job)
+        planned, utility = self.planned[job.id], self.index.utility(job)
         limits = {pool: min(most, self.most_by_quota(job, pool)) for pool in pools}
-        best = _Option(self.worth(job, planned), planned, {}, ())
+        best = _Option(self.value(job, planned), planned, {}, ())
         for kept in self._bases(job):
             meanwhile = self._step_seconds(job, kept)
             near = list(dict.fromkeys(worker.node for worker in kept))
-            own = set(map(self.survey.type_under, kept)) if job.gpus else set()
+            own = set(map(self.index.type_under, kept)) if job.gpus else set()
             is_staged = False
             for pool in (pool for pool in pools if own.issubset(pool)):
                 kind = mix(pool)
-                for size, seconds in reversed(outlook.ladder(kind)):
+                for size, seconds in reversed(utility.ladder(kind)):
                     if size > limits[pool]:
                         continue
-                    if size <= len(kept) or outlook.worth_of_change(seconds, meanwhile) <= best.worth:
+                    if size <= len(kept) or utility.value_of_change(seconds, meanwhile) <= best.value:
                         break
                     if not is_staged:
                         self.assign(job, kept)
                         is_staged = True
-                    if layout := self.room.find(job, size - len(kept), pool, near, closed):
-                        actual = outlook.step_seconds(Shape(kind, size, len({*near, *layout})))
-                        if (worth := outlook.worth_of_change(actual, meanwhile)) > best.worth:
-                            best = _Option(worth, kept, layout, pool)
+                    if layout := self.free.find(job, size - len(kept), pool, near, closed):
+                        actual = utility.step_seconds(Shape(kind, size, len({*near, *layout})))
+                        if (value := utility.value_of_change(actual, meanwhile)) > best.value:
+                            best = _Option(value, kept, layout, pool)
         if self.planned[job.id] != best.kept:
             self.assign(job, best.kept)
         self.add(job, best.layout, best.pool)
@@ -171,10 +173,10 @@ class Draft:
         planned = self.planned[job.id]
         if self.has_minimum(job):
             return
-        pool = tuple(sorted(set(map(self.survey.type_under, planned)))) if job.gpus else ()
+        pool = tuple(sorted(set(map(self.index.type_under, planned)))) if job.gpus else ()
         near = list(dict.fromkeys(worker.node for worker in planned))
         for size in range(min(job.min_workers, self.most_by_quota(job, pool)), len(planned), -1):
-            if layout := self.room.find(job, size - len(planned), pool, near):
+            if layout := self.free.find(job, size - len(planned), pool, near):
                 self.add(job, layout, pool)
                 if job.shares and self.quota_left(job.user) < -ROUNDING:
                     self.assign(job, planned)
@@ -185,28 +187,28 @@ class Draft:
         planned = self.planned[job.id]
         if not planned or not planned[0].id:
             return True
-        has_rested = self.survey.now - job.sized_at >= _RESTARTS_OF_REST * job.start_seconds
-        would_return = job.resumable and not self.survey.cluster.users[job.user].revoked
-        return would_return and has_rested and bool(job.speeds.measured or not job.live)
+        has_cooled_down = self.index.now - job.sized_at >= _COOLDOWN_STARTS * job.start_seconds
+        would_return = job.resumable and not self.index.cluster.users[job.user].revoked
+        return would_return and has_cooled_down and bool(job.speeds.measured or not job.live)
 
-    def worth(self, job: Job, workers: Sequence[Worker]) -> float:
-        outlook = self.survey.outlook(job)
+    def value(self, job: Job, workers: Sequence[Worker]) -> float:
+        utility = self.index.utility(job)
         if len(workers) < job.min_workers:
             return 0.0
         kept = [worker for worker in workers if worker.id]
         if len(kept) == len(workers) == len(job.staying):
-            return outlook.worth_as_it_is
-        return outlook.worth_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
+            return utility.present_value
+        return utility.value_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
 
     def _portion(self, workers: Sequence[Worker]) -> float:
-        return sum(map(self.survey.portion, workers))
+        return sum(map(self.index.portion, workers))
 
     def _bases(self, job: Job) -> list[list[Worker]]:
         """What a new shape can build on: all workers that it keeps, all but strays, or none."""
         kept = [worker for worker in self.planned[job.id] if worker.id]
         bases = [kept] if kept and job.live else []
         if bases and job.speeds.measured:
-            crowd, full = Counter(worker.node for worker in kept), self.survey.outlook(job).per_node
+            crowd, full = Counter(worker.node for worker in kept), self.index.utility(job).per_node
             core = [worker for worker in kept if worker.node == kept[0].node or crowd[worker.node] >= full]
             if job.floor <= len(core) < len(kept):
                 bases.append(core)
@@ -215,5 +217,5 @@ class Draft:
     def _step_seconds(self, job: Job, workers: Sequence[Worker]) -> float:
         if not workers:
             return math.inf
-        types, nodes = mix(map(self.survey.type_under, workers)), len({worker.node for worker in workers})
-        return self.survey.outlook(job).step_seconds(Shape(types, len(workers), nodes))
+        types, nodes = mix(map(self.index.type_under, workers)), len({worker.node for worker in workers})
+        return self.index.utility(job).step_seconds(Shape(types, len(workers), nodes))

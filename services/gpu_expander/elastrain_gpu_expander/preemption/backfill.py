@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from elastrain_gpu_expander.allocation.fair_share import Shares
-from elastrain_gpu_expander.model.cluster_index import Survey
+from elastrain_gpu_expander.allocation.fair_share import FairShares
+from elastrain_gpu_expander.model.cluster_index import ClusterIndex
 from elastrain_gpu_expander.model.free_capacity import Layout
 from elastrain_gpu_expander.model.snapshot import Job
-from elastrain_gpu_expander.placement.plan import Draft
-from elastrain_gpu_expander.preemption.preempt import clear_room
+from elastrain_gpu_expander.placement.plan import Plan
+from elastrain_gpu_expander.preemption.preempt import preempt_for
 
 _UNKNOWN_WAIT_SECONDS = 3600.0
 _MOST_CLAIMANTS = 8  # each looks at every job; the others move up as these start
@@ -34,18 +34,18 @@ class Reservation:
         return not (self.is_firm or is_backlog)
 
 
-def holding_back(job: Job, reservations: Sequence[Reservation], draft: Draft) -> list[Reservation]:
+def holding_back(job: Job, reservations: Sequence[Reservation], plan: Plan) -> list[Reservation]:
     """A running job may grow on reserved nodes, since it can be shrunk again."""
     if job.staying:
         return []
-    return [each for each in reservations if not each.lets_in(job) and not draft.has_minimum(each.job)]
+    return [each for each in reservations if not each.lets_in(job) and not plan.has_minimum(each.job)]
 
 
 def nodes_of(reservations: Sequence[Reservation]) -> frozenset[str]:
     return frozenset().union(*(each.nodes for each in reservations))
 
 
-def serve_claims(draft: Draft, shares: Shares) -> list[Reservation]:
+def serve_claims(plan: Plan, shares: FairShares) -> list[Reservation]:
     """Place the first overdue job that room can be cleared for, and keep nodes for those before it."""
     reservations: list[Reservation] = []
     ahead: set[str] = set()
@@ -53,15 +53,15 @@ def serve_claims(draft: Draft, shares: Shares) -> list[Reservation]:
     for job in shares.claimants:
         ahead.add(job.id)
         kind = job.user, job.needs
-        if kind in seen or draft.has_minimum(job):
+        if kind in seen or plan.has_minimum(job):
             continue
         seen.add(kind)
         is_overdue = job.id in shares.overdue
-        if is_overdue and clear_room(draft, job, shares, nodes_of(holding_back(job, reservations, draft))):
+        if is_overdue and preempt_for(plan, job, shares, nodes_of(holding_back(job, reservations, plan))):
             break
         firm = [each for each in reservations if each.is_firm]
         if is_overdue or len(firm) == len(reservations):
-            nodes, wait_seconds = _closest_nodes(draft.survey, job, nodes_of(firm))
+            nodes, wait_seconds = _closest_nodes(plan.index, job, nodes_of(firm))
             if nodes:
                 reservations.append(Reservation(job, nodes, wait_seconds, frozenset(ahead), is_overdue))
         if len(seen) == _MOST_CLAIMANTS:
@@ -69,13 +69,13 @@ def serve_claims(draft: Draft, shares: Shares) -> list[Reservation]:
     return reservations
 
 
-def _closest_nodes(survey: Survey, job: Job, taken: Collection[str]) -> tuple[frozenset[str], float]:
+def _closest_nodes(index: ClusterIndex, job: Job, taken: Collection[str]) -> tuple[frozenset[str], float]:
     """The nodes that should hold the job soonest, and when. None if it needs some that are `taken`."""
-    ends: dict[str, list[float | None]] = {name: [] for name in survey.open_names if name not in taken}
-    for other in survey.cluster.jobs:
+    ends: dict[str, list[float | None]] = {name: [] for name in index.open_names if name not in taken}
+    for other in index.cluster.jobs:
         if other.staying and not other.resumable and other is not job:
             for worker in other.staying[: other.floor or None]:
-                ends.get(worker.node, []).append(survey.outlook(other).seconds_left())
+                ends.get(worker.node, []).append(index.utility(other).seconds_left())
     own = {worker.node for worker in job.staying}
 
     def distance(name: str) -> tuple[int, float]:
@@ -85,11 +85,11 @@ def _closest_nodes(survey: Survey, job: Job, taken: Collection[str]) -> tuple[fr
 
     nearest_first = sorted(ends, key=lambda name: (name not in own, distance(name), name))
     choices = []
-    for pool in survey.pools(job):
+    for pool in index.pools(job):
         layout: Layout = {}
         missing = job.min_workers
         for name in nearest_first:
-            if missing > 0 and (count := survey.whole.capacity(job, name, pool)):
+            if missing > 0 and (count := index.whole.capacity(job, name, pool)):
                 layout[name] = count
                 missing -= count
         if missing <= 0:

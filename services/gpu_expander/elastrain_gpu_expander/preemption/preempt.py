@@ -7,10 +7,10 @@ are then given back, the dearest first. If it does not fit even so, nobody is to
 from collections.abc import Collection
 from typing import NamedTuple
 
-from elastrain_gpu_expander.allocation.fair_share import Shares
+from elastrain_gpu_expander.allocation.fair_share import FairShares
 from elastrain_gpu_expander.model.cluster_index import ROUNDING
 from elastrain_gpu_expander.model.snapshot import Job, Worker
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 
 
 class _Cut(NamedTuple):
@@ -19,52 +19,52 @@ class _Cut(NamedTuple):
     after: list[Worker]
 
 
-def clear_room(draft: Draft, job: Job, shares: Shares, closed: Collection[str] = ()) -> bool:
-    """Place the job's minimum outside the `closed` nodes and return True, or leave the draft as it was."""
+def preempt_for(plan: Plan, job: Job, shares: FairShares, closed: Collection[str] = ()) -> bool:
+    """Place the job's minimum outside the `closed` nodes and return True, or leave the plan as it was."""
 
     def place() -> bool:
-        draft.improve(job, job.min_workers, draft.survey.pools(job), closed)
-        return draft.has_minimum(job)
+        plan.improve(job, job.min_workers, plan.index.pools(job), closed)
+        return plan.has_minimum(job)
 
     def fits() -> bool:
-        had = draft.planned[job.id]
+        had = plan.planned[job.id]
         is_placed = place()
-        draft.assign(job, had)
+        plan.assign(job, had)
         return is_placed
 
-    if draft.has_minimum(job) or place():
+    if plan.has_minimum(job) or place():
         return True
     made = []
-    for cut in _cuts_by_harm(draft, job, shares):
-        draft.assign(cut.job, cut.after)
+    for cut in _cuts_by_harm(plan, job, shares):
+        plan.assign(cut.job, cut.after)
         made.append(cut)
         if fits():
             break
     else:
         for cut in reversed(made):
-            draft.assign(cut.job, cut.before)
+            plan.assign(cut.job, cut.before)
         return False
     for cut in reversed(made):
-        if draft.planned[cut.job.id] == cut.after:
-            draft.assign(cut.job, cut.before)
+        if plan.planned[cut.job.id] == cut.after:
+            plan.assign(cut.job, cut.before)
             if not fits():
-                draft.assign(cut.job, cut.after)
+                plan.assign(cut.job, cut.after)
     if job.urgent:
-        draft.evicted.update(cut.job.id for cut in made if not draft.planned[cut.job.id])
+        plan.evicted.update(cut.job.id for cut in made if not plan.planned[cut.job.id])
     return place()
 
 
-def _cuts_by_harm(draft: Draft, job: Job, shares: Shares) -> list[_Cut]:
+def _cuts_by_harm(plan: Plan, job: Job, shares: FairShares) -> list[_Cut]:
     """Shrinks, then suspensions, and for an urgent job the stops that lose work, the least work first."""
-    survey = draft.survey
+    index = plan.index
 
     def excess(other: Job) -> float:
-        return draft.devices_of[other.user] - shares.devices[other.user]
+        return plan.devices_of[other.user] - shares.devices[other.user]
 
-    holders = [each for each in survey.jobs if each.staying and draft.planned[each.id] and each is not job]
+    holders = [each for each in index.jobs if each.staying and plan.planned[each.id] and each is not job]
     shrinks, suspensions, losses = [], [], []
     for other in sorted(holders, key=lambda each: (-excess(each), each.priority, -each.held_since)):
-        workers = draft.planned[other.id]
+        workers = plan.planned[other.id]
         while other.live and len(workers) > other.floor:
             shrinks.append(_Cut(other, workers, workers := workers[:-1]))
         if other.urgent:
@@ -75,7 +75,7 @@ def _cuts_by_harm(draft: Draft, job: Job, shares: Shares) -> list[_Cut]:
             )
             if other.resumable and not is_within_share and not shares.keeps_its_turn(other, against=job):
                 suspensions.append(_Cut(other, workers, []))
-        elif survey.as_submitted(other).resumable:
+        elif index.as_submitted(other).resumable:
             suspensions.append(_Cut(other, workers, []))
         else:
             losses.append(_Cut(other, workers, []))

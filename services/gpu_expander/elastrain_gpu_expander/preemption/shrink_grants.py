@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from elastrain_gpu_expander.model.cluster_index import ROUNDING
-from elastrain_gpu_expander.model.occupancy import Holdings
+from elastrain_gpu_expander.model.occupancy import Occupancy
 from elastrain_gpu_expander.model.snapshot import Job, Snapshot, Worker
-from elastrain_gpu_expander.placement.plan import Draft
+from elastrain_gpu_expander.placement.plan import Plan
 
 Grants = dict[int, int]
 """Smaller grants, by worker id."""
@@ -48,22 +48,22 @@ def once_tightened(cluster: Snapshot, grants: Grants) -> Snapshot:
     return replace(cluster, jobs=tuple(map(tightened, cluster.jobs))) if grants else cluster
 
 
-def needed(draft: Draft, grants: Grants) -> dict[int, Job]:
-    """The workers that must give up memory for the draft's waiting jobs to start, each with such a job.
+def needed(plan: Plan, grants: Grants) -> dict[int, Job]:
+    """The workers that must give up memory for the plan's waiting jobs to start, each with such a job.
 
-    The draft was made as if all of `grants` were in force.
+    The plan was made as if all of `grants` were in force.
     """
     if not grants:
         return {}
-    survey = draft.survey
-    # What would be held if the draft's stops were made, and none of `grants`.
-    loose = {w.id: w for job in survey.holdings.jobs.values() for w in job.workers if w.id in grants}
-    holdings, held = Holdings((), survey.cluster.jobs_per_card), defaultdict[str, float](float)
+    index = plan.index
+    # What would be held if the plan's stops were made, and none of `grants`.
+    loose = {w.id: w for job in index.occupancy.jobs.values() for w in job.workers if w.id in grants}
+    occupancy, held = Occupancy((), index.cluster.jobs_per_card), defaultdict[str, float](float)
     candidates: dict[str, list[tuple[Job, Worker]]] = {}
-    for job in survey.cluster.jobs:
-        for worker in (worker for worker in draft.planned[job.id] if worker.id):
-            holdings.add(job, loose.get(worker.id, worker))
-            held[job.user] += survey.portion(loose.get(worker.id, worker))
+    for job in index.cluster.jobs:
+        for worker in (worker for worker in plan.planned[job.id] if worker.id):
+            occupancy.add(job, loose.get(worker.id, worker))
+            held[job.user] += index.portion(loose.get(worker.id, worker))
             for key in (job.user, *worker.device_ids) if worker.id in loose else ():
                 candidates.setdefault(key, []).append((job, worker))
     for each in candidates.values():  # the largest saving last, to be taken first
@@ -75,19 +75,19 @@ def needed(draft: Draft, grants: Grants) -> dict[int, Job]:
             job, worker = candidates[key].pop()
             if worker.id not in takers:
                 takers[worker.id] = taker
-                holdings.remove(job, loose[worker.id])
-                holdings.add(job, worker)
-                held[job.user] -= survey.portion(loose[worker.id]) - survey.portion(worker)
+                occupancy.remove(job, loose[worker.id])
+                occupancy.add(job, worker)
+                held[job.user] -= index.portion(loose[worker.id]) - index.portion(worker)
                 return True
         return False
 
-    for job in (job for job in survey.jobs if not job.staying):
-        for worker in draft.planned[job.id]:
-            for device in map(survey.device.__getitem__, worker.device_ids):
-                while not holdings.admits(job, device, worker.share_bytes) and tighten_one(device.id, job):
+    for job in (job for job in index.jobs if not job.staying):
+        for worker in plan.planned[job.id]:
+            for device in map(index.device.__getitem__, worker.device_ids):
+                while not occupancy.admits(job, device, worker.share_bytes) and tighten_one(device.id, job):
                     pass
-            holdings.add(job, worker)
-            held[job.user] += survey.portion(worker)
-            while held[job.user] > survey.quota(job.user) + ROUNDING and tighten_one(job.user, job):
+            occupancy.add(job, worker)
+            held[job.user] += index.portion(worker)
+            while held[job.user] > index.quota(job.user) + ROUNDING and tighten_one(job.user, job):
                 pass
     return takers

@@ -10,7 +10,7 @@ from elastrain_job_manager.auth.access import Caller, Kind
 from elastrain_job_manager.auth.limits import Storage
 from elastrain_job_manager.domain import runs
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.files.blob_store import BlobStore, Draft
+from elastrain_job_manager.store.files.blob_store import BlobStore, IncomingBlob
 from elastrain_job_manager.store.files.disk_space import describe_failure
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -34,25 +34,25 @@ class BlobApi:
         self, requests: AsyncIterator[pb.WriteBlobsRequest], caller: Caller
     ) -> pb.WriteBlobsResponse:
         parent = ""
-        draft: Draft | None = None
+        incoming: IncomingBlob | None = None
         try:
             async for request in requests:
                 parent = parent or await self._open(request.parent, caller, writing=True)
                 if caller.kind is Kind.USER:
                     await self._storage.take(caller.name, len(request.chunk.data))
-                draft = draft or self._blobs.draft(parent, request.chunk.digest)
-                await asyncio.to_thread(draft.add, request.chunk.data, request.chunk.last)
+                incoming = incoming or self._blobs.incoming(parent, request.chunk.digest)
+                await asyncio.to_thread(incoming.add, request.chunk.data, request.chunk.last)
                 if request.chunk.last:
-                    draft.close()
-                    draft = None
+                    incoming.close()
+                    incoming = None
             await asyncio.to_thread(self._blobs.sync, parent)
         except OSError as error:
             # A node or a worker has the only copy, and should go on trying until there is room.
             kind = ElastrainError if caller.kind in (Kind.USER, Kind.ADMIN) else UnavailableError
             raise kind(describe_failure("files", error, self._blobs.folder(""))) from None
         finally:
-            if draft:
-                draft.close()
+            if incoming:
+                incoming.close()
         return pb.WriteBlobsResponse()
 
     async def ReadBlobs(

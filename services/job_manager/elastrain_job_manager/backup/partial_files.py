@@ -12,7 +12,7 @@ _PREFIX = ".elastrain-backup-draft-"
 
 
 @contextlib.contextmanager
-def draft_file(folder: Path) -> Iterator[Path]:
+def partial_file(folder: Path) -> Iterator[Path]:
     """Empty and private. It is removed unless the block renames it."""
     _remove_abandoned(folder)
     descriptor, name = tempfile.mkstemp(prefix=_PREFIX, dir=folder)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from elastrain.base.units import format_duration
 from elastrain.v1.lease_service_pb2 import AppliedTask, Lease
 from elastrain_planner.applying import spending
-from elastrain_planner.applying.working_plan import IN_USE, Draft, planned_seconds, stop_time
+from elastrain_planner.applying.working_plan import IN_USE, WorkingPlan, planned_seconds, stop_time
 from elastrain_planner.model import MAX_SECONDS
 
 _LEAST_DELAY_SECONDS = 10
@@ -14,14 +14,14 @@ _LEAST_DELAY_SHARE = 0.1  # of the task's runtime
 _STILL_TO_GO = 0.5  # what is overdue is taken to need this much again of the time that it has had
 
 
-def find_delay(draft: Draft) -> str:
+def find_delay(working: WorkingPlan) -> str:
     """A sentence on a task that is well behind its plan, or ""."""
-    if draft.unplanned_tasks() or draft.now < draft.plan.revise_time.seconds + _LEAST_DELAY_SECONDS:
+    if working.unplanned_tasks() or working.now < working.plan.revise_time.seconds + _LEAST_DELAY_SECONDS:
         return ""
-    in_use = {lease.id for lease in draft.leases(*IN_USE)}
-    for task in draft.open_tasks():
+    in_use = {lease.id for lease in working.leases(*IN_USE)}
+    for task in working.open_tasks():
         runs = task.HasField("hold_time")
-        delay = draft.now - (task.planned_end_time if runs else task.planned_start_time).seconds
+        delay = working.now - (task.planned_end_time if runs else task.planned_start_time).seconds
         if task.lease in in_use and delay > max(
             _LEAST_DELAY_SECONDS, _LEAST_DELAY_SHARE * planned_seconds(task)
         ):
@@ -30,26 +30,26 @@ def find_delay(draft: Draft) -> str:
     return ""
 
 
-def held_up_tasks(draft: Draft) -> set[str]:
+def held_up_tasks(working: WorkingPlan) -> set[str]:
     """Those that follow a task which has run for longer than its runtime, and may for any time more."""
-    leases = {lease.id: lease for lease in draft.plan.leases}
+    leases = {lease.id: lease for lease in working.plan.leases}
     overdue = [
         task
-        for task in draft.open_tasks()
+        for task in working.open_tasks()
         if task.HasField("hold_time")
-        and draft.now - task.hold_time.seconds
+        and working.now - task.hold_time.seconds
         > task.task.runtimes[_gpu_type(task, leases[task.lease])].seconds
     ]
-    return {task.task.name for task in draft.with_followers(overdue)} if overdue else set()
+    return {task.task.name for task in working.with_followers(overdue)} if overdue else set()
 
 
-def unplan(draft: Draft, cause: str) -> None:
+def unplan(working: WorkingPlan, cause: str) -> None:
     """Gives new times to the tasks that stay, and takes the others off their leases."""
-    leases = {lease.id: lease for lease in draft.plan.leases}
+    leases = {lease.id: lease for lease in working.plan.leases}
     # A task that runs may have overtaken others, but it has nothing left to wait for.
-    tasks = sorted(draft.open_tasks(), key=lambda task: not task.HasField("hold_time"))
+    tasks = sorted(working.open_tasks(), key=lambda task: not task.HasField("hold_time"))
     moved = {task.task.name for task in tasks if not task.lease}
-    forecast = _Forecast(draft)
+    forecast = _Forecast(working)
     for task in tasks:
         lease = leases.get(task.lease)
         can_stay = lease and lease.state in IN_USE and moved.isdisjoint(task.task.after)
@@ -59,35 +59,37 @@ def unplan(draft: Draft, cause: str) -> None:
     for task in tasks:
         if task.task.name in moved:
             if lease := leases.get(task.lease):
-                _learn_from_run(task, lease, draft.now)
+                _learn_from_run(task, lease, working.now)
             task.lease, task.has_turn = "", False
             task.ClearField("ready_time")
-    draft.plan.revise_time.seconds = draft.now
-    draft.forget(draft.leases(Lease.STATE_PLANNED))
-    draft.plan.reason = cause
-    if cause not in draft.remarks:
-        draft.remarks.append(cause)
+    working.plan.revise_time.seconds = working.now
+    working.forget(working.leases(Lease.STATE_PLANNED))
+    working.plan.reason = cause
+    if cause not in working.remarks:
+        working.remarks.append(cause)
 
 
 class _Forecast:
     """When the tasks that stay on their VMs will run, as things stand."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._chain_ends = _chain_ends(draft)
-        self._free_usd = draft.plan.limit_usd - spending.most_owed(draft.plan.leases, draft.terms.billing)
+    def __init__(self, working: WorkingPlan) -> None:
+        self._working = working
+        self._chain_ends = _chain_ends(working)
+        self._free_usd = working.plan.limit_usd - spending.most_owed(
+            working.plan.leases, working.terms.billing
+        )
         self._ends: dict[str, int] = {}
         self._gpus_free_at: dict[str, dict[int, int]] = defaultdict(dict)
 
     def keep(self, task: AppliedTask, lease: Lease) -> bool:
         """Gives the task its new times, unless it had better move."""
-        now, free_at = self._draft.now, self._gpus_free_at[lease.id]
+        now, free_at = self._working.now, self._gpus_free_at[lease.id]
         if task.HasField("hold_time"):
             start = task.hold_time.seconds
             end = start + planned_seconds(task)
             end = end if end > now else _guess_end(start, now)
         else:
-            earliest = _earliest_start(self._draft, task, lease)
+            earliest = _earliest_start(self._working, task, lease)
             start = max(
                 earliest,
                 *(self._ends.get(name, 0) for name in task.task.after),
@@ -103,14 +105,14 @@ class _Forecast:
         return True
 
     def _gains_by_moving(self, task: AppliedTask, lease: Lease, start: int, idle_seconds: int) -> bool:
-        draft, terms = self._draft, self._draft.terms
+        working, terms = self._working, self._working.terms
         delay = start - task.planned_start_time.seconds
         if delay <= 0:
             return False
         if idle_seconds > max(2 * terms.boot_time, terms.billing.minimum_seconds):
             return True
-        misses_deadline = draft.now < (draft.deadline or 0) < self._chain_ends[task.task.name] + delay
-        new_vm_is_sooner = not task.has_turn and start > draft.now + terms.boot_time
+        misses_deadline = working.now < (working.deadline or 0) < self._chain_ends[task.task.name] + delay
+        new_vm_is_sooner = not task.has_turn and start > working.now + terms.boot_time
         usd_per_hour = lease.vm_type.usd_per_hour * len(task.gpu_indexes) / lease.vm_type.gpus
         cost = spending.cost_of(terms.boot_time + planned_seconds(task), usd_per_hour, terms.billing)
         if not (misses_deadline and new_vm_is_sooner and cost <= self._free_usd + spending.ROUNDING):
@@ -128,17 +130,17 @@ def _guess_end(since: int, now: int) -> int:
     return now + math.ceil(_STILL_TO_GO * (now - since))
 
 
-def _earliest_start(draft: Draft, task: AppliedTask, lease: Lease) -> int:
+def _earliest_start(working: WorkingPlan, task: AppliedTask, lease: Lease) -> int:
     if lease.state == Lease.STATE_LAUNCHING:
-        booted = lease.launch_time.seconds + draft.terms.boot_time
-        return booted if booted > draft.now else _guess_end(lease.launch_time.seconds, draft.now)
-    return _guess_end(task.ready_time.seconds or draft.now, draft.now)
+        booted = lease.launch_time.seconds + working.terms.boot_time
+        return booted if booted > working.now else _guess_end(lease.launch_time.seconds, working.now)
+    return _guess_end(task.ready_time.seconds or working.now, working.now)
 
 
-def _chain_ends(draft: Draft) -> dict[str, int]:
+def _chain_ends(working: WorkingPlan) -> dict[str, int]:
     """For each task, the planned end of the last that follows it, or its own."""
     ends: dict[str, int] = {}
-    for task in reversed(draft.open_tasks()):
+    for task in reversed(working.open_tasks()):
         end = ends[task.task.name] = max(ends.get(task.task.name, 0), task.planned_end_time.seconds)
         ends |= {name: max(ends.get(name, 0), end) for name in task.task.after}
     return ends

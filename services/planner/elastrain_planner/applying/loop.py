@@ -12,7 +12,7 @@ from elastrain.v1.lease_service_pb2_grpc import LeaseServiceStub
 from elastrain_planner.applying import replanning
 from elastrain_planner.applying.fleet import Fleet
 from elastrain_planner.applying.steering import steer
-from elastrain_planner.applying.working_plan import Draft
+from elastrain_planner.applying.working_plan import WorkingPlan
 from elastrain_planner.model import Plan
 
 log = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ class LaunchLoop:
             del self._searches[name]
 
     def _advance(self, plan: pb.AppliedPlan, now: int, tokens: Mapping[str, str]) -> pb.AppliedPlan:
-        draft = steer(plan, self._fleet.sightings(now), now, self._provider.launch_timeout)
-        if draft.unplanned_tasks():
-            self._replan(draft)
-        self._tell_of_the_list(draft)
-        if draft.plan == plan:
+        working = steer(plan, self._fleet.sightings(now), now, self._provider.launch_timeout)
+        if working.unplanned_tasks():
+            self._replan(working)
+        self._tell_of_the_list(working)
+        if working.plan == plan:
             return plan
-        request = pb.UpdateAppliedPlanRequest(applied_plan=draft.plan, remarks=draft.remarks)
+        request = pb.UpdateAppliedPlanRequest(applied_plan=working.plan, remarks=working.remarks)
         stored = self._job_manager.UpdateAppliedPlan(request)
         # Only the round that stored an intent acts on it, so no crash can lead to a second launch.
         planned = {lease.id for lease in plan.leases if lease.state == pb.Lease.STATE_PLANNED}
@@ -61,37 +61,37 @@ class LaunchLoop:
                 self._fleet.launch(lease, tokens[lease.id])
         return stored
 
-    def _tell_of_the_list(self, draft: Draft) -> None:
-        is_told, error = draft.plan.reason.startswith(_LIST_FAILS), self._fleet.list_error
-        if draft.open_tasks() and is_told != bool(error):
-            draft.note(_LIST_FAILS + error if error else "VMs can be listed again.")
+    def _tell_of_the_list(self, working: WorkingPlan) -> None:
+        is_told, error = working.plan.reason.startswith(_LIST_FAILS), self._fleet.list_error
+        if working.open_tasks() and is_told != bool(error):
+            working.note(_LIST_FAILS + error if error else "VMs can be listed again.")
 
-    def _replan(self, draft: Draft) -> None:
+    def _replan(self, working: WorkingPlan) -> None:
         """The search has a thread, so that the limit and the other plans are looked after meanwhile."""
-        name, tasks = draft.plan.name, draft.unplanned_tasks()
+        name, tasks = working.plan.name, working.unplanned_tasks()
         job_ids = sorted(task.job_id for task in tasks)
         searched_for, search = self._searches.get(name, ([], None))
         if search and not search.done():
             return
         if search is None or searched_for != job_ids:
-            self._searches[name] = job_ids, self._start_search(draft)
+            self._searches[name] = job_ids, self._start_search(working)
             return
         del self._searches[name]
         try:
-            replanning.adopt(draft, search.result())
+            replanning.adopt(working, search.result())
         except ElastrainError as error:
-            draft.give_up(tasks, f"No new plan could be made: {error}")
+            working.give_up(tasks, f"No new plan could be made: {error}")
 
-    def _start_search(self, draft: Draft) -> Future[Plan]:
+    def _start_search(self, working: WorkingPlan) -> Future[Plan]:
         plan = pb.AppliedPlan()
-        plan.CopyFrom(draft.plan)
+        plan.CopyFrom(working.plan)
         request = pb.GetAppliedPlanRequest(name=plan.name, include_vm_types=True)
         plan.terms.CopyFrom(self._job_manager.GetAppliedPlan(request).terms)
         result: Future[Plan] = Future()
 
         def search() -> None:
             try:
-                result.set_result(replanning.search(Draft(plan, draft.now)))
+                result.set_result(replanning.search(WorkingPlan(plan, working.now)))
             except Exception as error:
                 result.set_exception(error)
 

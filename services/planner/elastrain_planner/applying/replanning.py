@@ -10,7 +10,7 @@ from elastrain.base.units import count_of, format_duration
 from elastrain.v1 import planner_pb2
 from elastrain.v1.lease_service_pb2 import Lease
 from elastrain_planner.applying import spending
-from elastrain_planner.applying.working_plan import IN_USE, Draft
+from elastrain_planner.applying.working_plan import IN_USE, WorkingPlan
 from elastrain_planner.messages import options_of, task_of, vm_type_of
 from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Plan, Task, VmType
 from elastrain_planner.wording import money
@@ -25,48 +25,48 @@ _WAIT = "\0wait"
 _WAITING_ROOM = VmType(_WAIT, _WAIT, 1, 1e-6)
 
 
-def search(draft: Draft) -> Plan:
-    """Blocks for seconds. The draft's terms hold the VM types. Raises ElastrainError if there is no plan."""
+def search(working: WorkingPlan) -> Plan:
+    """Blocks for seconds. The plan's terms hold the VM types. Raises ElastrainError if there is no plan."""
     from elastrain_planner.planning import make_plan  # it loads Numba, which an idle planner can do without
 
-    tasks = _tasks_with_waits(draft)
-    deadline = None if draft.deadline is None else max(draft.deadline - draft.now - SEARCH_SECONDS, 1)
-    has_aim = deadline is not None or draft.terms.budget is not None
-    budget = max(_SHARE_OF_MONEY * _money_left(draft), 0.001) if has_aim else None
-    algorithm = Algorithm.PER_TASK if len(tasks) == 1 else options_of(draft.plan.terms).algorithm
+    tasks = _tasks_with_waits(working)
+    deadline = None if working.deadline is None else max(working.deadline - working.now - SEARCH_SECONDS, 1)
+    has_aim = deadline is not None or working.terms.budget is not None
+    budget = max(_SHARE_OF_MONEY * _money_left(working), 0.001) if has_aim else None
+    algorithm = Algorithm.PER_TASK if len(tasks) == 1 else options_of(working.plan.terms).algorithm
 
     def plan_on(vm_types: Sequence[VmType]) -> Plan:
-        quotas = tuple(quota for quota in draft.terms.quotas if any(map(quota.matches, vm_types)))
-        order = replace(draft.terms, tasks=tasks, vm_types=(*vm_types, _WAITING_ROOM), quotas=quotas)
+        quotas = tuple(quota for quota in working.terms.quotas if any(map(quota.matches, vm_types)))
+        order = replace(working.terms, tasks=tasks, vm_types=(*vm_types, _WAITING_ROOM), quotas=quotas)
         order = replace(order, deadline=deadline, budget=budget, regions=())
         return make_plan(order, Options(algorithm, SEARCH_SECONDS)).plan
 
     # A VM type whose launch has failed is tried again only if a task has no other.
-    failures = Counter(vm_type_of(lease.vm_type) for lease in draft.plan.leases if lease.launch_failed)
+    failures = Counter(vm_type_of(lease.vm_type) for lease in working.plan.leases if lease.launch_failed)
     for most in sorted({0, *failures.values()})[:-1]:
         try:
-            return plan_on([vm for vm in draft.terms.vm_types if failures[vm] <= most])
+            return plan_on([vm for vm in working.terms.vm_types if failures[vm] <= most])
         except InvalidInputError:
             continue
-    return plan_on(draft.terms.vm_types)
+    return plan_on(working.terms.vm_types)
 
 
-def _money_left(draft: Draft) -> float:
+def _money_left(working: WorkingPlan) -> float:
     """If the tasks that stay end as now expected."""
-    by_end = sorted(draft.open_tasks(), key=lambda task: task.planned_end_time.seconds)
+    by_end = sorted(working.open_tasks(), key=lambda task: task.planned_end_time.seconds)
     ends = {task.lease: task.planned_end_time.seconds for task in by_end}
-    left = draft.plan.limit_usd
-    for lease in draft.plan.leases:
+    left = working.plan.limit_usd
+    for lease in working.plan.leases:
         seconds = ends.get(lease.id, 0) - lease.launch_time.seconds
-        expected = spending.cost_of(seconds, lease.vm_type.usd_per_hour, draft.terms.billing)
+        expected = spending.cost_of(seconds, lease.vm_type.usd_per_hour, working.terms.billing)
         left -= max(lease.cost_usd, expected if lease.state in IN_USE else 0)
     return left
 
 
-def _tasks_with_waits(draft: Draft) -> tuple[Task, ...]:
-    booted = draft.now + draft.terms.boot_time
-    staying = {task.task.name: task.planned_end_time.seconds for task in draft.open_tasks() if task.lease}
-    tasks = {task.task.name: task_of(task.task) for task in draft.unplanned_tasks()}
+def _tasks_with_waits(working: WorkingPlan) -> tuple[Task, ...]:
+    booted = working.now + working.terms.boot_time
+    staying = {task.task.name: task.planned_end_time.seconds for task in working.open_tasks() if task.lease}
+    tasks = {task.task.name: task_of(task.task) for task in working.unplanned_tasks()}
     ready = {name: max([booted, *(staying.get(other, 0) for other in t.after)]) for name, t in tasks.items()}
     # In a chain, so that they take up one VM of a quota, as the VM that they stand for does.
     waits = [
@@ -83,14 +83,14 @@ def _tasks_with_waits(draft: Draft) -> tuple[Task, ...]:
     return (*waits, *tasks.values())
 
 
-def adopt(draft: Draft, new: Plan) -> None:
-    """`new` was searched for the tasks that are unplanned in the draft. Its times count from now."""
-    plan, tasks = draft.plan, {task.task.name: task for task in draft.unplanned_tasks()}
-    if draft.failed_rounds >= MAX_FAILED_ROUNDS:
-        return draft.give_up(
-            list(tasks.values()), f"{draft.failed_rounds} launches in a row failed. {plan.reason}"
+def adopt(working: WorkingPlan, new: Plan) -> None:
+    """`new` was searched for the tasks that are unplanned in the working plan. Its times count from now."""
+    plan, tasks = working.plan, {task.task.name: task for task in working.unplanned_tasks()}
+    if working.failed_rounds >= MAX_FAILED_ROUNDS:
+        return working.give_up(
+            list(tasks.values()), f"{working.failed_rounds} launches in a row failed. {plan.reason}"
         )
-    begin = draft.now + _PAUSE_SECONDS * max(draft.failed_rounds - 2, 0)
+    begin = working.now + _PAUSE_SECONDS * max(working.failed_rounds - 2, 0)
 
     leases = [lease for lease in new.leases if lease.vm_type != _WAITING_ROOM]
     ids = {}
@@ -114,13 +114,13 @@ def adopt(draft: Draft, new: Plan) -> None:
             )
 
     plan.revisions += 1
-    plan.revise_time.seconds = draft.now
-    end = max(task.planned_end_time.seconds for task in draft.open_tasks())
-    excess = end - (draft.deadline or end)
+    plan.revise_time.seconds = working.now
+    end = max(task.planned_end_time.seconds for task in working.open_tasks())
+    excess = end - (working.deadline or end)
     late = f", {format_duration(excess)} past the deadline" if excess > 0 else ""
     news = (
         f"A new plan runs {count_of(len(tasks), 'task')} on {count_of(len(leases), 'new VM')} for "
-        f"{money(sum(lease.cost for lease in leases))}, and ends in {format_duration(end - draft.now)}{late}."
+        f"{money(sum(lease.cost for lease in leases))}, and ends in {format_duration(end - working.now)}{late}."
     )
     plan.reason = f"{plan.reason} {news}"
-    draft.remarks.append(news)
+    working.remarks.append(news)

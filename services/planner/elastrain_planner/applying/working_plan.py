@@ -11,7 +11,7 @@ IN_USE = (Lease.STATE_LAUNCHING, Lease.STATE_RUNNING)
 PAID_FOR = (*IN_USE, Lease.STATE_RELEASING)
 
 
-class Draft:
+class WorkingPlan:
     def __init__(self, plan: AppliedPlan, now: int) -> None:
         self.plan = AppliedPlan()
         self.plan.CopyFrom(plan)

@@ -14,7 +14,7 @@ from elastrain_runtime.core.checkpoints.job_files import JobFiles
 from elastrain_runtime.core.checkpoints.manifest import Entry
 from elastrain_runtime.core.checkpoints.renames import Renames, naming_files
 from elastrain_runtime.core.checkpoints.secrets import Secrets
-from elastrain_runtime.core.checkpoints.store import Draft
+from elastrain_runtime.core.checkpoints.store import Snapshot
 from elastrain_runtime.core.errors import Inexact
 from elastrain_runtime.frameworks.keras import graphs, internals, program
 from elastrain_runtime.frameworks.keras.fit_loop import FitLoop, Position
@@ -81,7 +81,7 @@ class Keeper:
 
     # Capturing
 
-    def capture(self, is_finished: bool) -> Draft:
+    def capture(self, is_finished: bool) -> Snapshot:
         loop, staging = self._loop, self._staging
         with loop.inputs.holding_generators():
             state, self._left_out = self._state.capture(is_final=is_finished)
@@ -105,7 +105,7 @@ class Keeper:
             blobs=[each["content"] for each in traces],
             not_kept=self.not_kept,
         )
-        return Draft(entry, variables.snapshot())
+        return Snapshot(entry, variables.snapshot())
 
     def _flush_files(self) -> None:
         self._state.flush_files(is_just_captured=True)

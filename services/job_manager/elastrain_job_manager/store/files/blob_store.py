@@ -28,9 +28,9 @@ class BlobStore:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._drafts = root / "drafts"
-        shutil.rmtree(self._drafts, ignore_errors=True)
-        self._drafts.mkdir(parents=True)
+        self._incoming = root / "drafts"
+        shutil.rmtree(self._incoming, ignore_errors=True)
+        self._incoming.mkdir(parents=True)
 
     def path(self, parent: str, digest: str) -> Path:
         if not _DIGEST.fullmatch(digest):
@@ -92,11 +92,11 @@ class BlobStore:
             pass
         raise InvalidInputError(f"The blob {digest[:12]} is not a Folder.")
 
-    def draft(self, parent: str, digest: str) -> "Draft":
-        return Draft(self.path(parent, digest), self._drafts)
+    def incoming(self, parent: str, digest: str) -> "IncomingBlob":
+        return IncomingBlob(self.path(parent, digest), self._incoming)
 
     def sync(self, parent: str) -> None:
-        """Make the names of finished drafts durable."""
+        """Make the names of finished blobs durable."""
         for folder in (self._root / parent, (self._root / parent).parent, self._root):
             if folder.exists():
                 descriptor = os.open(folder, os.O_RDONLY)
@@ -106,7 +106,7 @@ class BlobStore:
                     os.close(descriptor)
 
 
-class Draft:
+class IncomingBlob:
     """A blob that is arriving. It gets its name only once it is whole and matches that name."""
 
     def __init__(self, target: Path, folder: Path) -> None:
