@@ -105,7 +105,7 @@ def dashboard(browser: Browser, jobs: int, queued: int) -> Iterator[Page]:
         try:
             token = Path(home, "cluster/admin-token").read_text().strip()
             with Client(address, token) as client:
-                port = client._describe_cluster().dashboard_port
+                port = client._session.describe_cluster().dashboard_port
             with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
                 context.add_init_script(f"sessionStorage.setItem('elastrain-token', {json.dumps(token)})")
                 page = context.new_page()

@@ -10,8 +10,8 @@ from typing import Any
 import typer
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
-from elastrain.cli.examples import EXAMPLES
-from elastrain.cli.main import build_app
+from elastrain.cli.app import build_app
+from elastrain.cli.catalog import COMMANDS
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -56,14 +56,15 @@ def command_lines(words: list[str], command: Any) -> Iterator[str]:
     usage = " ".join([*words, *(each.metavar or each.name.upper() for each in arguments)])
     yield from ["", f"{'#' * (len(words) + 1)} `{usage}`", "", (command.help or "").strip()]
     yield from table(["Flag", ""], rows)
-    if examples := EXAMPLES.get(" ".join(words)):
+    if len(words) == 1:
+        examples = COMMANDS[words[0]].examples
         yield from ["", "```sh", *(f"elastrain {example}" for example in examples), "```"]
     for name, below in getattr(command, "commands", {}).items():
         yield from command_lines([*words, name], below)
 
 
 def cli_reference() -> str:
-    commands = typer.main.get_command(build_app("")).commands
+    commands = typer.main.get_command(build_app(COMMANDS)).commands
     lines = [line for name in sorted(commands) for line in command_lines([name], commands[name])]
     return CLI_HEAD + "\n".join(lines) + "\n"
 

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from elastrain_cluster.commands.up import running_cluster
+from elastrain_cluster.local.cluster import running_cluster
 from tests.support.cluster import log_of, running, succeeded
 from tests.support.tools import require
 from tests.support.waiting import is_running, wait_for
@@ -47,12 +47,12 @@ def test_a_nats_server_that_ends_is_started_again_and_doctor_tells_meanwhile(mac
     settings.unlink()
     settings.mkdir()  # so that it cannot come back yet
     next(child for child in up.children() if child.name() == "nats-server").kill()
-    wait_for(lambda: not machine.admin._describe_cluster().nats_connected)
+    wait_for(lambda: not machine.admin.cluster().nats_connected)
     assert events_check(code=1)["result"] == "failed"
 
     settings.rmdir()
     job = machine.submit("ulimit -n")
     succeeded(job)
     assert int(log_of(job)) == min(few_files[1], 65536)
-    wait_for(lambda: (now := machine.admin._describe_cluster()).nats_connected and not now.unpublished_events)
+    wait_for(lambda: (now := machine.admin.cluster()).nats_connected and not now.unpublished_events)
     assert events_check(code=0)["result"] == "ok"

@@ -158,7 +158,7 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
         wait_for(lambda name=name: stack.is_healthy(name), describe=lambda name=name: name)
 
     # NATS carried the events, and nothing answers in plain text.
-    wait_for(lambda: admin._describe_cluster().unpublished_events == 0)
+    wait_for(lambda: admin.cluster().unpublished_events == 0)
     nats = json.loads(get(f"http://127.0.0.1:{stack.port(8222)}/connz"))["connections"]
     assert len(nats) >= 3
     assert all(connection["tls_version"] for connection in nats)

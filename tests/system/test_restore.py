@@ -17,7 +17,7 @@ from elastrain.base.rpc import tls
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.scheduling_service_pb2 import Placement
 from elastrain_job_manager.backup.create import back_up
-from elastrain_job_manager.backup.partial_files import draft_file
+from elastrain_job_manager.backup.partial_files import partial_file
 from elastrain_job_manager.backup.restore import restore
 from elastrain_job_manager.domain import lifecycle
 from elastrain_job_manager.domain.records import JobRecord, NodeRecord, UserRecord
@@ -212,7 +212,7 @@ def test_the_next_backup_removes_what_a_killed_one_left_and_nothing_of_a_living_
 
     machine.cli("backup", "b.tar")
     assert (left.exists(), list(scratch.iterdir())) == (False, [])
-    with draft_file(machine.workdir) as living, draft_file(machine.workdir):
+    with partial_file(machine.workdir) as living, partial_file(machine.workdir):
         assert living.exists()
 
 

@@ -115,11 +115,11 @@ def test_events_wait_for_nats_and_consumers_come_back_by_themselves(machine):
     machine.serve("gpu-expander", interval=NO_TIMER)
     machine.join("one", "--slots", "1")
     succeeded(machine.submit("true"))
-    wait_for(lambda: machine.admin._describe_cluster().unpublished_events == 0)
+    wait_for(lambda: machine.admin.cluster().unpublished_events == 0)
 
     machine.kill("nats")
     job = machine.submit("true")
-    assert machine.admin._describe_cluster().unpublished_events > 0
+    assert machine.admin.cluster().unpublished_events > 0
     machine.start("nats")
 
     succeeded(job)

@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 ONE_SPAN = """
 import sys
-from elastrain import tracing
+from elastrain.base import tracing
 with tracing.span("client", "submit"):
     print(tracing.current_traceparent(), "opentelemetry" in sys.modules)
 """
@@ -115,7 +115,7 @@ def test_one_trace_in_jaeger_follows_a_job_through_every_part_and_a_resize(machi
     machine.serve("gpu-expander", "mem-controller", interval="1h")
     machine.join("one", "--slots", "2")
     shutil.copytree(SCRIPTS, machine.workdir, dirs_exist_ok=True)
-    wait_for(lambda: machine.admin._describe_cluster().unpublished_events == 0)
+    wait_for(lambda: machine.admin.cluster().unpublished_events == 0)
     (gate := machine.folder / "gate").write_text("1")
     flags = ["--logical-workers", "2", "--env", f"GATE={gate}"]
 

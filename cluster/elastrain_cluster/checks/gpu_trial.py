@@ -1,31 +1,32 @@
 """`doctor --gpu`: real jobs on this machine's first card, in a cluster of their own."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elastrain.base.job_status import JobStatus
+from elastrain import Client, Job, JobStatus
 from elastrain.base.units import format_size
 from elastrain.cli.commands.doctor import Check
 from elastrain.cli.output import say
-from elastrain.sdk.client import Client
-from elastrain.sdk.handles import Job
 from elastrain_cluster.checks import scripts
-from elastrain_cluster.commands.serve import describe_gpus
-from elastrain_cluster.commands.up import temporary_cluster
+from elastrain_cluster.local.temporary import temporary_cluster
+from elastrain_node_daemon.devices.discovery import find_gpus
 
 _CAP_MIB = 512
 _PATIENCE_SECONDS = 300
 
 
 def try_devices(*, with_tensorflow: bool, on_slots: bool) -> list[Check]:
-    names, remarks = describe_gpus()
-    if not (names or on_slots):
-        return [Check("discovery", "failed", " ".join(remarks) or "NVML lists no card that may be used.")]
+    cards = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
+    if not (cards.devices or on_slots):
+        return [
+            Check("discovery", "failed", " ".join(cards.remarks) or "NVML lists no card that may be used.")
+        ]
     flags = ["--no-nats", "--pack", "--cpus=4", *(["--slots=1", "--slot-memory=4GiB"] if on_slots else [])]
     checks: list[Check] = []
-    with temporary_cluster(flags) as login, Client(*login) as client:
+    with temporary_cluster(flags) as cluster, cluster.client() as client:
         try:
             for check in _trials(client, with_tensorflow):
                 say(f"{check.name}: {check.result}")
@@ -49,7 +50,7 @@ def _trials(client: Client, with_tensorflow: bool) -> Iterator[Check]:
 
     with tempfile.TemporaryDirectory() as folder:
         neighbour = submit("hold_memory.py", "64", f"{folder}/done")
-        neighbour._wait_until(lambda status: status.state != "queued", _PATIENCE_SECONDS)
+        neighbour.wait_until(lambda status: status.state != "queued", _PATIENCE_SECONDS)
         hog = submit("hold_memory.py", "2560", f"{folder}/never").wait(_PATIENCE_SECONDS)
         Path(folder, "done").touch()
         yield _judge_watchdog(hog, neighbour.wait(_PATIENCE_SECONDS))

@@ -15,11 +15,11 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputError
+from elastrain import ConflictError, ElastrainError, InvalidInputError
 from elastrain.base.units import count_of
 from elastrain.cli.output import say
 from elastrain_cluster.commands.security import TlsDir
-from elastrain_cluster.commands.serve import cluster_folder
+from elastrain_cluster.local.cluster import cluster_folder
 
 if TYPE_CHECKING:
     from elastrain_job_manager.backup.restore import Restored
@@ -82,7 +82,7 @@ def restore(
     ] = False,
 ) -> None:
     """Make a backup the cluster's state. Stop the job manager first; nodes can go on."""
-    from elastrain_job_manager.backup import restore
+    from elastrain_job_manager.backup.restore import restore as restore_from
     from elastrain_job_manager.store.secrets_key import read_keys
 
     keys, folder = read_keys(key) if key else [], cluster_folder()
@@ -91,7 +91,7 @@ def restore(
     except OSError as error:
         raise InvalidInputError(f"Cannot read {file}: {error.strerror}.") from None
     with source, _full_disk_named(folder):
-        restored = restore.restore(source, folder, database, replacing=replace, tls_folder=tls_dir, keys=keys)
+        restored = restore_from(source, folder, database, replacing=replace, tls_folder=tls_dir, keys=keys)
     moment = datetime.datetime.fromtimestamp(restored.made_at, datetime.UTC)
     say(f"Restored {count_of(restored.jobs, 'job')}, as of {moment:%Y-%m-%d %H:%M:%S} UTC.")
     if restored.set_aside:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain import ElastrainError, InvalidInputError
 from elastrain.cli.output import JsonFlag, print_json
 
 _DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -26,8 +26,8 @@ def demo(
 ) -> None:
     """Two users share a cluster, and a Keras job grows, shrinks and ends with the same bits."""
     from elastrain.cli.output import console
-    from elastrain_cluster.commands.up import temporary_cluster
     from elastrain_cluster.demo import story, view
+    from elastrain_cluster.local.temporary import temporary_cluster
 
     arguments = []
     if fashion_mnist or data:
@@ -38,8 +38,8 @@ def demo(
 
     # With a core for every slot, the expander would see that so short a job gains nothing by growing back.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: story.SLOTS - 1])
-    with temporary_cluster([f"--slots={story.SLOTS}"]) as login, view.live(console(stderr=True)) as show:
-        result = story.play(*login, arguments, show)
+    with temporary_cluster([f"--slots={story.SLOTS}"]) as cluster, view.live(console(stderr=True)) as show:
+        result = story.play(*cluster.login, arguments, show)
     if as_json:
         print_json(result)
     else:

@@ -1,12 +1,11 @@
 """`health`: what a container's health check runs. It needs no token."""
 
 import time
-from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError, UnavailableError
+from elastrain import InvalidInputError, UnavailableError
 from elastrain.base.rpc import tls
 from elastrain.base.units import format_duration
 from elastrain_cluster.commands.security import TlsDir
@@ -35,18 +34,11 @@ def health(
 
 
 def _check_service(address: str, authority: bytes | None) -> None:
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
-
     from elastrain.base.home import home
-    from elastrain.base.rpc.connection import Connection
+    from elastrain_cluster.checks.probe import require_serving
 
     own = home() / "cluster" / "tls" / tls.AUTHORITY_FILE
-    authority = authority or (own.read_bytes() if own.exists() else None)
-    with closing(Connection(address, "", authority)) as connection:
-        check = health_pb2_grpc.HealthStub(connection.channel).Check
-        reply = check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_SECONDS)
-    if reply.status != health_pb2.HealthCheckResponse.SERVING:
-        raise UnavailableError(f"{address} answers, but is not serving.")
+    require_serving(address, authority or (own.read_bytes() if own.exists() else None), _TIMEOUT_SECONDS)
 
 
 def _check_node(name: str) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain import ElastrainError, InvalidInputError, Leases
 from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.commands import leases
 from elastrain.cli.output import JsonFlag, console, plain, print_json, print_table, say
@@ -133,7 +133,7 @@ def plan(
         say(f"Warning: {warning}")
 
     with ExitStack() as stack:
-        calls = leases.LeaseCalls(stack.enter_context(connect())) if queue or apply else None
+        calls = stack.enter_context(connect()).leases if queue or apply else None
         job_ids: dict[str, str] = {}
         if calls and queue:
             order, job_ids = _with_waiting_jobs(
@@ -156,7 +156,7 @@ def plan(
 
 
 def _with_waiting_jobs(
-    order: "Order", calls: leases.LeaseCalls, assumed_seconds: int, *, applying: bool
+    order: "Order", calls: Leases, assumed_seconds: int, *, applying: bool
 ) -> tuple["Order", dict[str, str]]:
     from elastrain_planner.quote import read_queue
     from elastrain_planner.validation import check_regions
@@ -177,7 +177,7 @@ class _Application:
     """It is made before the search, so that a refusal comes at once."""
 
     def __init__(
-        self, calls: leases.LeaseCalls, order: "Order", task_file: Path | None, job_ids: dict[str, str]
+        self, calls: Leases, order: "Order", task_file: Path | None, job_ids: dict[str, str]
     ) -> None:
         from elastrain_planner.applying.request import job_specs
 
@@ -198,24 +198,33 @@ class _Application:
             say("Warning: the budget leaves under 10% to spare, so a task that runs late may be stopped.")
         if not yes:
             trial = " on this machine, as a trial" if self._provider == "local" else ""
-            leases.confirm(
+            _confirm(
                 f"Launch {count_of(len(answer.plan.leases), 'VM')}{trial}, for {money(answer.plan.cost)} as "
                 f"planned and at most {money(request.limit_usd)}?"
             )
-        applied = self._calls.create(request, self._workdir)
+        applied = self._calls.apply(request, self._workdir)
         say(
             f"Applied as plan {applied.id}. `elastrain leases show {applied.id}` shows it, and "
             f"`elastrain leases cancel {applied.id}` stops it."
         )
         if wait:
-            applied = self._calls.wait(applied.id)
+            applied = self._calls.wait(applied.id, say)
         if as_json:
-            print_json(answer_json(self._order, answer) | {"applied": leases.described(applied)})
+            print_json(answer_json(self._order, answer) | {"applied": applied})
         elif wait:
             print()
             leases.print_plan(applied, as_json=False)
         if wait:
             leases.require_success(applied)
+
+
+def _confirm(question: str) -> None:
+    print(plain(question), "[y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if answer.strip().lower() not in ("y", "yes"):
+        if not answer.endswith("\n"):
+            say("")
+        raise ElastrainError("Nothing was leased. Answer y to apply the plan, or pass --yes.")
 
 
 def _flag(name: str, text: str | None, parser: Callable[[str], T]) -> T | None:

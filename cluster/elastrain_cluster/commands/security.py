@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.rpc import tls
 from elastrain.base.rpc.tls import is_loopback
 from elastrain.cli.output import say

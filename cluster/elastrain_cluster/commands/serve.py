@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.rpc import tls
 from elastrain.base.units import count_of, parse_size
 from elastrain_cluster.commands import security
 from elastrain_cluster.commands.security import Insecure, TlsDir
 from elastrain_cluster.flags import settings
 from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
+from elastrain_cluster.local.cluster import cluster_folder
 from elastrain_kit.service_log import announce
 
 if TYPE_CHECKING:
     from elastrain_kit.bus import Bus
-    from elastrain_node_daemon.report import Report
     from elastrain_node_daemon.service import NodeOptions
 
 serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
@@ -76,12 +76,6 @@ Overhead = Annotated[
 HostMemory = Annotated[
     str | None, typer.Option("--memory", metavar="SIZE", help="Host memory that jobs may book. Default: all.")
 ]
-
-
-def cluster_folder() -> Path:
-    from elastrain.base.home import home
-
-    return home() / "cluster"
 
 
 @serve.command("job-manager")
@@ -279,24 +273,6 @@ def size_of(flag: str, text: str | None) -> int | None:
     from elastrain.base.readers.yaml_file import Value
 
     return None if text is None else Value(text, flag).parse(parse_size)
-
-
-def describe_gpus() -> tuple[list[str], list[str]]:
-    """The types of the GPUs that a node here would offer, and remarks on those it would not."""
-    from elastrain_node_daemon.devices.discovery import find_gpus
-
-    inventory = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
-    return [device.type for device in inventory.devices], inventory.remarks
-
-
-def reports_of_nodes() -> "list[Report]":
-    """Of the daemons that run in this home."""
-    from elastrain.base.home import home
-    from elastrain_kit.folder_lock import holder_pid
-    from elastrain_node_daemon.report import read_report
-
-    folders = filter(holder_pid, [cluster_folder() / "node", *sorted(home().glob("nodes/*"))])
-    return list(filter(None, map(read_report, folders)))
 
 
 def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds: float) -> None:

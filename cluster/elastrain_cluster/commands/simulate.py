@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.units import count_of, format_duration
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
 

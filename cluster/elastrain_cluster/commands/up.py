@@ -1,50 +1,29 @@
 """`up` and `down`: a whole cluster on this machine."""
 
 import contextlib
-import json
 import os
-import sys
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
+from elastrain import ConflictError, InvalidInputError
 from elastrain.base import home
-from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputError
 from elastrain.base.rpc import tls
-from elastrain.base.units import count_of
+from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain_cluster.commands import security, serve
 from elastrain_cluster.flags import settings
 from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
-
-if TYPE_CHECKING:
-    from subprocess import Popen
-
-
-class LocalCluster(NamedTuple):
-    pid: int
-    address: str
-    services: dict[str, str]
-    devices: list[str]
-    uses_nats: bool
-    dashboard_url: str
-    node: str = "local"
-
-
-def record_path(folder: Path | None = None) -> Path:
-    return (folder or serve.cluster_folder()) / "up" / "cluster.json"
-
-
-def running_cluster(folder: Path | None = None) -> LocalCluster | None:
-    """None until it takes jobs."""
-    from elastrain_kit.folder_lock import holder_pid
-
-    path = record_path(folder)
-    record = json.loads(path.read_bytes()) if path.exists() else None
-    return LocalCluster(**record) if record and record["pid"] == holder_pid(path.parent) else None
+from elastrain_cluster.local.cluster import (
+    LocalCluster,
+    cluster_folder,
+    record_path,
+    reports_of_nodes,
+    running_cluster,
+    start_cluster,
+)
 
 
 @settings.takes_settings
@@ -107,7 +86,7 @@ def up(
         say(f"The cluster is up at {cluster.address}, with {count_of(len(cluster.devices), 'device')}.")
         say(f"Its dashboard is at {cluster.dashboard_url}")
         if detach:  # its log has them too, but nobody reads that
-            for report in serve.reports_of_nodes():
+            for report in reports_of_nodes():
                 for warning in report.warnings if report.node == cluster.node else []:
                     say(f"warning: {warning}")
         if as_json:
@@ -151,9 +130,15 @@ def up(
 
     overhead_bytes = serve.size_of("--overhead", overhead)
     options = ServiceOptions(
-        settings.read_settings(given), pack, jobs_per_card, overhead_bytes, prices or [], provider
+        settings.read_settings(given),
+        parse_duration(serve.INTERVAL),
+        pack,
+        jobs_per_card,
+        overhead_bytes,
+        prices or [],
+        provider,
     )
-    with tls.presenting(security.identity_of_job_manager(serve.cluster_folder(), host, tls_dir, insecure)):
+    with tls.presenting(security.identity_of_job_manager(cluster_folder(), host, tls_dir, insecure)):
         return run_until_signalled(
             embedded_cluster(host, port, node, nats, options), announce, objection_to_stopping
         )
@@ -186,77 +171,3 @@ def down(
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.02)
     return say("The cluster is down.")
-
-
-@contextlib.contextmanager
-def logged_in_locally(address: str, admin_token: str) -> Iterator[None]:
-    """A login to another cluster is set aside meanwhile, since its token may exist nowhere else."""
-    login, aside = home.home() / "login.json", home.home() / "login.before-up.json"
-    before = home.saved_login()
-    if (
-        before
-        and tls.secret_of(before.token) != tls.secret_of(admin_token)
-        and before.address != address
-        and not aside.exists()
-    ):
-        login.replace(aside)
-    home.save_login(home.Login(address, admin_token))
-    try:
-        yield
-    finally:
-        if (now := home.saved_login()) is None or now.address == address:
-            login.unlink(missing_ok=True)
-            if aside.exists():
-                aside.replace(login)
-
-
-@contextlib.contextmanager
-def temporary_cluster(flags: Sequence[str]) -> Iterator[home.Login]:
-    """`elastrain up` in a folder of its own. Enter it before any thread is started."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="temporary-", dir=home.private_folder(home.home())) as folder:
-        # All of its jobs are the caller's own.
-        flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *flags]
-        process, cluster = start_cluster(Path(folder), flags, outlives_us=False)
-        try:
-            yield home.Login(cluster.address, Path(folder, "cluster", "admin-token").read_text().strip())
-        finally:
-            process.terminate()
-            process.wait()
-
-
-def start_cluster(
-    its_home: Path, flags: Sequence[str], *, outlives_us: bool
-) -> "tuple[Popen[bytes], LocalCluster]":
-    import subprocess
-
-    from elastrain_cluster.local.lifetime import ends_with_parent
-
-    folder = home.private_folder(home.private_folder(its_home) / "cluster")
-    env = {
-        name: value for name, value in os.environ.items() if outlives_us or not name.startswith("ELASTRAIN_")
-    }
-    with (folder / "cluster.log").open("ab") as log:
-        start_of_log = log.tell()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "elastrain", "up", *flags],
-            env=env | {"ELASTRAIN_HOME": str(its_home)},
-            cwd=its_home,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=None if outlives_us else ends_with_parent(),
-        )
-    while process.poll() is None:
-        if (cluster := running_cluster(folder)) and cluster.pid == process.pid:
-            return process, cluster
-        time.sleep(0.02)
-    last_lines = (
-        (folder / "cluster.log").read_bytes()[start_of_log:].decode(errors="replace").strip().splitlines()
-    )
-    cause = last_lines[-1].removeprefix("error: ") if last_lines else f"It exited with {process.returncode}."
-    raise (InvalidInputError if process.returncode == 2 else ElastrainError)(
-        f"The cluster did not start. {cause}"
-    )

@@ -1,7 +1,5 @@
 """Alice's job grows, Bob's makes it shrink, and it grows back. An undisturbed twin trains beside them."""
 
-import json
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,6 @@ from typing import Any
 
 from elastrain import Client, ElastrainError, Job, JobStatus
 from elastrain.base.job_status import NodeStatus, Resize
-from elastrain.sdk.files import download
 
 SLOTS = 4
 
@@ -79,10 +76,8 @@ def play(address: str, admin_token: str, arguments: Sequence[str], show: Callabl
         final = watch("It trains to the end.", elastic)
         undisturbed = watch("Its twin, which has had one worker all along, trains to the end.", twin)
 
-        with tempfile.TemporaryDirectory() as folder:
-            elastic.download_outputs(folder)
-            download.forget(Path(folder))
-            accuracy = json.loads(Path(folder, "results.json").read_bytes())["accuracy"]
+        said = b"".join(elastic.logs()).decode()
+        accuracy = float(said.rpartition("Test accuracy:")[2].split()[0])
     seconds = time.monotonic() - began
     return Result(
         accuracy, final.weights_sha256, undisturbed.weights_sha256, final.resizes, final.step, seconds

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.units import parse_duration, parse_size
 
 if TYPE_CHECKING:

@@ -8,12 +8,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from elastrain import Client
 from elastrain.base.home import write_private
 from elastrain.base.rpc.wire import join_address, split_address
-from elastrain.base.units import parse_duration
-from elastrain.sdk.client import Client
-from elastrain_cluster.commands import serve
-from elastrain_cluster.commands.up import LocalCluster, logged_in_locally, record_path
+from elastrain_cluster.local.cluster import LocalCluster, cluster_folder, logged_in_locally, record_path
 from elastrain_cluster.local.nats_server import running_nats
 from elastrain_gpu_expander import service as gpu_expander
 from elastrain_job_manager import service as job_manager
@@ -32,6 +30,7 @@ _SLOW_INTERVAL_SECONDS = 30.0
 @dataclass(frozen=True)
 class ServiceOptions:
     job_manager: Settings
+    interval_seconds: float
     pack: bool
     jobs_per_card: int
     overhead_bytes: int | None
@@ -43,7 +42,7 @@ class ServiceOptions:
 async def embedded_cluster(
     host: str, port: int, node: node_daemon.NodeOptions, with_nats: bool, options: ServiceOptions
 ) -> AsyncIterator[LocalCluster]:
-    folder = serve.cluster_folder()
+    folder = cluster_folder()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         stack.enter_context(locked(folder / "up", "cluster"))
@@ -82,13 +81,13 @@ async def embedded_cluster(
                 services["mem-controller"],
                 tokens.service,
                 bus,
-                parse_duration(serve.INTERVAL),
+                options.interval_seconds,
                 pack=options.pack,
                 jobs_per_card=options.jobs_per_card,
             )
         )
         with Client(address, tokens.admin) as client:
-            dashboard_url = await asyncio.to_thread(client.dashboard_url) or ""
+            dashboard_url = await asyncio.to_thread(client.dashboard_url)
         devices = [device.id for device in joined.devices]
         cluster = LocalCluster(
             os.getpid(), address, services, devices, bool(nats_url), dashboard_url, joined.id

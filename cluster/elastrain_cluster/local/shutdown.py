@@ -1,32 +1,23 @@
 """What stands in the way of stopping the cluster on this machine."""
 
-from typing import Protocol
+import contextlib
 
+from elastrain import Client, ConflictError, ElastrainError
 from elastrain.base import home
-from elastrain.base.errors import ConflictError, ElastrainError
-from elastrain.cli.commands.leases import release_before_down
 from elastrain.cli.output import say
-from elastrain.sdk.client import Client
-from elastrain_cluster.commands.serve import cluster_folder
+from elastrain_cluster.local.cluster import LocalCluster, cluster_folder
 from elastrain_kit.cluster_tokens import find_token
 
 _NAMED_JOBS = 5
 
 
-class Running(Protocol):
-    @property
-    def address(self) -> str: ...
-    @property
-    def node(self) -> str: ...
-
-
-def prepare_to_stop(cluster: Running, *, force: bool) -> None:
+def prepare_to_stop(cluster: LocalCluster, *, force: bool) -> None:
     """Without `force`, it raises rather than lose work or leave VMs running."""
     try:
         with _as_admin(cluster) as client:
             if not force and (loss := _work_at_stake(client, cluster.node)):
                 raise ConflictError(f"{loss} Wait for that, cancel it, or give --force.")
-            release_before_down(client, force=force)
+            _release_leases(client, force=force)
     except ConflictError:
         raise
     except ElastrainError as error:
@@ -35,12 +26,12 @@ def prepare_to_stop(cluster: Running, *, force: bool) -> None:
         say(f"warning: {error}")
 
 
-def objection_to_stopping(cluster: Running) -> str:
+def objection_to_stopping(cluster: LocalCluster) -> str:
     try:
         with _as_admin(cluster) as client:
             if loss := _work_at_stake(client, cluster.node):
                 return loss
-            release_before_down(client, force=False)
+            _release_leases(client, force=False)
     except ConflictError:
         return "A lease plan is being applied, and its VMs would go on costing money."
     except ElastrainError as error:
@@ -48,15 +39,28 @@ def objection_to_stopping(cluster: Running) -> str:
     return ""
 
 
-def _as_admin(cluster: Running) -> Client:
+def _as_admin(cluster: LocalCluster) -> Client:
     """A token that `up` got as a variable is only in the login."""
     login = home.saved_login()
     token = find_token(cluster_folder(), "admin")
     if login and login.address == cluster.address and not token:
         token = login.token
-    client = Client(cluster.address, token or "")
-    client._restart_seconds = 5
-    return client
+    return Client(cluster.address, token or "", retry_seconds=5)
+
+
+def _release_leases(client: Client, *, force: bool) -> None:
+    """Without its planner, a plan's VMs would be billed until their timers end them."""
+    running = [plan.id for plan in client.leases.plans() if plan.state == "running"]
+    if running and not force:
+        raise ConflictError(
+            f"Plan {', '.join(running)} is still being applied, and its VMs would go on costing money. Use "
+            "`elastrain leases wait` or `leases cancel` first, or give --force, which cancels it."
+        )
+    for plan_id in running:
+        with contextlib.suppress(ConflictError):  # it has just ended
+            client.leases.cancel(plan_id)
+    for plan_id in running:
+        client.leases.wait(plan_id, say)
 
 
 def _work_at_stake(client: Client, node: str) -> str:

@@ -1,17 +1,17 @@
-"""The cluster that `run` starts for one job, where none is configured."""
+"""Clusters that last as long as one command: for `run` where none is configured, the demo and trials."""
 
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from elastrain import Client
 from elastrain.base import home, job_spec
 from elastrain.cli.output import say
-from elastrain.sdk.client import Client
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain_cluster.commands.up import running_cluster, start_cluster
+from elastrain_cluster.local.cluster import running_cluster, start_cluster
 
 _UNSAVED = "unsaved"
 
@@ -19,16 +19,18 @@ _UNSAVED = "unsaved"
 class TemporaryCluster:
     """`elastrain up` in a folder of its own. Start it from the main thread, with which it ends."""
 
-    def __init__(self, folder: Path, spec: JobSpec) -> None:
+    def __init__(self, folder: Path, flags: Sequence[str]) -> None:
         self._folder = folder
-        # Its one user's job runs as it would in their shell.
-        self._flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *_room_for(spec)]
+        # Its jobs are all the caller's own, and run as they would in their shell.
+        self._flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *flags]
         self._start()
 
     def client(self) -> Client:
-        client = Client(self._address, (self._folder / "cluster/admin-token").read_text().strip())
-        client._restart_seconds = 5  # nothing but this command would start it again
-        return client
+        return Client(*self.login, retry_seconds=5, on_remark=say)  # only this command could start it again
+
+    @property
+    def login(self) -> home.Login:
+        return home.Login(self._address, (self._folder / "cluster/admin-token").read_text().strip())
 
     def mark_unsaved(self) -> None:
         """From now on the folder may hold the only copy of some work, and outlasts any way out."""
@@ -51,13 +53,13 @@ class TemporaryCluster:
 
 
 @contextlib.contextmanager
-def temporary_cluster(spec: JobSpec) -> Iterator[TemporaryCluster]:
+def temporary_cluster(flags: Sequence[str]) -> Iterator[TemporaryCluster]:
     for mark in home.home().glob(f"temporary-*/{_UNSAVED}"):
         if not running_cluster(mark.parent / "cluster"):
             say(f"An earlier `run` could not save its job's files. {_way_to_reach(mark.parent)}")
     folder = Path(tempfile.mkdtemp(prefix="temporary-", dir=home.private_folder(home.home())))
     try:
-        cluster = TemporaryCluster(folder, spec)
+        cluster = TemporaryCluster(folder, flags)
         try:
             yield cluster
         finally:
@@ -76,9 +78,9 @@ def _way_to_reach(folder: Path) -> str:
     )
 
 
-def _room_for(spec: JobSpec) -> list[str]:
-    """Flags for `up`, so that the job's minimum fits on a machine without GPUs."""
+def cluster_for_one_job(spec: JobSpec) -> contextlib.AbstractContextManager[TemporaryCluster]:
+    """The job's minimum fits on it, even on a machine without GPUs."""
     cores = len(os.sched_getaffinity(0))
     slots = max(cores, spec.min_workers * spec.gpus)
     cpus = spec.max_workers * job_spec.cpus_of_worker(spec) + spec.min_data_workers
-    return [f"--fallback-slots={slots}", f"--cpus={max(cores + slots, cpus)}"]
+    return temporary_cluster([f"--fallback-slots={slots}", f"--cpus={max(cores + slots, cpus)}"])

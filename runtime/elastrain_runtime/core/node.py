@@ -32,6 +32,8 @@ class Replaced(Refused):
 
 @dataclass(frozen=True)
 class Settings:
+    release: str
+    """The version of Elastrain."""
     worker_id: int
     is_data_worker: bool
     host: str

@@ -1,8 +1,10 @@
 """Elastrain's public names. Everything else in this package can change without notice."""
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from elastrain.base import full_install
 from elastrain.base.errors import (
     AuthenticationError,
     ConflictError,
@@ -16,27 +18,31 @@ from elastrain.base.errors import (
 from elastrain.base.version import __version__
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
-    from elastrain.sdk.client import Client
-    from elastrain.sdk.handles import Job, Sweep
+    from elastrain.base.job_status import DeviceStatus, JobStatus, NodeStatus
+    from elastrain.sdk.client import Client, ClusterStatus, JobEvent, User
+    from elastrain.sdk.job import Job
+    from elastrain.sdk.job_file import Submission
+    from elastrain.sdk.leases import AppliedPlan, Leases
+    from elastrain.sdk.sweep import Sweep
+    from elastrain.sdk.usage import UsageRow
 
 __all__ = [
-    "AuthenticationError",
-    "Client",
-    "ConflictError",
-    "ElastrainError",
-    "InvalidInputError",
-    "Job",
-    "JobStatus",
-    "LimitError",
-    "NotFoundError",
-    "PermissionDeniedError",
-    "Sweep",
-    "UnavailableError",
-    "__version__",
-    "fit",
-    "is_chief",
-]
+    "AppliedPlan", "AuthenticationError", "Client", "ClusterStatus", "ConflictError", "DeviceStatus",
+    "ElastrainError", "InvalidInputError", "Job", "JobEvent", "JobStatus", "Leases", "LimitError",
+    "NodeStatus", "NotFoundError", "PermissionDeniedError", "Submission", "Sweep", "UnavailableError",
+    "UsageRow", "User", "__version__", "fit", "is_chief",
+]  # fmt: skip
+
+# These are loaded on first use, so that neither a training script nor `--help` waits for gRPC.
+_MODULE_OF = {
+    **dict.fromkeys(["DeviceStatus", "JobStatus", "NodeStatus"], "base.job_status"),
+    **dict.fromkeys(["Client", "ClusterStatus", "JobEvent", "User"], "sdk.client"),
+    **dict.fromkeys(["AppliedPlan", "Leases"], "sdk.leases"),
+    "Job": "sdk.job",
+    "Submission": "sdk.job_file",
+    "Sweep": "sdk.sweep",
+    "UsageRow": "sdk.usage",
+}
 
 
 def is_chief() -> bool:
@@ -51,15 +57,16 @@ def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **
     """
     if hasattr(model.fit, "elastrain_hook"):
         return model.fit(*args, **kwargs)
-    from elastrain_runtime.frameworks.keras import standalone
+    if not isinstance(logical_workers, int) or logical_workers < 1:
+        raise InvalidInputError(f"logical_workers: {logical_workers!r} is not a whole number of 1 or more.")
+    return full_install.require("fit", "Outside a job, `elastrain.fit`")(
+        model, args, kwargs, logical_workers, exact
+    )
 
-    return standalone.fit(model, args, kwargs, logical_workers, exact)
 
+if not TYPE_CHECKING:  # or a type checker would accept any name
 
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that a script that only asks `is_chief` does not import gRPC.
-    if name in ("Client", "Job", "JobStatus", "Sweep"):
-        from elastrain.sdk import client
-
-        return getattr(client, name)
-    raise AttributeError(f"module 'elastrain' has no attribute '{name}'")
+    def __getattr__(name):
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'elastrain' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"elastrain.{_MODULE_OF[name]}"), name)

@@ -184,7 +184,7 @@ class _Placer:
                 self._improve(job, job.min_workers, self._index.pools(job))
 
     def _just_gave_way(self, job: Job) -> bool:
-        """Targets only estimate where shares fit. Placed early, such a job could take back what it gave up."""
+        """Targets only estimate where shares fit. Placed early, a job could take back what it gave up."""
         if not job.shares or self._plan.planned[job.id]:
             return False
         is_recent = job.device_seconds > 0 and self._index.now - job.waiting_since < PATIENCE_SECONDS

@@ -135,7 +135,7 @@ def _handler(
         except ElastrainError as error:
             code = wire.code_of(error)
             calls[method.name, code.name] += 1
-            await context.abort(code, str(error)[:_MAX_DETAIL_CHARACTERS])
+            await context.abort(code, str(error)[:_MAX_DETAIL_CHARACTERS], ((wire.OWN_ERROR, "1"),))
         except Exception:
             # gRPC would send the exception's text, which can hold another user's data.
             log.exception("%s failed", method.name, extra={"traceparent": metadata.get("traceparent", "")})

@@ -21,6 +21,7 @@ from elastrain.base import job_spec, tracing
 from elastrain.base.blobs.transfer import CHUNK_BYTES
 from elastrain.base.errors import ElastrainError
 from elastrain.base.rpc.connection import Connection
+from elastrain.base.version import __version__
 from elastrain.v1 import blob_service_pb2 as blob_pb
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
@@ -173,6 +174,7 @@ class _Relay:
         assignment, spec = self._assignment, self._assignment.spec
         credentials = certificates.group_credentials(assignment.group_secret)
         return {
+            "release": __version__,
             "worker_id": assignment.worker_id,
             "is_data_worker": assignment.data_worker,
             "host": self._host,

@@ -15,7 +15,7 @@ from elastrain.v1 import job_pb2, job_service_pb2, worker_service_pb2
 from elastrain.v1.node_service_pb2 import RegisterNodeRequest
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
-from elastrain_cluster.commands.up import running_cluster
+from elastrain_cluster.local.cluster import running_cluster
 from elastrain_job_manager.auth.access import Access
 from elastrain_job_manager.dashboard import routes
 from elastrain_kit.cluster_tokens import ensure_tokens, kept_secret
@@ -179,22 +179,24 @@ def test_a_user_sees_that_anothers_job_exists_and_nothing_of_what_it_does(cluste
 def test_knowing_a_digest_gives_no_access(cluster):
     (alice, _), (bob, _) = cluster.new_user(), cluster.new_user()
     job = cluster.submit("echo up | tee out; sleep 600", alice)
-    upload = alice._jobs.GetJob(job_service_pb2.GetJobRequest(name=f"jobs/{job.id}")).spec.workdir_digest
+    upload = alice._session.jobs.GetJob(
+        job_service_pb2.GetJobRequest(name=f"jobs/{job.id}")
+    ).spec.workdir_digest
     bobs_worker = Connection(
         cluster.address, token_of_worker(cluster, cluster.submit("echo up; sleep 600", bob, env={"A": 1}))
     )
     stranger, _ = cluster.new_user()
     name = alice.whoami().name
 
-    for connection in (stranger._connection, bobs_worker):
+    for connection in (stranger._session.connection, bobs_worker):
         for parent in (f"users/{name}", f"users/me/../{name}", f"jobs/{job.id}"):
             with pytest.raises(elastrain.PermissionDeniedError):
                 Blobs(connection, parent).read(upload)
     with pytest.raises(elastrain.NotFoundError):
         spec = job_pb2.JobSpec(shell_command="cat *", workdir_digest=upload)
-        stranger._jobs.CreateJob(job_service_pb2.CreateJobRequest(job=job_pb2.Job(spec=spec)))
+        stranger._session.jobs.CreateJob(job_service_pb2.CreateJobRequest(job=job_pb2.Job(spec=spec)))
     with pytest.raises(elastrain.InvalidInputError):
-        Blobs(stranger._connection, "users/me").read(f"../{name}/{upload}")
+        Blobs(stranger._session.connection, "users/me").read(f"../{name}/{upload}")
     bobs_worker.close()
 
 

@@ -173,7 +173,7 @@ def test_a_job_out_of_time_keeps_its_checkpoint_and_secrets_and_goes_on(stage, m
     stage.obey_stops()
 
     request = job_service_pb2.GetCheckpointRequest(name=f"jobs/{job.id}")
-    assert stage.cluster.admin._jobs.GetCheckpoint(request).manifest_digests == [digest]
+    assert stage.cluster.admin._session.jobs.GetCheckpoint(request).manifest_digests == [digest]
     with pytest.raises(ConflictError, match="--time-limit"):
         job.resume()
     with pytest.raises(InvalidInputError, match="has used"):

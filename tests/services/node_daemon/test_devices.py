@@ -23,8 +23,8 @@ print(json.dumps([MessageToDict(device) for device in find_devices("n", None, 2,
 SAMPLE = """
 import json, os
 from google.protobuf.json_format import MessageToDict
-from elastrain_node_daemon import devices, meters, watchdog
-card = devices.find_gpus("n", None).devices[0]
+from elastrain_node_daemon.devices import discovery, meters, watchdog
+card = discovery.find_gpus("n", None).devices[0]
 samples = {}
 with meters.nvml_for([card]):
     for os.environ["FAKE_NVML_ERROR"] in "34":

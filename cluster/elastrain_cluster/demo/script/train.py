@@ -2,7 +2,6 @@
 
 import argparse
 import gzip
-import json
 from pathlib import Path
 from typing import Any
 
@@ -66,5 +65,5 @@ model = keras.Sequential(
 model.compile(optimizer="adam", loss="sparse_categorical_crossentropy", metrics=["accuracy"])
 model.fit(x, y, batch_size=128, epochs=args.epochs, verbose=2)
 
-Path("results.json").write_text(json.dumps(model.evaluate(x_test, y_test, verbose=0, return_dict=True)))
+print("Test accuracy:", model.evaluate(x_test, y_test, verbose=0)[1])
 model.save("model.keras")

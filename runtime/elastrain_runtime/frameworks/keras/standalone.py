@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from elastrain.base.errors import InvalidInputError
 from elastrain_runtime.core.coordinator import Coordinator
 from elastrain_runtime.core.errors import NotElastic
 from elastrain_runtime.data.makers import Makers
@@ -18,8 +17,6 @@ from elastrain_runtime.frameworks.keras.steps.steps import Sharing
 
 
 def fit(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logical_workers: int, exact: bool) -> Any:
-    if not isinstance(logical_workers, int) or logical_workers < 1:
-        raise InvalidInputError(f"logical_workers: {logical_workers!r} is not a whole number of 1 or more.")
     if tf_internals.global_seed() is None:  # deterministic kernels refuse to draw without one
         randomness.reseed_after_fit(random.getrandbits(62), is_scripts_own=False)
     call = FitCall(model, args, kwargs)

@@ -1,6 +1,8 @@
 """Users' text, made safe to print."""
 
+import os
 import re
+import sys
 
 # Controls, marks that turn the direction of text or take no room, and bytes that were not UTF-8.
 # Joiners stay: Persian and emoji are written with them.
@@ -13,3 +15,11 @@ _UNPRINTABLE = re.compile(
 def plain(text: str) -> str:
     """Text that cannot steer a terminal, or pass for other text."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1].replace("\\udc", "\\x"), text)
+
+
+def say(message: str) -> None:
+    """On stderr."""
+    try:
+        print(plain(message), file=sys.stderr, flush=True)
+    except OSError:  # the terminal or the pipe is gone, and the command may still have files to save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

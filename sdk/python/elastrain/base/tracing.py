@@ -95,7 +95,14 @@ def _exporter_names() -> list[str]:
     has_endpoint = os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     asked = os.getenv("OTEL_TRACES_EXPORTER", "").strip() or ("otlp" if has_endpoint else "")
     names = {name.strip().lower() for name in asked.split(",")} - {"", "none"}
-    return [] if os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true" else sorted(names)
+    if not names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
+    try:
+        import opentelemetry.sdk.trace  # noqa: F401
+    except ImportError:
+        log.warning("Tracing is off, since the client was installed without its `tracing` extra.")
+        return []
+    return sorted(names)
 
 
 def _spare_the_global_generator() -> None:

@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from elastrain.base.errors import ElastrainError
+from elastrain import ElastrainError, Job
 from elastrain.cli.output import say
-from elastrain.sdk.handles import Job
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_BE_PLACED = 5

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.cli.output import plain, print_json, say
 
 if TYPE_CHECKING:
-    from elastrain.sdk.job_file import Submission
+    from elastrain import Submission
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the checked job. Needs no cluster.")]
 
@@ -88,7 +88,7 @@ def takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
 def _read(files: list[str], flags: dict[str, Any], command: list[str] | None) -> "Submission":
     import shlex
 
-    from elastrain.sdk.job_file import as_values, read_submission
+    from elastrain import Submission
 
     if files[-1:] in (["true"], ["false"]) and any(flags[key] for key in _SWITCHES):
         raise InvalidInputError("--resumable and --allow-cloud take no value. Each has a --no- form.")
@@ -101,21 +101,19 @@ def _read(files: list[str], flags: dict[str, Any], command: list[str] | None) ->
         is_a_line = len(command) == 1 and " " in command[0] and not Path(command[0][:255]).exists()
         flags["command"] = command[0] if is_a_line else command
     flags = {key: value for key, value in flags.items() if value != []}
-    return read_submission(Path(files[0]) if files else None, as_values(flags, _flag))
+    return Submission.read(files[0] if files else None, flags, _flag)
 
 
 def print_checked(submission: "Submission", as_json: bool) -> None:
     import yaml
 
-    from elastrain.base import job_spec
     from elastrain.base.units import count_of, format_size
-    from elastrain.sdk.files.upload import select_upload
 
-    upload = select_upload(submission.workdir)
+    upload = submission.upload()
     for sentence in upload.remarks():
         say(sentence)
-    say(f"Would upload {count_of(len(upload.listing.files), 'file')}, {format_size(upload.size_bytes)}.")
-    checked = job_spec.describe(submission.spec) | {"workdir": str(submission.workdir)}
+    say(f"Would upload {count_of(upload.file_count, 'file')}, {format_size(upload.size_bytes)}.")
+    checked = submission.describe()
     if as_json:
         print_json(checked)
     else:

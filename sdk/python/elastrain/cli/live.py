@@ -13,7 +13,7 @@ import typer
 from elastrain.cli.output import console, plain
 
 if TYPE_CHECKING:
-    from elastrain.sdk.client import Client
+    from elastrain import Client
 
 WatchFlag = Annotated[bool, typer.Option("--watch", "-w", help="Show it again as it changes, until Ctrl-C.")]
 
@@ -79,10 +79,11 @@ def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
 
 @contextlib.contextmanager
 def showing_transfers(client: "Client", label: str) -> Iterator[None]:
-    before = client._on_transfer
     with progress_bar() as update:
-        client._on_transfer = lambda done, total: update(label, done, total) if total > _QUICK_BYTES else None
-        try:
+
+        def on_transfer(done_bytes: int, total_bytes: int) -> None:
+            if total_bytes > _QUICK_BYTES:
+                update(label, done_bytes, total_bytes)
+
+        with client.reporting_transfers(on_transfer):
             yield
-        finally:
-            client._on_transfer = before

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 import shutil
 import sys
 import textwrap
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from elastrain.base.printable import plain as plain
+from elastrain.base.printable import say as say
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,13 +20,6 @@ if TYPE_CHECKING:
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _NARROWEST = 5
-
-
-def say(message: str) -> None:
-    try:
-        print(plain(message), file=sys.stderr, flush=True)
-    except OSError:  # the terminal or the pipe is gone, and the command may still have files to save
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def print_json(value: object) -> None:

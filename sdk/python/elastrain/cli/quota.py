@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from elastrain.base.units import count_of
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
-    from elastrain.sdk.client import Client
+    from elastrain import Client, JobStatus
 
 _SCHEDULER_SECONDS = 5.0
 

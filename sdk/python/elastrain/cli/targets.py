@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain import ElastrainError, InvalidInputError
+from elastrain.base.printable import say
 from elastrain.base.units import is_sweep as is_sweep
 
 if TYPE_CHECKING:
-    from elastrain.sdk.client import Client
-    from elastrain.sdk.handles import Job
+    from elastrain import Client, Job
 
 
 def connect() -> "Client":
-    from elastrain.sdk.client import Client
+    from elastrain import Client
 
-    return Client()
+    return Client(on_remark=say)
 
 
 def _complete(incomplete: str) -> list[str]:

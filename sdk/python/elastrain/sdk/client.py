@@ -1,38 +1,34 @@
 """The Python SDK. The command line is built on it."""
 
+import contextlib
 import itertools
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain.base import job_spec, tracing
-from elastrain.base.errors import InvalidInputError, NotFoundError, UnavailableError
+from elastrain.base.errors import InvalidInputError, NotFoundError
 from elastrain.base.home import find_login
-from elastrain.base.job_status import JobStatus, NodeStatus, job_status, node_status
-from elastrain.base.printable import plain
-from elastrain.base.rpc.connection import Connection, patiently
+from elastrain.base.job_status import JobStatus, NodeStatus, node_status
 from elastrain.base.rpc.wire import join_address, split_address
-from elastrain.base.units import format_duration, is_sweep
-from elastrain.sdk.handles import Job, Sweep, choose_by_name
+from elastrain.base.units import is_sweep
+from elastrain.sdk.job import Job
+from elastrain.sdk.session import Session
+from elastrain.sdk.sweep import Sweep
 from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
-from elastrain.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from elastrain.v1.event_pb2 import Event
-from elastrain.v1.job_service_pb2_grpc import JobServiceStub
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from elastrain.sdk.job_file import Submission
-
-T = TypeVar("T")
-
-_SHORT_PATIENCE_SECONDS = 2.0  # a command against a cluster that is down should say so quickly
-_LONG_PATIENCE_SECONDS = 120.0  # once the cluster has answered, outlast a restart of the job manager
-_FULL_DISK = re.compile(r"\bis full\b|No space left")
+    from elastrain.sdk.leases import Leases
+    from elastrain.sdk.usage import UsageRow
 
 
 @dataclass(frozen=True)
@@ -53,16 +49,33 @@ class JobEvent:
     message: str
 
 
-class Client:
-    """A connection to a cluster. With no arguments it uses the same login as the command line."""
+@dataclass(frozen=True)
+class ClusterStatus:
+    version: str
+    user: User
+    """The caller."""
+    dashboard_url: str
+    uses_nats: bool
+    nats_connected: bool
+    unpublished_events: int
 
-    def __init__(self, address: str | None = None, token: str | None = None) -> None:
-        self._connection = Connection(*find_login(address, token))
-        self._jobs = JobServiceStub(self._connection.channel)
-        self._cluster = ClusterServiceStub(self._connection.channel)
-        self._patience = _SHORT_PATIENCE_SECONDS
-        self._restart_seconds = _LONG_PATIENCE_SECONDS
-        self._on_transfer: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
+
+class Client:
+    """A connection to a cluster. With no arguments it uses the same login as the command line.
+
+    Once the cluster has answered, a call outlasts an outage of up to `retry_seconds`. `on_remark` is told of
+    such an outage, and of files that an upload leaves out; by default those are logged as warnings.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        retry_seconds: float = 120.0,
+        on_remark: Callable[[str], None] | None = None,
+    ) -> None:
+        self._session = Session(find_login(address, token), retry_seconds, on_remark)
 
     def __enter__(self) -> Self:
         return self
@@ -71,87 +84,69 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._connection.close()
+        self._session.connection.close()
 
     @property
     def address(self) -> str:
-        return self._connection.address
+        return self._session.connection.address
+
+    @contextlib.contextmanager
+    def reporting_transfers(self, on_transfer: Callable[[int, int], None]) -> Iterator[None]:
+        """Within the block, uploads and downloads call it with the bytes that are done, and the total."""
+        before, self._session.on_transfer = self._session.on_transfer, on_transfer
+        try:
+            yield
+        finally:
+            self._session.on_transfer = before
 
     def submit(
         self,
-        command: str | Sequence[str] | None = None,
+        command: "str | Sequence[str] | Submission | None" = None,
         *,
         job_file: str | os.PathLike[str] | None = None,
         request_id: str | None = None,
         **keys: object,
-    ) -> "Job":
+    ) -> Job:
         """Upload the working directory and queue a job.
 
         `keys` are those of a job file, such as `workers="1..4"`, and override the ones in `job_file`.
         A second submit with the same `request_id` returns the first one's job.
         """
-        return self._submit(_submission(job_file, {"command": command, **keys}), request_id, _warn)
+        submission = _submission(command, job_file, keys)
+        request = job_service_pb2.CreateJobRequest(
+            job=job_pb2.Job(spec=submission.spec), request_id=request_id or ""
+        )
+        job_id = self._create(self._session.jobs.CreateJob, request, request.job.spec, submission.workdir)
+        return Job(self._session, job_id)
 
     def submit_sweep(
         self,
         axes: Mapping[str, Iterable[object]],
-        command: str | Sequence[str] | None = None,
+        command: "str | Sequence[str] | Submission | None" = None,
         *,
         job_file: str | os.PathLike[str] | None = None,
         request_id: str | None = None,
         **keys: object,
     ) -> Sweep:
         """Like `submit`, with a job for each combination of `axes`, such as `{"lr": [0.1, 0.01]}`."""
-        submission = _submission(job_file, {"command": command, **keys})
-        texts = {name: _texts_of(name, values) for name, values in axes.items()}
-        return self._submit_sweep(submission, texts, request_id, _warn)
-
-    def _submit(self, submission: "Submission", request_id: str | None, remark: Callable[[str], None]) -> Job:
-        request = job_service_pb2.CreateJobRequest(
-            job=job_pb2.Job(spec=submission.spec), request_id=request_id or ""
-        )
-        return Job(
-            self, self._create(self._jobs.CreateJob, request, request.job.spec, submission.workdir, remark)
-        )
-
-    def _submit_sweep(
-        self,
-        submission: "Submission",
-        axes: Mapping[str, Sequence[str]],
-        request_id: str | None,
-        remark: Callable[[str], None],
-    ) -> Sweep:
+        submission = _submission(command, job_file, keys)
         request = job_service_pb2.CreateSweepRequest(spec=submission.spec, request_id=request_id or "")
-        request.axes.extend(
-            job_service_pb2.SweepAxis(name=name, values=values) for name, values in axes.items()
-        )
-        return Sweep(
-            self, self._create(self._jobs.CreateSweep, request, request.spec, submission.workdir, remark)
-        )
+        for name, values in axes.items():
+            request.axes.add(name=name, values=_texts_of(name, values))
+        sweep_id = self._create(self._session.jobs.CreateSweep, request, request.spec, submission.workdir)
+        return Sweep(self._session, sweep_id)
 
     def _create(
-        self,
-        create: Callable[[Any], Any],
-        request: Any,
-        spec: job_pb2.JobSpec,
-        workdir: Path,
-        remark: Callable[[str], None],
+        self, create: Callable[[Any], Any], request: Any, spec: job_pb2.JobSpec, workdir: Path
     ) -> str:
-        from elastrain.base.blobs.transfer import Blobs
-        from elastrain.sdk.files.upload import select_upload
-
         request.request_id = request.request_id or os.urandom(16).hex()  # so that a retry makes no second job
         with tracing.span("client", "submit"):
             spec.after[:] = dict.fromkeys(job_id for text in spec.after for job_id in self._ids_of(text))
             request.validate_only = True  # a refusal should not come after a long upload
-            self._call(create, request)
-            upload = select_upload(workdir)
-            for sentence in upload.remarks():
-                remark(sentence)
-            spec.workdir_digest, sources = upload.blobs()
-            self._call(Blobs(self._connection, "users/me", self._on_transfer).send, sources)
+            self._session.call(create, request)
+            spec.workdir_digest = self._session.upload(workdir)
             request.validate_only = False
-            return str(self._call(create, request).id)
+            return str(self._session.call(create, request).id)
 
     def _ids_of(self, text: str) -> list[str]:
         """For `after`, which takes what `wait` takes."""
@@ -164,88 +159,111 @@ class Client:
         """By its id, or by the name of one of your jobs, or the start of that name."""
         text = str(job_id)
         if text.isascii() and text.isdecimal():
-            return Job(self, text)
-        candidates = self._list_jobs(
+            return Job(self._session, text)
+        candidates = self._session.list_jobs(
             job_service_pb2.ListJobsRequest(user=self.whoami().name, name_prefix=text), 1000
         )
-        return Job(self, choose_by_name(text, candidates if text else []).id)
+        return Job(self._session, _choose_by_name(text, candidates if text else []).id)
 
     def sweep(self, sweep_id: str) -> Sweep:
-        return Sweep(self, sweep_id)
+        return Sweep(self._session, sweep_id)
 
     def jobs(
         self, *, user: str = "", active: bool = False, limit: int | None = None, sweep: str = ""
     ) -> list[JobStatus]:
         """Newest first."""
-        return self._list_jobs(
+        return self._session.list_jobs(
             job_service_pb2.ListJobsRequest(user=user, active_only=active, sweep_id=sweep), limit
         )
-
-    def _list_jobs(self, request: job_service_pb2.ListJobsRequest, limit: int | None) -> list[JobStatus]:
-        request.page_size = min(limit or 500, 500)
-        found: list[JobStatus] = []
-        for page in self._pages(self._jobs.ListJobs, request):
-            found += map(job_status, page.jobs)
-            if limit and len(found) >= limit:
-                break
-        return found[:limit]
 
     def events(self, job_id: str | int | None = None, *, last: int | None = None) -> list[JobEvent]:
         """Oldest first: all of them, or the `last` ones, which can be 1,000 at most."""
         request = job_service_pb2.ListEventsRequest(parent=f"jobs/{job_id}" if job_id else "", page_size=1000)
         if last:
             request.page_size, request.newest = last, True
-            return list(map(_event, self._call(self._jobs.ListEvents, request).events))
+            return list(map(_event, self._session.call(self._session.jobs.ListEvents, request).events))
         return [
-            _event(event) for page in self._pages(self._jobs.ListEvents, request) for event in page.events
+            _event(event)
+            for page in self._session.pages(self._session.jobs.ListEvents, request)
+            for event in page.events
         ]
 
     def follow_events(self, job_id: str | int | None = None, *, last: int = 10) -> Iterator[JobEvent]:
         """The `last` events, and then each new one. With a job, it stops at that job's end."""
         parent = f"jobs/{job_id}" if job_id else ""
         request = job_service_pb2.ListEventsRequest(parent=parent, page_size=max(last, 1), newest=True)
-        events = self._call(self._jobs.ListEvents, request).events
+        events = self._session.call(self._session.jobs.ListEvents, request).events
         yield from map(_event, events if last else [])
         request.page_size, request.newest, request.wait.seconds = 1000, False, 15
         has_ended = bool(job_id and self.job(job_id).status().ended)
         while True:
             request.after_id = events[-1].id if events else request.after_id
             request.wait.seconds *= not has_ended
-            events = self._call(self._jobs.ListEvents, request).events
+            events = self._session.call(self._session.jobs.ListEvents, request).events
             yield from map(_event, events)
             if has_ended or (job_id and any(event.type == Event.TYPE_JOB_ENDED for event in events)):
                 return
 
-    def dashboard_url(self) -> str | None:
-        port, host = self._describe_cluster().dashboard_port, split_address(self.address)[0]
-        return (
-            f"http{'s' if self._connection.authority else ''}://{join_address(host, port)}/" if port else None
+    def usage(
+        self, since: "datetime", until: "datetime", *, by: str = "total", user: str = ""
+    ) -> "list[UsageRow]":
+        """A row for each user and each `day`, `week` or `month`, or for the `total`."""
+        from elastrain.base.periods import Period, boundaries
+        from elastrain.sdk.usage import fetch_usage
+
+        if by not in list(Period):
+            raise InvalidInputError(f'by: "{by}" is none of {", ".join(Period)}.')
+        return fetch_usage(
+            self._session, boundaries(since.astimezone(), until.astimezone(), Period(by)), user
         )
 
+    @property
+    def leases(self) -> "Leases":
+        from elastrain.sdk.leases import Leases
+
+        return Leases(self._session)
+
+    def cluster(self) -> ClusterStatus:
+        cluster = self._session.describe_cluster()
+        scheme, host = (
+            "https" if self._session.connection.authority else "http",
+            split_address(self.address)[0],
+        )
+        return ClusterStatus(
+            cluster.version,
+            _user(cluster.user),
+            f"{scheme}://{join_address(host, cluster.dashboard_port)}/",
+            cluster.uses_nats,
+            cluster.nats_connected,
+            cluster.unpublished_events,
+        )
+
+    def dashboard_url(self) -> str:
+        return self.cluster().dashboard_url
+
     def nodes(self) -> list[NodeStatus]:
-        pages = self._pages(self._cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
+        pages = self._session.pages(self._session.cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
         return [node_status(node) for page in pages for node in page.nodes]
 
     def drain(self, node: str) -> NodeStatus:
         """Start no more workers on the node, and move off it those jobs that lose no work by that."""
         request = cluster_service_pb2.DrainNodeRequest(name=f"nodes/{node}")
-        return node_status(self._call(self._cluster.DrainNode, request))
+        return node_status(self._session.call(self._session.cluster.DrainNode, request))
 
     def undrain(self, node: str) -> NodeStatus:
         request = cluster_service_pb2.UndrainNodeRequest(name=f"nodes/{node}")
-        return node_status(self._call(self._cluster.UndrainNode, request))
+        return node_status(self._session.call(self._session.cluster.UndrainNode, request))
 
     def join_token(self) -> str:
-        return self._call(self._cluster.GetJoinToken, cluster_service_pb2.GetJoinTokenRequest()).token
+        return self._session.call(
+            self._session.cluster.GetJoinToken, cluster_service_pb2.GetJoinTokenRequest()
+        ).token
 
     def whoami(self) -> User:
-        return _user(self._describe_cluster().user)
-
-    def _describe_cluster(self) -> cluster_pb2.Cluster:
-        return self._call(self._cluster.GetCluster, cluster_service_pb2.GetClusterRequest())
+        return self.cluster().user
 
     def users(self) -> list[User]:
-        pages = self._pages(self._cluster.ListUsers, cluster_service_pb2.ListUsersRequest())
+        pages = self._session.pages(self._session.cluster.ListUsers, cluster_service_pb2.ListUsersRequest())
         return [_user(user) for page in pages for user in page.users]
 
     def add_user(
@@ -259,7 +277,9 @@ class Client:
     ) -> str:
         """Returns the new user's token, which cannot be read again."""
         user = cluster_pb2.User(quota=quota, weight=weight, admin=admin, expire_time=_after(valid_seconds))
-        return self._cluster.CreateUser(cluster_service_pb2.CreateUserRequest(user_id=name, user=user)).token
+        return self._session.cluster.CreateUser(
+            cluster_service_pb2.CreateUserRequest(user_id=name, user=user)
+        ).token
 
     def set_quota(self, name: str, quota: int | None) -> User:
         """None lifts the quota."""
@@ -276,41 +296,27 @@ class Client:
 
     def revoke_user(self, name: str) -> User:
         request = cluster_service_pb2.RevokeUserRequest(name=f"users/{name}")
-        return _user(self._call(self._cluster.RevokeUser, request))
+        return _user(self._session.call(self._session.cluster.RevokeUser, request))
 
     def _update_user(self, user: cluster_pb2.User, field: str) -> User:
         request = cluster_service_pb2.UpdateUserRequest(user=user)
         request.update_mask.paths.append(field)
-        return _user(self._call(self._cluster.UpdateUser, request))
-
-    def _call(self, method: Callable[[Any], T], request: Any) -> T:
-        try:
-            reply = patiently(lambda: method(request), _SHORT_PATIENCE_SECONDS)
-        except UnavailableError as error:
-            # A restart passes by itself, but a disk stays full until somebody is told.
-            if self._patience <= _SHORT_PATIENCE_SECONDS or _FULL_DISK.search(str(error)):
-                raise
-            _warn(f"{error} Trying again for up to {format_duration(self._patience)}.")
-            reply = patiently(lambda: method(request), self._patience)
-        self._patience = self._restart_seconds
-        return reply
-
-    def _pages(self, method: Callable[[Any], Any], request: Any) -> Iterator[Any]:
-        while True:
-            page = self._call(method, request)
-            yield page
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+        return _user(self._session.call(self._session.cluster.UpdateUser, request))
 
 
-def _submission(job_file: str | os.PathLike[str] | None, keys: dict[str, object]) -> "Submission":
-    from elastrain.sdk.job_file import as_values, read_submission
+def _submission(
+    command: object, job_file: str | os.PathLike[str] | None, keys: dict[str, object]
+) -> "Submission":
+    from elastrain.sdk.job_file import Submission
 
+    if isinstance(command, Submission):
+        if job_file or keys:
+            raise InvalidInputError("A Submission is complete. Give it no job file and no keys.")
+        return command
     if (after := keys.get("after")) is not None:
         earlier = after if isinstance(after, list | tuple) else [after]
         keys["after"] = [each.id if isinstance(each, Job | Sweep | JobStatus) else each for each in earlier]
-    return read_submission(Path(job_file) if job_file else None, as_values(keys))
+    return Submission.read(job_file, {"command": command, **keys})
 
 
 def _texts_of(axis: str, values: object) -> list[str]:
@@ -351,7 +357,14 @@ def _after(seconds: float | None) -> Timestamp | None:
     return None if seconds is None else Timestamp(seconds=int(time.time() + seconds))
 
 
-def _warn(sentence: str) -> None:
-    import logging
-
-    logging.getLogger("elastrain").warning(plain(sentence))
+def _choose_by_name(text: str, candidates: list[JobStatus]) -> JobStatus:
+    """Among jobs whose names start with `text`, newest first. It never guesses between active ones."""
+    named = [job for job in candidates if job.name == text] or candidates
+    if not named:
+        raise NotFoundError(f'There is no job "{text[:40]}". Give an id, or the name of one of your jobs.')
+    if len(names := sorted({job.name for job in named})) > 1:
+        raise InvalidInputError(f'"{text}" could be {", ".join(names[:5])}. Type more of the name, or an id.')
+    if len(active := [job for job in named if not job.ended]) > 1:
+        ids = ", ".join(job.id for job in active[:10])
+        raise InvalidInputError(f'Several active jobs are called "{names[0]}": {ids}. Give an id.')
+    return (active or named)[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
@@ -16,6 +16,9 @@ from elastrain.base.errors import InvalidInputError
 from elastrain.base.readers.yaml_file import MAX_DEPTH, Value, read_yaml
 from elastrain.base.units import parse_duration, parse_range, parse_size
 from elastrain.v1.job_pb2 import JobSpec
+
+if TYPE_CHECKING:
+    from elastrain.sdk.files.upload import Upload
 
 T = TypeVar("T")
 
@@ -31,8 +34,29 @@ _RESIZE_MODES = {"live": JobSpec.RESIZE_MODE_LIVE, "restart": JobSpec.RESIZE_MOD
 
 @dataclass(frozen=True)
 class Submission:
+    """A job that has been checked, and can be given to `Client.submit`. Making one needs no cluster."""
+
     spec: JobSpec
     workdir: Path
+
+    @staticmethod
+    def read(
+        job_file: str | os.PathLike[str] | None = None,
+        keys: Mapping[str, object] | None = None,
+        name_of: Callable[[str], str] = str,
+    ) -> "Submission":
+        """`keys` override the job file's. An error calls each of them by `name_of` it."""
+        return read_submission(Path(job_file) if job_file else None, as_values(keys or {}, name_of))
+
+    def describe(self) -> dict[str, object]:
+        """Under the job file's keys, with the defaults filled in."""
+        return job_spec.describe(self.spec) | {"workdir": str(self.workdir)}
+
+    def upload(self) -> "Upload":
+        """The files that a submit would send."""
+        from elastrain.sdk.files.upload import select_upload
+
+        return select_upload(self.workdir)
 
 
 def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Submission:

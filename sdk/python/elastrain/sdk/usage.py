@@ -1,24 +1,11 @@
-"""Usage by user and calendar period, in this machine's time zone."""
+"""Who has held how much, and when."""
 
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
-from enum import StrEnum
-from typing import TYPE_CHECKING
+from datetime import datetime
 
-from elastrain.base.errors import InvalidInputError
-from elastrain.base.units import parse_duration
-
-if TYPE_CHECKING:
-    from elastrain.sdk.client import Client
-
-MAX_PERIODS = 1000
-
-
-class Period(StrEnum):
-    DAY = "day"
-    WEEK = "week"
-    MONTH = "month"
-    TOTAL = "total"
+from elastrain.sdk.session import Session
+from elastrain.v1.history_service_pb2 import GetUsageRequest
+from elastrain.v1.history_service_pb2_grpc import HistoryServiceStub
 
 
 @dataclass(frozen=True)
@@ -31,49 +18,11 @@ class UsageRow:
     jobs: int
 
 
-def parse_moment(text: str, now: datetime) -> datetime:
-    """`2026-03-01`, `2026-03-01T12:00Z`, `2026-03`, or a time ago such as `30d`."""
-    text = text.strip()
-    try:
-        if text[:4].isdecimal() and text[4:5] == "-":
-            moment = datetime.fromisoformat(f"{text}-01" if len(text) == len("2026-03") else text)
-        else:
-            moment = now - timedelta(seconds=parse_duration(text))
-        if 1970 < moment.year < 9000:
-            return moment.astimezone()
-    except (ValueError, OverflowError, InvalidInputError):
-        pass
-    raise InvalidInputError(
-        f'"{text[:80]}" is not a date after 1970, or a time ago. Write, say, 2026-03-01, 2026-03 or 30d.'
-    )
-
-
-def boundaries(start: datetime, end: datetime, period: Period) -> list[datetime]:
-    """The start, each local midnight at which a period begins, and the end. Weeks begin on Monday."""
-    if start >= end:
-        raise InvalidInputError(f"The start, {start:%F %R}, is not before the end, {end:%F %R}.")
-    found, day = [start], start.astimezone().date()
-    while period is not Period.TOTAL:
-        if period is Period.MONTH:
-            day = (day.replace(day=1) + timedelta(days=31)).replace(day=1)
-        else:
-            day += timedelta(days=1 if period is Period.DAY else 7 - day.weekday())
-        if (midnight := datetime.combine(day, time()).astimezone()) >= end:
-            break
-        found.append(midnight)
-        if len(found) > MAX_PERIODS:
-            raise InvalidInputError(f"That is over {MAX_PERIODS} {period}s. Choose a longer period.")
-    return [*found, end]
-
-
-def fetch_usage(client: "Client", moments: list[datetime], user: str) -> list[UsageRow]:
-    from elastrain.v1.history_service_pb2 import GetUsageRequest
-    from elastrain.v1.history_service_pb2_grpc import HistoryServiceStub
-
+def fetch_usage(session: Session, moments: list[datetime], user: str) -> list[UsageRow]:
     request = GetUsageRequest(user=user)
     for moment in moments:
         request.boundaries.add().FromDatetime(moment)
-    usage = client._call(HistoryServiceStub(client._connection.channel).GetUsage, request)
+    usage = session.call(HistoryServiceStub(session.connection.channel).GetUsage, request)
     return [
         UsageRow(
             start=moments[row.period].isoformat(timespec="seconds"),

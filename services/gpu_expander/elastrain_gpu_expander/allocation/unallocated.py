@@ -64,7 +64,7 @@ class Unallocated:
     def take(
         self, job: Job, had: int, size: int, pool: Sequence[str], allocated: dict[str, int]
     ) -> Counter[str] | None:
-        """The devices by type that bring a job from `had` workers, which were `allocated` theirs, to `size`."""
+        """The devices by type that bring a job from `had` workers, with `allocated` ones, to `size`."""
         if self._index.is_plain(job):
             return self._take_whole(job, (size - had) * job.gpus, pool, allocated)
         whole, picks = dict(self._whole), dict[_Card, tuple[Device | None, int]]()

@@ -12,7 +12,7 @@ _LONGEST_WAIT = 0.95
 
 
 def allocate(plan: Plan, changes: dict[str, Change]) -> None:
-    """Add the starts and stops of data workers to `changes`, whose trainers the occupancy already includes."""
+    """Add the starts and stops of data workers to `changes`, whose trainers are in the occupancy."""
     index = plan.index
     jobs = [job for job in index.jobs if job.data_workers or job.most_data_workers]
     if not jobs:

@@ -1,7 +1,7 @@
 """Finds the stops that the next decision would only undo.
 
-Targets know nothing of nodes, and judge a running job a little differently from a waiting one. So a job can be
-stopped for another, and then be handed the same place again, without end.
+Targets know nothing of nodes, and judge a running job a little differently from a waiting one. So a job can
+be stopped for another, and then be handed the same place again, without end.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import html
+import itertools
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
+from elastrain.base import backoff
 from elastrain.base.errors import UnavailableError
 from elastrain.base.home import write_private
 from elastrain.v1.event_pb2 import Event
@@ -75,9 +77,9 @@ class _Receiver:
         if _CHAT_SERVICE.search(self._url):
             message = text_alone
         status = await self._post(message)
-        for attempt in range(tries - 1):
+        for delay in itertools.islice(backoff.delays(FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS), tries - 1):
             if status >= 500:
-                await asyncio.sleep(FIRST_RETRY_SECONDS * 2**attempt)
+                await asyncio.sleep(delay)
                 status = await self._post(message)
         if (status in (400, 422) or (status >= 500 and tries > 1)) and message != text_alone:
             status = await self._post(text_alone)  # a chat service refuses the fields that it does not know
@@ -87,7 +89,7 @@ class _Receiver:
 
     async def _post(self, message: Message) -> int:
         """Waits for as long as the receiver is down, since no other event would fare better."""
-        body, delay = json.dumps(message).encode(), FIRST_RETRY_SECONDS
+        body, delays = json.dumps(message).encode(), backoff.delays(FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
         headers = {"Content-Type": "application/json"}
         if secret := os.getenv("ELASTRAIN_WEBHOOK_SECRET"):
             headers["X-Elastrain-Signature"] = f"sha256={hmac.digest(secret.encode(), body, 'sha256').hex()}"
@@ -101,9 +103,10 @@ class _Receiver:
                     failure = f"status {reply.status}"
             except (aiohttp.ClientError, TimeoutError) as error:
                 failure = type(error).__name__
-            log.warning("The webhook failed (%s), and is tried again in %g s.", failure, delay)
+            log.warning(
+                "The webhook failed (%s), and is tried again in %.1f s.", failure, delay := next(delays)
+            )
             await asyncio.sleep(delay)
-            delay = min(delay * 2, MAX_RETRY_SECONDS)
 
 
 class _Sender:

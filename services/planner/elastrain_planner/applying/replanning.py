@@ -120,7 +120,8 @@ def adopt(working: WorkingPlan, new: Plan) -> None:
     late = f", {format_duration(excess)} past the deadline" if excess > 0 else ""
     news = (
         f"A new plan runs {count_of(len(tasks), 'task')} on {count_of(len(leases), 'new VM')} for "
-        f"{money(sum(lease.cost for lease in leases))}, and ends in {format_duration(end - working.now)}{late}."
+        f"{money(sum(lease.cost for lease in leases))}, "
+        f"and ends in {format_duration(end - working.now)}{late}."
     )
     plan.reason = f"{plan.reason} {news}"
     working.remarks.append(news)

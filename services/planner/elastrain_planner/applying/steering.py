@@ -137,7 +137,8 @@ def _launch_due_leases(working: WorkingPlan) -> None:
         if is_cut_short and paid_for:
             return  # the others may hand money back
         if is_cut_short and life < _seconds_to_first_result(working, lease):
-            spent = f"{money(working.plan.cost_usd)} of the {money(working.plan.limit_usd)} that the plan may cost"
+            cost, limit = working.plan.cost_usd, working.plan.limit_usd
+            spent = f"{money(cost)} of the {money(limit)} that the plan may cost"
             working.give_up(working.open_tasks(), f"It stopped at {spent}: the rest buys no further task.")
             return working.forget(planned)
         if late > LATE_LAUNCH_SECONDS:

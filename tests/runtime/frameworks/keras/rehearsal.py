@@ -113,7 +113,19 @@ class Rehearsal:
 
     def settings(self):
         return Settings(
-            1, False, "127.0.0.1", "secret", "", "", self._logical_workers, False, True, 3600.0, 0, ["KEY"]
+            "test",
+            1,
+            False,
+            "127.0.0.1",
+            "secret",
+            "",
+            "",
+            self._logical_workers,
+            False,
+            True,
+            3600.0,
+            0,
+            ["KEY"],
         )
 
     def call(self, name, /, **fields):

@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 import elastrain
-from elastrain.cli import main
-from elastrain.cli.examples import EXAMPLES
+from elastrain.cli.app import build_app
+from elastrain.cli.catalog import COMMANDS
 from elastrain.v1.job_service_pb2 import ReadLogRequest
 from tests.support.cluster import log_of, running, succeeded, until
 from tests.support.waiting import wait_for
@@ -138,7 +138,7 @@ def test_under_a_log_limit_a_gigabyte_keeps_its_ends_and_never_waits_for_a_stall
     flood = "import os\nfor _ in range(1024): os.write(1, (b'x' * 1023 + b'\\n') * 1024)"
     (machine.workdir / "flood.py").write_text(flood)
     job = machine.submit("echo first; python flood.py; seq 10")
-    stalled = machine.admin._jobs.ReadLog(ReadLogRequest(name=f"jobs/{job.id}", follow=True))
+    stalled = machine.admin._session.jobs.ReadLog(ReadLogRequest(name=f"jobs/{job.id}", follow=True))
     next(stalled)
 
     succeeded(job)
@@ -188,7 +188,7 @@ def test_outputs_can_be_fetched_while_they_are_being_written(cluster, tmp_path):
 def test_an_unchanged_upload_is_not_sent_again(cluster):
     (cluster.workdir / "data").write_bytes(os.urandom(3 * 2**20))
     client, sent = cluster.new_user()[0], []
-    client._on_transfer = lambda done, total: sent.append(total)
+    client._session.on_transfer = lambda done, total: sent.append(total)
     cluster.submit("true", client)
     assert set(sent) == {3 * 2**20}
 
@@ -253,14 +253,15 @@ def test_the_shell_completes_commands_and_jobs(cluster):
 
     cluster.submit("true", name="completed")
     assert (complete("elastrain resi"), complete("elastrain logs compl")) == (["resize"], ["completed"])
+    assert complete("elastrain submit --work") == ["--workdir", "--workers"]
 
 
 def test_every_command_has_examples_that_use_its_real_flags():
     import typer
 
-    commands = typer.main.get_command(main.build_app("")).commands
-    assert set(EXAMPLES) == set(commands)
-    for example in (example for examples in EXAMPLES.values() for example in examples):
+    commands = typer.main.get_command(build_app(COMMANDS)).commands
+    assert all(command.examples for command in COMMANDS.values())
+    for example in (example for command in COMMANDS.values() for example in command.examples):
         words = example.partition(" -- ")[0].split()
         command = commands[words[0]]
         command = getattr(command, "commands", {}).get("".join(words[1:2]), command)

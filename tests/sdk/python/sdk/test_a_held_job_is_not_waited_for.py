@@ -5,7 +5,7 @@ import pytest
 
 from elastrain import ConflictError
 from elastrain.cli.following import Follower
-from elastrain.sdk.handles import Job
+from elastrain.sdk.job import Job
 from elastrain.v1 import job_pb2
 
 
@@ -16,7 +16,7 @@ def held():
     state = job_pb2.Job(id="1", state=job_pb2.Job.STATE_PAUSED, held=True, reason="data.csv has changed.")
     calls = dict.fromkeys(["GetJob", "WaitJob", "ResumeJob"], lambda request: state)
     stub = SimpleNamespace(**calls, ReadLog=lambda request: [] if over.wait() else None)
-    yield Job(SimpleNamespace(_jobs=stub, _call=lambda method, request: method(request)), "1")
+    yield Job(SimpleNamespace(jobs=stub, call=lambda method, request: method(request)), "1")
     over.set()
 
 

@@ -4,6 +4,7 @@ import elastrain
 from elastrain.base import home
 from elastrain.base.blobs.listing import digest_of
 from elastrain.base.blobs.transfer import Blobs
+from elastrain.v1 import job_service_pb2
 from elastrain.v1.folder_pb2 import FolderEntry
 from tests.support.cluster import running
 
@@ -42,9 +43,12 @@ def test_pages_cover_every_job_once(cluster):
     client, _ = cluster.new_user(quota=0)
     ids = [cluster.submit("ls", client).id for _ in range(5)]
     name = client.whoami().name
-    request = elastrain.sdk.client.job_service_pb2.ListJobsRequest(user=name, page_size=2)
+    request = job_service_pb2.ListJobsRequest(user=name, page_size=2)
 
-    pages = [[job.id for job in page.jobs] for page in client._pages(client._jobs.ListJobs, request)]
+    pages = [
+        [job.id for job in page.jobs]
+        for page in client._session.pages(client._session.jobs.ListJobs, request)
+    ]
 
     assert pages == [[ids[4], ids[3]], [ids[2], ids[1]], [ids[0]]]
 
@@ -67,7 +71,7 @@ def test_a_saved_token_is_never_sent_to_another_address(monkeypatch):
     ],
 )
 def test_unpacking_never_leaves_its_folder(cluster, tmp_path, entries):
-    blobs = Blobs(cluster.admin._connection, "users/me")
+    blobs = Blobs(cluster.admin._session.connection, "users/me")
     blobs.send({digest_of(b"x"): b"x"})
     (tmp_path / "root").mkdir()
     (tmp_path / "root/existing").symlink_to(tmp_path)
@@ -79,7 +83,7 @@ def test_unpacking_never_leaves_its_folder(cluster, tmp_path, entries):
 
 
 def test_a_damaged_blob_is_refused_and_can_be_sent_again(cluster):
-    blobs, content = Blobs(cluster.admin._connection, "users/me"), b"precious"
+    blobs, content = Blobs(cluster.admin._session.connection, "users/me"), b"precious"
     blobs.send({digest_of(content): content})
     (cluster.home / "cluster/blobs/users/admin" / digest_of(content)).write_bytes(b"precions")
 

@@ -4,9 +4,10 @@ from datetime import datetime
 
 import pytest
 
+from elastrain import UsageRow
 from elastrain.base.errors import InvalidInputError
+from elastrain.base.periods import Period, boundaries, parse_moment
 from elastrain.cli.commands.usage import _print_csv
-from elastrain.sdk.usage import Period, UsageRow, boundaries, parse_moment
 from tests.support.cluster import succeeded
 
 NOW = datetime.fromisoformat("2026-04-02T10:00+02:00")

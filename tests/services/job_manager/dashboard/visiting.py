@@ -27,7 +27,7 @@ class Reply(NamedTuple):
 
 
 def dashboard_address(cluster):
-    return f"127.0.0.1:{cluster.admin._describe_cluster().dashboard_port}"
+    return f"127.0.0.1:{cluster.admin._session.describe_cluster().dashboard_port}"
 
 
 def copy_scripts(cluster):

@@ -8,7 +8,6 @@ from typing import Any
 
 import keras
 
-import elastrain
 from elastrain_runtime.chief import Chief
 from elastrain_runtime.core.checkpoints.job_files import JobFiles
 from elastrain_runtime.core.checkpoints.manifest import Entry
@@ -29,7 +28,7 @@ class Keeper:
     def __init__(self, loop: FitLoop, seed: int, chief: Chief, files: JobFiles) -> None:
         self._loop, self._seed, self._exact = loop, seed, chief.settings.exact
         self._staging, self._files, self._root = chief.store.staging, files, str(chief.node.root)
-        self._model = loop.call.model
+        self._model, self._release = loop.call.model, chief.settings.release
         with loop.inputs.holding_generators():
             self._objects = Objects(loop, Secrets(chief.settings.secret_names))
         self._state = self._objects.state
@@ -90,7 +89,7 @@ class Keeper:
         variables, files = self._variables(), self._files.capture()
         entry = Entry(
             outcome="finished" if is_finished else "unfinished",
-            release=elastrain.__version__,
+            release=self._release,
             seed=self._seed,
             position=asdict(loop.position),
             setting=self._setting(),
@@ -162,7 +161,7 @@ class Keeper:
                 yield self._restore_state(state, renames)
             steps.trace(earlier["kind"], Sample(*sample), earlier["why_whole"])
             # The graph holds our own operations too, which another release may change.
-            if self._exact and entry.release == elastrain.__version__:
+            if self._exact and entry.release == self._release:
                 yield "the script builds another step than it did" * (
                     self._traces[-1]["graph"] != earlier["graph"]
                 )

@@ -1,13 +1,12 @@
 """The calling side: a blocking channel that adds the token and the trace, and raises Elastrain's errors."""
 
-import random
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import grpc
 
-from elastrain.base import tracing
+from elastrain.base import backoff, tracing
 from elastrain.base.errors import AuthenticationError, ElastrainError, UnavailableError
 from elastrain.base.rpc import tls, wire
 
@@ -15,7 +14,6 @@ T = TypeVar("T")
 
 CALL_TIMEOUT_SECONDS = 30.0
 _FRESH_CHANNEL_SECONDS = 5.0
-_jitter = random.SystemRandom()  # a job may have seeded the global generator
 
 _OPTIONS = [
     *wire.MESSAGE_OPTIONS,
@@ -102,34 +100,34 @@ class Connection:
 
     def _translate(self, error: grpc.RpcError) -> ElastrainError:
         details = error.details() or ""
-        if error.code() in _NO_ANSWER and details.startswith("The job manager"):  # its own words
-            return UnavailableError(details)
+        if error.code() not in _NO_ANSWER or wire.OWN_ERROR in dict(
+            cast(Any, error.trailing_metadata() or ())
+        ):
+            return wire.ERROR_OF_CODE.get(error.code(), ElastrainError)(details)
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             self._look_the_name_up_again()
-        if error.code() in _NO_ANSWER and "CERTIFICATE_VERIFY_FAILED" in details:
+        # gRPC tells why it could not connect only in its text.
+        if "CERTIFICATE_VERIFY_FAILED" in details:
             return AuthenticationError(
                 f"The server at {self.address} is not of the cluster that the token is from."
             )
-        if error.code() in _NO_ANSWER and "WRONG_VERSION_NUMBER" in details:
+        if "WRONG_VERSION_NUMBER" in details:
             return UnavailableError(f"The token is of a cluster with TLS, but {self.address} has none.")
-        if error.code() in _NO_ANSWER and "failed to connect" in details and "Socket closed" in details:
+        if "failed to connect" in details and "Socket closed" in details:
             return UnavailableError(
                 f"{self.address} hung up. If it uses TLS, the token needs its part after the ~."
             )
-        if error.code() in _NO_ANSWER:
-            return UnavailableError(f"Nothing answers at {self.address}.")
-        return wire.ERROR_OF_CODE.get(error.code(), ElastrainError)(error.details())
+        return UnavailableError(f"Nothing answers at {self.address}.")
 
 
 def patiently(call: Callable[[], T], seconds: float = float("inf")) -> T:
     """Repeat a call that is safe to repeat, while nothing answers, for up to `seconds`."""
     deadline = time.monotonic() + seconds
-    delay = 0.05
+    delays = backoff.delays(0.05, 1.0)
     while True:
         try:
             return call()
         except UnavailableError:
-            if time.monotonic() + delay > deadline:
+            if time.monotonic() + (delay := next(delays)) > deadline:
                 raise
-        time.sleep(delay * _jitter.uniform(0.5, 1.0))
-        delay = min(delay * 2, 1.0)
+        time.sleep(delay)

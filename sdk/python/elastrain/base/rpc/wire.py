@@ -7,6 +7,9 @@ from elastrain.base import errors
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 PING_INTERVAL_MS = 10_000
 
+OWN_ERROR = "elastrain-error"
+"""The trailer of an error that a service has raised, as against one of the connection to it."""
+
 MESSAGE_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),

@@ -11,7 +11,7 @@ from elastrain.cli.output import JsonFlag, print_json, print_table, say
 from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import DeviceStatus, NodeStatus
+    from elastrain import DeviceStatus, NodeStatus
 
 nodes = typer.Typer()
 

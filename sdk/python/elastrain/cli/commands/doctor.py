@@ -2,20 +2,15 @@
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 
-import elastrain
-from elastrain.base import home
-from elastrain.base.errors import ElastrainError
-from elastrain.base.units import count_of, format_size
+from elastrain import Client, ElastrainError, __version__
+from elastrain.base import full_install, home
+from elastrain.base.units import count_of
 from elastrain.cli.output import JsonFlag, print_json, print_table
-
-if TYPE_CHECKING:
-    from elastrain.sdk.client import Client
-
-_LOW_DISK_BYTES = 1024**3
+from elastrain.cli.targets import connect
 
 
 class Check(NamedTuple):
@@ -38,21 +33,32 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check this machine and its cluster. Exits with 1 if something is broken."""
-    from elastrain.sdk.client import Client
-
-    checks, address, dashboard_url = list(_machine_checks(tensorflow)), None, None
+    machine = (
+        full_install.require("machine_checks", "`doctor --gpu`")
+        if gpu
+        else full_install.find("machine_checks")
+    )
+    release = f"{__version__}{'' if machine else ', the client alone'}, on Python {sys.version.split()[0]}"
+    checks, address, dashboard_url = [Check("elastrain", "ok", release)], None, None
+    if machine:
+        checks.extend(machine.check_machine(tensorflow))
     if gpu:
-        from elastrain_cluster.checks.gpu_trial import try_devices
-
-        checks.extend(try_devices(with_tensorflow=tensorflow, on_slots=on_slots))
+        checks.extend(machine.try_devices(with_tensorflow=tensorflow, on_slots=on_slots))
     try:
         if home.is_configured():
-            with Client() as client:
+            with connect() as client:
                 address = client.address
                 checks.extend(_cluster_checks(client))
+                checks.extend(machine.check_services(address) if machine else [])
                 dashboard_url = client.dashboard_url()
         else:
-            checks.append(Check("cluster", "note", "None is configured. `elastrain up --detach` starts one."))
+            checks.append(
+                Check(
+                    "cluster",
+                    "note",
+                    "None is configured. Use `elastrain login`, or `elastrain up --detach`.",
+                )
+            )
     except ElastrainError as error:
         checks.append(Check("cluster", "failed", str(error)))
     ok = all(check.result != "failed" for check in checks)
@@ -70,53 +76,9 @@ def doctor(
     raise typer.Exit(0 if ok else 1)
 
 
-def _machine_checks(needs_tensorflow: bool) -> Iterator[Check]:
-    import shutil
-    from importlib import metadata
-
-    from elastrain_cluster.commands.serve import describe_gpus, reports_of_nodes
-
-    yield Check("elastrain", "ok", f"{elastrain.__version__}, on Python {sys.version.split()[0]}")
-    for package in ("tensorflow", "keras") if needs_tensorflow else ():
-        try:
-            yield Check(package, "ok", metadata.version(package))
-        except metadata.PackageNotFoundError:
-            yield Check(package, "failed", "It is not installed, and workers on this machine need it.")
-    names, remarks = describe_gpus()
-    yield Check(
-        "GPUs",
-        "ok" if names and not remarks else "note",
-        " ".join([", ".join(names), *remarks]).strip() or "None.",
-    )
-    if names and not any(d.name.startswith("nvidia-cudnn") for d in metadata.distributions()):
-        yield Check(
-            "CUDA", "note", "Unless CUDA and cuDNN are on the system, install Elastrain's `gpu` extra."
-        )
-    for report in reports_of_nodes():
-        detail = " ".join([f"{report.node}:", report.method, *report.warnings])
-        yield Check("isolation", "note" if report.warnings else "ok", detail)
-    folder = next(path for path in [home.home(), *home.home().parents] if path.exists())
-    free = shutil.disk_usage(folder).free
-    yield Check(
-        "disk", "ok" if free > _LOW_DISK_BYTES else "note", f"{format_size(free)} free for {home.home()}"
-    )
-
-
-def _cluster_checks(client: "Client") -> Iterator[Check]:
-    from elastrain_cluster.commands.up import running_cluster
-
-    cluster = client._describe_cluster()
-    yield Check("cluster", "ok", f"{client.address}, version {cluster.version}, as {cluster.user.id}")
-    local = running_cluster()
-    for name, address in local.services.items() if local and local.address == client.address else []:
-        yield Check(
-            name,
-            *(
-                ("ok", address)
-                if _is_serving(address, client._connection.authority)
-                else ("failed", f"{address} does not answer.")
-            ),
-        )
+def _cluster_checks(client: Client) -> Iterator[Check]:
+    cluster = client.cluster()
+    yield Check("cluster", "ok", f"{client.address}, version {cluster.version}, as {cluster.user.name}")
     if cluster.uses_nats and not cluster.nats_connected:
         yield Check(
             "events", "failed", "NATS does not answer. Events are kept, and jobs start later than they could."
@@ -134,20 +96,3 @@ def _cluster_checks(client: "Client") -> Iterator[Check]:
     detail = f"{len(online)} online, with {count_of(sum(len(node.devices) for node in online), 'device')}."
     result = "failed" if not online else "note" if lost else "ok"
     yield Check("nodes", result, f"{detail} Lost: {', '.join(lost)}." if lost else detail)
-
-
-def _is_serving(address: str, authority: bytes | None) -> bool:
-    from contextlib import closing
-
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
-
-    from elastrain.base.rpc.connection import Connection
-
-    with closing(Connection(address, "", authority)) as connection:
-        try:
-            reply = health_pb2_grpc.HealthStub(connection.channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=2
-            )
-        except ElastrainError:
-            return False
-    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

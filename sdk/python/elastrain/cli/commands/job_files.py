@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain import InvalidInputError, NotFoundError
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import JsonFlag, plain, print_json, say
 from elastrain.cli.targets import JobId, JobIds, all_jobs, connect, is_sweep, one_job

@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.units import format_duration, format_size
 from elastrain.cli.live import WatchFlag, show
 from elastrain.cli.output import JsonFlag, plain, print_json, print_table, say
 from elastrain.cli.targets import JobId, connect, is_sweep, one_job
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
+    from elastrain import Client, JobStatus
     from elastrain.base.ranking import Ranking
-    from elastrain.sdk.client import Client
 
 _TABLE_ROWS = 50
 _EVENT_ROWS = 200

@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputError, UnavailableError
+from elastrain import ConflictError, ElastrainError, InvalidInputError, UnavailableError
+from elastrain.base import full_install
 from elastrain.base.units import count_of
 from elastrain.cli.job_flags import DryRun, print_checked, takes_a_job
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import print_json, say
+from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
+    from elastrain import Client, Job, JobStatus, Submission
     from elastrain.cli.following import Follower, Interruption
-    from elastrain.sdk.client import Client
-    from elastrain.sdk.handles import Job
-    from elastrain.sdk.job_file import Submission
 
 OUTPUTS_FOLDER = "elastrain-outputs"
 CHECKPOINT_FOLDER = "elastrain-checkpoint"
@@ -66,9 +65,8 @@ def _run_on_the_cluster(
     submission: "Submission", folder: Path | None, log_descriptor: int
 ) -> "tuple[JobStatus, None]":
     from elastrain.cli.following import on_signals
-    from elastrain.sdk.client import Client
 
-    with Client() as client:
+    with connect() as client:
         job, follower = _start(client, submission, log_descriptor, is_alone=False)
         with on_signals(follower.interrupt):
             ending = follower.follow()
@@ -89,7 +87,10 @@ def _run_here(
 ) -> "tuple[JobStatus, Interruption | None]":
     """The cluster ends with the command, so every way out goes through saving the job's files."""
     from elastrain.cli.following import on_signals
-    from elastrain_cluster.local.temporary import temporary_cluster
+
+    cluster_for = full_install.require(
+        "cluster_for_one_job", "With no cluster configured, `run`", "use `elastrain login`"
+    )
 
     def stop_and_save(client: "Client") -> "JobStatus":
         its_job = client.job(job.id)
@@ -103,7 +104,7 @@ def _run_here(
         _save(client, its_job, folder, with_checkpoint=True)
         return its_job.status()
 
-    with contextlib.ExitStack() as signals, temporary_cluster(submission.spec) as cluster:
+    with contextlib.ExitStack() as signals, cluster_for(submission.spec) as cluster:
         with cluster.client() as client:
             job, follower = _start(client, submission, log_descriptor, is_alone=True)
             signals.enter_context(on_signals(follower.interrupt))  # later ones cannot cut the saving short
@@ -127,7 +128,7 @@ def _start(
     from elastrain.cli.following import Follower
 
     with showing_transfers(client, "Uploading"):
-        job = client._submit(submission, None, say)
+        job = client.submit(submission)
     return job, Follower(job, log_descriptor, is_alone=is_alone)
 
 

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import ConflictError, ElastrainError
+from elastrain import ConflictError, ElastrainError
 from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.live import progress_bar
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain.cli.targets import JobId, JobIds, all_jobs, connect, is_sweep, one_job
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
-    from elastrain.sdk.handles import Job
+    from elastrain import Job, JobStatus
 
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return before its processes are gone.")]
 

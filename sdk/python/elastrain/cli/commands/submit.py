@@ -7,9 +7,10 @@ import typer
 from elastrain.cli.job_flags import DryRun, print_checked, takes_a_job
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import JsonFlag, print_json, say
+from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
-    from elastrain.sdk.job_file import Submission
+    from elastrain import Submission
 
 
 @takes_a_job
@@ -33,11 +34,10 @@ def submit(
         return _submit_sweep(submission, sweep, request_id, dry_run, as_json)
     if dry_run:
         return print_checked(submission, as_json)
-    from elastrain.sdk.client import Client
 
-    with Client() as client:
+    with connect() as client:
         with showing_transfers(client, "Uploading"):
-            job = client._submit(submission, request_id, say)
+            job = client.submit(submission, request_id=request_id)
         return print_json(job.status()) if as_json else print(job.id)
 
 
@@ -47,7 +47,6 @@ def _submit_sweep(
     import shlex
 
     from elastrain.base import sweep
-    from elastrain.sdk.client import Client
 
     axes = sweep.read_axes(flags)
     specs = sweep.expand(submission.spec, axes)
@@ -56,9 +55,9 @@ def _submit_sweep(
         for line in lines:
             say(f"Would run: {line}")
         return print_checked(submission, as_json)
-    with Client() as client:
+    with connect() as client:
         with showing_transfers(client, "Uploading"):
-            group = client._submit_sweep(submission, axes, request_id, say)
+            group = client.submit_sweep(axes, submission, request_id=request_id)
         jobs = group.jobs()
     say(f"The first job runs: {next(lines)}")
     say(f"The sweep has jobs {jobs[0].id} to {jobs[-1].id}. `elastrain compare {group.id}` ranks them.")

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from elastrain.base.errors import InvalidInputError
+from elastrain import InvalidInputError, UsageRow
+from elastrain.base.periods import Period, parse_moment
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
 from elastrain.cli.targets import connect
-from elastrain.sdk.usage import Period, UsageRow, boundaries, fetch_usage, parse_moment
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -30,14 +30,14 @@ def usage(
     if as_json and as_csv:
         raise InvalidInputError("Give --json or --csv, not both.")
     now = datetime.now().astimezone()
-    moments = boundaries(parse_moment(since, now), parse_moment(until, now) if until else now, by)
+    start, end = parse_moment(since, now), parse_moment(until, now) if until else now
     with connect() as client:
-        rows = fetch_usage(client, moments, user)
+        rows = client.usage(start, end, by=by, user=user)
     if as_json:
         return print_json(rows)
     if as_csv:
         return _print_csv(rows)
-    say(f"From {moments[0]:%F %R} to {moments[-1]:%F %R %Z}{':' if rows else ', nothing was held.'}")
+    say(f"From {start:%F %R} to {end:%F %R %Z}{':' if rows else ', nothing was held.'}")
     return _print_table(rows, by) if rows else None
 
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import ConflictError, ElastrainError
+from elastrain import ConflictError, ElastrainError
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
 from elastrain.cli.targets import JobId, connect
 
 if TYPE_CHECKING:
-    from elastrain.base.job_status import JobStatus
+    from elastrain import JobStatus
 
 
 def verify(

@@ -212,13 +212,6 @@ def _staging(root: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def forget(root: Path) -> None:
-    """For a temporary folder."""
-    with contextlib.suppress(OSError):
-        _place_of_record(root).unlink()
-        _place_of_record(root).parent.rmdir()
-
-
 def _place_of_record(root: Path) -> Path:
     return home() / "downloads" / f"{digest_of(os.fsencode(root.resolve()))}.json"
 

@@ -34,6 +34,10 @@ class Upload:
     def size_bytes(self) -> int:
         return sum(entry.size_bytes for entry in self.listing.entries)
 
+    @property
+    def file_count(self) -> int:
+        return len(self.listing.files)
+
     def remarks(self) -> list[str]:
         """What was left out, as sentences."""
         how = f" A line `!PATH` in {OWN_FILE} sends one."

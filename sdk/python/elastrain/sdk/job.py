@@ -1,4 +1,4 @@
-"""The SDK's handles on one job and on one sweep."""
+"""The SDK's handle on one job."""
 
 import os
 import time
@@ -16,13 +16,12 @@ from elastrain.base.errors import (
     explained,
 )
 from elastrain.base.job_status import JobStatus, job_status
+from elastrain.sdk.session import Session
 from elastrain.v1 import job_pb2, job_service_pb2
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from elastrain.base.blobs.transfer import Blobs
-    from elastrain.sdk.client import Client
     from elastrain.sdk.files.download import Origin
     from elastrain.v1.folder_pb2 import FolderEntry
 
@@ -32,14 +31,14 @@ _Path = str | os.PathLike[str]
 class Job:
     """A handle on one job. Get one from `Client.submit` or `Client.job`."""
 
-    def __init__(self, client: "Client", job_id: str) -> None:
+    def __init__(self, session: Session, job_id: str) -> None:
         self.id = job_id
         self._name = f"jobs/{job_id}"
-        self._client = client
-        self._stub = client._jobs
+        self._session = session
+        self._stub = session.jobs
 
     def __repr__(self) -> str:
-        return f"<Job {self.id} at {self._client.address}>"
+        return f"<Job {self.id} at {self._session.connection.address}>"
 
     def status(self) -> JobStatus:
         return job_status(self._get())
@@ -49,11 +48,21 @@ class Job:
 
         Raises ConflictError if the cluster has paused the job, since it then needs someone to resume it.
         """
-        return _unless_held(self._wait_until(lambda status: status.ended or _is_held(status), timeout))
+        return _unless_held(self.wait_until(lambda status: status.ended or _is_held(status), timeout))
+
+    def wait_until(self, done: Callable[[JobStatus], bool], timeout: float | None = None) -> JobStatus:
+        """Wait until `done` holds for the job's status. Raises TimeoutError after `timeout` seconds."""
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        job = self._next_version("", 0)
+        while not done(status := job_status(job)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"Job {self.id} is still {status.state}: {status.reason}")
+            job = self._next_version(job.etag, min(deadline - time.monotonic(), 10))
+        return status
 
     def cancel(self, *, wait: bool = True) -> JobStatus:
-        job = self._client._call(self._stub.CancelJob, job_service_pb2.CancelJobRequest(name=self._name))
-        return self._wait_until(lambda status: status.ended, None) if wait else job_status(job)
+        job = self._session.call(self._stub.CancelJob, job_service_pb2.CancelJobRequest(name=self._name))
+        return self.wait_until(lambda status: status.ended) if wait else job_status(job)
 
     def pause(self, *, wait: bool = True, force: bool = False) -> JobStatus:
         """Stop the job and free its devices. A job inside `fit` saves a checkpoint first.
@@ -61,7 +70,7 @@ class Job:
         Raises ConflictError if that would lose work, unless `force` is given.
         """
         request = job_service_pb2.PauseJobRequest(name=self._name, force=force)
-        job = self._client._call(self._stub.PauseJob, request)
+        job = self._session.call(self._stub.PauseJob, request)
         if not wait:
             return job_status(job)
         stopping = {worker.id for worker in job.workers}
@@ -86,7 +95,7 @@ class Job:
             from elastrain.sdk.job_file import as_value, read_duration
 
             request.time_limit.CopyFrom(read_duration(as_value(time_limit, "time_limit")))
-        return _unless_held(job_status(self._client._call(self._stub.ResumeJob, request)))
+        return _unless_held(job_status(self._session.call(self._stub.ResumeJob, request)))
 
     def resize(self, workers: int | str) -> JobStatus:
         """Set the job's size, or its range such as `"1..4"`. The change follows in the background."""
@@ -95,7 +104,7 @@ class Job:
 
         low, high = read_workers(Value(str(workers), "workers"))
         request = job_service_pb2.ResizeJobRequest(name=self._name, min_workers=low, max_workers=high)
-        return job_status(self._client._call(self._stub.ResizeJob, request))
+        return job_status(self._session.call(self._stub.ResizeJob, request))
 
     def run_again(self, workers: int | str) -> "Job":
         """A new job of yours with the same files, settings and seed, at another size."""
@@ -103,7 +112,7 @@ class Job:
         from elastrain.sdk.job_file import read_workers
 
         original = self._get()
-        if original.user != self._client.whoami().name:
+        if original.user != self._session.describe_cluster().user.id:
             raise PermissionDeniedError(f"Job {self.id} belongs to {original.user}, and so do its files.")
         request = job_service_pb2.CreateJobRequest(job=original, request_id=os.urandom(16).hex())
         spec = request.job.spec
@@ -113,14 +122,14 @@ class Job:
             spec.secrets[name] = os.getenv(name, "")
             if not spec.secrets[name]:
                 raise InvalidInputError(f"Job {self.id} had the secret {name}. Export it first.")
-        return Job(self._client, self._client._call(self._stub.CreateJob, request).id)
+        return Job(self._session, self._session.call(self._stub.CreateJob, request).id)
 
     def set_priority(self, priority: str) -> JobStatus:
         """`low`, `normal`, `high` or, from an admin, `urgent`."""
         if (value := job_spec.PRIORITIES.get(priority.strip().lower())) is None:
             raise InvalidInputError(f'"{priority}" is not a priority. Write low, normal, high or urgent.')
         request = job_service_pb2.PrioritizeJobRequest(name=self._name, priority=value)
-        return job_status(self._client._call(self._stub.PrioritizeJob, request))
+        return job_status(self._session.call(self._stub.PrioritizeJob, request))
 
     def logs(
         self,
@@ -158,7 +167,7 @@ class Job:
     def clean(self) -> JobStatus:
         """Delete the log, outputs and checkpoints of a job that has ended."""
         return job_status(
-            self._client._call(self._stub.CleanJob, job_service_pb2.CleanJobRequest(name=self._name))
+            self._session.call(self._stub.CleanJob, job_service_pb2.CleanJobRequest(name=self._name))
         )
 
     def download_outputs(self, folder: _Path, *, run: int = 0, overwrite: bool = False) -> list[Path]:
@@ -167,7 +176,7 @@ class Job:
         Raises ConflictError rather than replace a file that no download wrote, unless `overwrite` is given.
         """
         request = job_service_pb2.GetOutputsRequest(name=self._name, run=run)
-        entries = self._client._call(self._stub.GetOutputs, request).entries
+        entries = self._session.call(self._stub.GetOutputs, request).entries
         job = self._get()
         return self._download(entries, self._name, folder, _origin(job, "outputs", run or job.run), overwrite)
 
@@ -177,7 +186,7 @@ class Job:
         From an elastic `fit` it has `weights.npz`, whose arrays are those of `model.get_weights()`.
         """
         request = job_service_pb2.GetCheckpointRequest(name=self._name, run=run)
-        saved = self._client._call(self._stub.GetCheckpoint, request)
+        saved = self._session.call(self._stub.GetCheckpoint, request)
         job = self._get()
         origin = _origin(job, "checkpoint", run or job.run)
         if not saved.manifest_digests:
@@ -187,8 +196,8 @@ class Job:
         from elastrain.sdk.files.saved_weights import fetch_weights
 
         with tempfile.TemporaryDirectory() as made:
-            blobs = self._blobs(self._name)
-            weights = self._client._call(
+            blobs = self._session.blobs(self._name)
+            weights = self._session.call(
                 lambda to: fetch_weights(blobs, saved.manifest_digests, to), Path(made)
             )
             at_hand, own = {weights.digest: Path(made, weights.path)}, list(saved.files.entries)
@@ -199,12 +208,12 @@ class Job:
     def download_code(self, folder: _Path, *, overwrite: bool = False) -> list[Path]:
         """Likewise, the files that the job was given. Only its owner can read those."""
         job = self._get()
-        if job.user != self._client.whoami().name:
+        if job.user != self._session.describe_cluster().user.id:
             raise PermissionDeniedError(f"Job {self.id} belongs to {job.user}, and so do its files.")
         if job.files_expired:
             raise NotFoundError(f"The files of job {self.id} have been deleted. {job.files_removal}".strip())
         uploads = f"users/{job.user}"
-        entries = self._client._call(self._blobs(uploads).read_folder, job.spec.workdir_digest)
+        entries = self._session.call(self._session.blobs(uploads).read_folder, job.spec.workdir_digest)
         return self._download(entries, uploads, folder, _origin(job, "code", 0), overwrite)
 
     def _download(
@@ -226,70 +235,20 @@ class Job:
             for file in (each for each in files if each.digest in local):
                 shutil.copyfile(local[file.digest], place / file.path)
             stored = [each for each in files if each.digest not in local]
-            self._client._call(lambda root: self._blobs(parent).unpack(stored, root), place)
+            self._session.call(lambda root: self._session.blobs(parent).unpack(stored, root), place)
 
         try:
             return download(entries, Path(folder), fetch, origin, overwrite=overwrite)
         except OSError as error:
             raise InvalidInputError(f"Cannot write {explained(error, folder)}") from None
 
-    def _blobs(self, parent: str) -> "Blobs":
-        from elastrain.base.blobs.transfer import Blobs
-
-        return Blobs(self._client._connection, parent, self._client._on_transfer)
-
     def _get(self) -> job_pb2.Job:
-        return self._client._call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
-
-    def _wait_until(self, done: Callable[[JobStatus], bool], timeout: float | None) -> JobStatus:
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        job = self._next_version("", 0)
-        while not done(status := job_status(job)):
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"Job {self.id} is still {status.state}: {status.reason}")
-            job = self._next_version(job.etag, min(deadline - time.monotonic(), 10))
-        return status
+        return self._session.call(self._stub.GetJob, job_service_pb2.GetJobRequest(name=self._name))
 
     def _next_version(self, etag: str, seconds: float) -> job_pb2.Job:
         request = job_service_pb2.WaitJobRequest(name=self._name, etag=etag)
         request.timeout.FromMilliseconds(round(seconds * 1000))
-        return self._client._call(self._stub.WaitJob, request)
-
-
-class Sweep:
-    """A handle on a group of jobs. Get one from `Client.submit_sweep` or `Client.sweep`."""
-
-    def __init__(self, client: "Client", sweep_id: str) -> None:
-        self.id = sweep_id
-        self._client = client
-
-    def __repr__(self) -> str:
-        return f"<Sweep {self.id} at {self._client.address}>"
-
-    def jobs(self) -> list[JobStatus]:
-        """In the order of their values."""
-        if found := self._client.jobs(sweep=self.id):
-            return found[::-1]
-        raise NotFoundError(f'There is no sweep "{self.id[:40]}".')
-
-    def wait(self, timeout: float | None = None) -> list[JobStatus]:
-        """Until all have ended. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        return [
-            job if job.ended else self._client.job(job.id).wait(deadline - time.monotonic())
-            for job in self.jobs()
-        ]
-
-    def cancel(self, *, wait: bool = True) -> list[JobStatus]:
-        request = job_service_pb2.CancelSweepRequest(name=f"sweeps/{self.id}")
-        self._client._call(self._client._jobs.CancelSweep, request)
-        return self.wait() if wait else self.jobs()
-
-    def compare(self, by: str | None = None, *, highest_first: bool | None = None) -> list[JobStatus]:
-        """Best first. By default by val_loss or loss; accuracies and scores count as better when higher."""
-        from elastrain.base.ranking import rank
-
-        return rank(self.jobs(), by, highest_first).jobs
+        return self._session.call(self._stub.WaitJob, request)
 
 
 def _is_held(job: JobStatus) -> bool:
@@ -307,16 +266,3 @@ def _origin(job: job_pb2.Job, part: str, run: int) -> "Origin":
     from elastrain.sdk.files.download import Origin
 
     return Origin(f"{part} of job {job.id} at {job.create_time.ToJsonString()}", run)
-
-
-def choose_by_name(text: str, candidates: list[JobStatus]) -> JobStatus:
-    """Among jobs whose names start with `text`, newest first. It never guesses between active ones."""
-    named = [job for job in candidates if job.name == text] or candidates
-    if not named:
-        raise NotFoundError(f'There is no job "{text[:40]}". Give an id, or the name of one of your jobs.')
-    if len(names := sorted({job.name for job in named})) > 1:
-        raise InvalidInputError(f'"{text}" could be {", ".join(names[:5])}. Type more of the name, or an id.')
-    if len(active := [job for job in named if not job.ended]) > 1:
-        ids = ", ".join(job.id for job in active[:10])
-        raise InvalidInputError(f'Several active jobs are called "{names[0]}": {ids}. Give an id.')
-    return (active or named)[0]

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain import InvalidInputError
 from elastrain.base.units import parse_duration
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
 from elastrain.cli.quota import consequences, running_jobs
 from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
-    from elastrain.sdk.client import User
+    from elastrain import User
 
 users = typer.Typer(help="Add, list, change and revoke users.", no_args_is_help=True)
 
@@ -98,8 +98,8 @@ def login(
     """Remember a cluster's address and your token."""
     import getpass
 
+    from elastrain import Client
     from elastrain.base import home
-    from elastrain.sdk.client import Client
 
     if user_token is None:
         user_token = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.readline()
@@ -113,8 +113,6 @@ def dashboard(as_json: JsonFlag = False) -> None:
     """Print the address of the cluster's web page."""
     with connect() as client:
         url = client.dashboard_url()
-    if url is None:
-        raise ElastrainError("This cluster has no dashboard. Upgrade its job manager.")
     say("It asks for your token, which is in login.json under ELASTRAIN_HOME (~/.elastrain).")
     return print_json({"url": url}) if as_json else print(url)
 
