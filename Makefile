@@ -3,12 +3,14 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 # uv does not read pip's settings, so a mirror that is set for pip is handed on.
 PIP_INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/python -m pip config get global.index-url 2>/dev/null))
+PIP_LINKS = $(or $(PIP_FIND_LINKS),$(shell $(BIN)/python -m pip config get global.find-links 2>/dev/null))
 UV = $(if $(UV_DEFAULT_INDEX),,$(if $(PIP_INDEX),UV_DEFAULT_INDEX='$(PIP_INDEX)')) $(BIN)/uv
 # Without bytecode, a worker's first start takes four times as long.
 INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
-COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+MKDOCS = NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: install demo test quick lint tools protos references pins
+.PHONY: install demo test quick lint tools docs protos references pins
 
 install: .venv/installed
 
@@ -32,6 +34,10 @@ lint: .venv/installed-dev
 	$(BIN)/python scripts/generate_protos.py --check
 	scripts/generate_sdks.sh --check
 	$(BIN)/python scripts/generate_references.py --check
+	$(MKDOCS) build --strict
+
+docs: .venv/installed-dev
+	$(MKDOCS) serve
 
 tools:
 	@scripts/fetch_tools.sh
@@ -45,8 +51,11 @@ references: .venv/installed-dev
 	$(BIN)/python scripts/generate_references.py
 
 pins: $(BIN)/uv
-	$(COMPILE) --group dev --output-file requirements-dev.txt
-	$(COMPILE) --constraints requirements-dev.txt --output-file requirements.txt
+	$(COMPILE) pyproject.toml --group dev --output-file requirements-dev.txt
+	$(COMPILE) pyproject.toml --constraints requirements-dev.txt --output-file requirements.txt
+	@# Which CUDA libraries PyTorch needs, if any, depends on the build that a machine gets.
+	$(COMPILE) --group torch --constraints requirements-dev.txt --output-file requirements-torch.txt
+	sed -i -E '/^(nvidia-|cuda-|triton)/d' requirements-torch.txt
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Elastrain needs Python 3.11, 3.12 or 3.13. Name one with PYTHON=..."; exit 1; }
@@ -59,6 +68,10 @@ $(BIN)/uv:
 	@$(BIN)/python -m compileall -q sdk/python cluster runtime services
 	@touch $@
 
-.venv/installed-dev: requirements-dev.txt .venv/installed
+.venv/installed-torch: requirements-torch.txt .venv/installed
+	@$(INSTALL) $(addprefix --find-links=,$(PIP_LINKS)) --requirements requirements-torch.txt
+	@touch $@
+
+.venv/installed-dev: requirements-dev.txt .venv/installed-torch
 	@$(INSTALL) --requirements requirements-dev.txt
 	@touch $@

@@ -1,4 +1,4 @@
-"""How long `elastrain jobs` takes beside importing its libraries, and how much an idle cluster holds.
+"""How long the command takes beside importing gRPC, and how much an idle cluster holds.
 
 python benchmarks/footprint.py
 """
@@ -28,8 +28,8 @@ def seconds_of(command: list[str]) -> float:
 
 def main() -> None:
     commands = {
-        "import grpc, typer, rich": [sys.executable, "-c", "import grpc, typer, rich"],
-        "the same, with rich.console": [sys.executable, "-c", "import grpc, typer, rich.console"],
+        "import grpc": [sys.executable, "-c", "import grpc"],
+        "elastrain --help": [ELASTRAIN, "--help"],
         "elastrain jobs": [ELASTRAIN, "jobs"],
     }
     with cluster(slots=4) as client:
@@ -46,7 +46,7 @@ def main() -> None:
     medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
     print(f"Medians of {ROUNDS} alternating rounds, with 20 finished jobs")
     for name, seconds in zip(commands, medians, strict=True):
-        print(f"  {name:<28} {seconds * 1000:4.0f} ms   jobs / this: {medians[-1] / seconds:.2f}")
+        print(f"  {name:<28} {seconds * 1000:4.0f} ms   {seconds / medians[0]:.2f}")
     parts = ", ".join(f"{name} {size:.0f}" for name, size in resident.items())
     print(f"Idle cluster: {sum(resident.values()):.0f} MB resident ({parts})")
 

@@ -1,4 +1,4 @@
-"""Gives the real commands an input past each limit of docs/limits.md, under a cap on memory and CPU time.
+"""Gives the real commands an input past each documented limit, under a cap on memory and CPU time.
 
 python benchmarks/limits.py [WORD]
 

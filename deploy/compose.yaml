@@ -1,4 +1,4 @@
-# A whole cluster on one machine, with two nodes of CPU slots. docs/operations.md says how to start it.
+# A whole cluster on one machine, with two nodes of CPU slots. docs/cluster/deploy.md says how to start it.
 name: elastrain
 
 x-container: &container

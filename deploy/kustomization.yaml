@@ -1,4 +1,4 @@
-# kubectl apply -k deploy, after deploy/make_secrets.py. docs/operations.md has the steps.
+# kubectl apply -k deploy, after deploy/make_secrets.py. docs/cluster/deploy.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: elastrain

@@ -49,6 +49,14 @@ from_conda_forge() {
   link "$tools/conda" "${!conda_forge[@]}"
 }
 
+# python_environment NAME PACKAGE...
+python_environment() {
+  [ -e "$tools/pythons/$1/is-whole" ] || ! has micromamba || {
+    micromamba create --quiet --yes --prefix "$tools/pythons/$1" --override-channels --channel conda-forge \
+      "${@:2}" >/dev/null && touch "$tools/pythons/$1/is-whole"
+  }
+}
+
 # Debian keeps PostgreSQL's server off the PATH.
 has postgres || link /usr/lib/postgresql postgres
 
@@ -56,6 +64,8 @@ mapfile -t wanted < <(missing_packages debian)
 [ ${#wanted[@]} -gt 0 ] && has apt-get && from_debian "${wanted[@]}" &
 mapfile -t wanted < <(missing_packages conda_forge)
 [ ${#wanted[@]} -gt 0 ] && has micromamba && from_conda_forge "${wanted[@]}"
+# The ends of the ranges that the two installs claim.
+for version in 3.11 3.13 3.14; do python_environment "$version" "python=$version"; done
 wait
 
 for program in "${!debian[@]}" "${!conda_forge[@]}" systemd-analyze wget unshare nsenter; do

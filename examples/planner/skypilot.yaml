@@ -1,4 +1,4 @@
-# A provider file: `elastrain serve planner --provider skypilot.yaml`. See docs/leases.md.
+# A provider file: `elastrain serve planner --provider skypilot.yaml`. See docs/cluster/leases.md.
 # It needs `sky` and `jq` on the planner's PATH. Set `address`, and put Elastrain's wheel into ./vm.
 address: head.example.com:7410
 launch_timeout: 20m

@@ -33,3 +33,9 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def python_environment(name):
+    """The Python of one that `make tools` has made."""
+    folder = ROOT / ".tools/pythons" / name
+    return folder / "bin/python" if (folder / "is-whole").exists() else lacking(f"the Python {name}")

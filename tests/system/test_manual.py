@@ -1,19 +1,25 @@
-"""The commands of the README and of the tutorial, as they are printed, and the manual's links."""
+"""The manual's commands, as they are printed. `make lint` builds the site, which checks its links."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from elastrain.cli.app import build_app
+from elastrain.cli.catalog import COMMANDS
 from elastrain.sdk.job_file import KEYS
 from tests.support.tools import ROOT, free_port
 
+TOP_PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
 
-def blocks_of(page):
-    return re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+def blocks_of(page, languages="sh"):
+    return re.findall(rf"^```(?:{languages})\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run_in_one_shell(machine, script):
@@ -25,9 +31,8 @@ def run_in_one_shell(machine, script):
     cleanup = (
         f"trap 'kill $(jobs -p) 2>/dev/null || true; ELASTRAIN_HOME={machine.home} elastrain down' EXIT\n"
     )
-    with (machine.folder / "said").open(
-        "w+"
-    ) as said:  # not a pipe, which a background command would hold open
+    # Not a pipe, which a background command would hold open.
+    with (machine.folder / "said").open("w+") as said:
         env = machine.env | {"PATH": f"{Path(sys.executable).parent}:{machine.env['PATH']}"}
         command = ["bash", "-euo", "pipefail", "-c", cleanup + script.replace("192.0.2.10", "127.0.0.1")]
         code = subprocess.call(command, cwd=machine.workdir, env=env, stdout=said, stderr=said)
@@ -37,15 +42,22 @@ def run_in_one_shell(machine, script):
 
 @pytest.mark.slow
 def test_the_readme(machine):
-    demo, *others = blocks_of("README.md")
-    assert "elastrain demo" in subprocess.check_output(
-        ["make", "--dry-run", demo.split()[1]], cwd=ROOT, text=True
-    )
+    targets, *others = blocks_of("README.md")
+    planned = ["make", "--dry-run", *re.findall(r"^make (\w+)", targets, re.MULTILINE)]
+    assert re.search("(?s)elastrain demo.*pytest", subprocess.check_output(planned, cwd=ROOT, text=True))
     assert re.search("SHA-256 [0-9a-f]{64}", run_in_one_shell(machine, "".join(others)))
 
 
 @pytest.mark.slow
-def test_the_tutorial(machine):
+def test_a_first_elastic_job(machine):
+    script = f"export HOME={machine.folder}\n" + "".join(blocks_of("docs/train/first-job.md"))
+
+    assert "The weights are equal." in run_in_one_shell(machine, script)
+    assert (machine.folder / "first-run/digits.keras").exists()
+
+
+@pytest.mark.slow
+def test_a_second_machine_a_user_and_a_restored_backup(machine):
     def on_its_machine(block):
         name = re.match(r"# On (\w+)", block)[1]
         home = machine.home if name == "head" else machine.folder / name
@@ -54,25 +66,44 @@ def test_the_tutorial(machine):
             f"export ELASTRAIN_TLS_DIR={home}/cluster/tls" if name == "head" else "unset ELASTRAIN_TLS_DIR"
         )
         homes = f"mkdir -p {home}; export HOME={home} ELASTRAIN_HOME={home}"
-        return f"cd {machine.workdir}; {homes}; {with_tls}\n{block}"
+        joined = "until elastrain nodes | grep ^second >/dev/null; do sleep 0.1; done\n" * (
+            "users add" in block
+        )
+        return f"cd {machine.workdir}; {homes}; {with_tls}\n{joined}{block}"
 
-    said = run_in_one_shell(machine, "".join(map(on_its_machine, blocks_of("docs/tutorial.md"))))
+    blocks = blocks_of("docs/cluster/start.md") + blocks_of("docs/cluster/back-up.md")
+    said = run_in_one_shell(machine, "".join(map(on_its_machine, blocks)))
 
     assert "https://127.0.0.1:" in said
-    assert (machine.folder / "Alice/first-run/digits.keras").exists()
     assert "The key is **************\n" in said
-    assert re.search(r"ID +lr +val_accuracy .*\n\d+ +0\.01 +0\.[89].*\n\d+ +0\.0001 ", said)
     assert re.search(r"^second +drain", said, re.MULTILINE)
+    assert re.search(r"Restored 1 job(?s:.*)\n1 +hello +alice +succeeded", said)
 
 
-def test_every_link_of_the_manual_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+def test_every_command_in_the_manual_and_in_the_help_has_real_flags():
+    pages = [*TOP_PAGES, *(ROOT / "docs").rglob("*.md")]
+    text = "".join(block for page in pages for block in blocks_of(page, "sh|console")).replace("\\\n", "")
+    lines = re.findall(r"(?:^|\$\(|\| )elastrain ([a-z][^\n)]*)", text, re.MULTILINE)
+    assert len(lines) > 50
+    commands = typer.main.get_command(build_app(COMMANDS)).commands
+    for line in lines + [example for command in COMMANDS.values() for example in command.examples]:
+        words = shlex.split(line.partition(" -- ")[0], comments=True)
+        command = commands[words[0]]
+        command = getattr(command, "commands", {}).get("".join(words[1:2]), command)
+        known = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
+        assert {word for word in words if word.startswith("-")} <= known, line
+
+
+def test_the_links_outside_the_site_lead_somewhere():
     links = {
-        (page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+        link for page in TOP_PAGES for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
     }
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
-    assert {(page.parent / link).resolve() for page, link in links} >= {page.resolve() for page in pages[1:]}
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []
 
 
 def test_every_key_of_a_job_file_is_documented():
-    assert set(KEYS) <= set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE))
+    first_cells = re.findall(
+        r"^\| (`.*?`) \|", (ROOT / "docs/reference/job-file.md").read_text(), re.MULTILINE
+    )
+    assert set(KEYS) <= set(re.findall(r"`(\w+)`", " ".join(first_cells)))

@@ -59,7 +59,7 @@ def identity_of_job_manager(
     if not place.exists() and (folder / "signing-key").exists():
         say(
             "This cluster had no TLS, and gets it. Users and nodes must add its authority to their tokens: "
-            'see "Turn TLS on" in docs/operations.md. --insecure keeps plain text.'
+            'see "Turn TLS on" in docs/cluster/back-up.md. --insecure keeps plain text.'
         )
     is_read_only = place.exists() and not os.access(place, os.W_OK)
     return ensure_certificates(

@@ -1,4 +1,4 @@
-"""A checkpoint's table of contents: one entry for each call to `fit` so far. See docs/formats.md."""
+"""A checkpoint's table of contents: an entry for each training call so far. See docs/reference/formats.md."""
 
 import json
 from dataclasses import asdict, dataclass, field

@@ -23,7 +23,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class JobSpec(_message.Message):
-    """What a user asks for. Fields left out get the defaults of docs/jobs.md."""
+    """What a user asks for. Fields left out get the defaults of docs/reference/job-file.md."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -81,7 +81,7 @@ Global___Sweep: _TypeAlias = Sweep  # noqa: Y015
 
 @_typing.final
 class SweepAxis(_message.Message):
-    """A parameter and the values to try. docs/jobs.md says how a value reaches the job."""
+    """A parameter and the values to try. docs/train/sweeps.md says how a value reaches the job."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -523,7 +523,7 @@ class SavedCheckpoint(_message.Message):
 
     @_builtins.property
     def manifest_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The manifests of the training runtime's checkpoints, newest first. docs/formats.md describes them."""
+        """The manifests of the training runtime's checkpoints, newest first. docs/reference/formats.md describes them."""
 
     def __init__(
         self,

@@ -82,7 +82,7 @@ class Checkpoint(_message.Message):
     finished_fits: _builtins.int
     """How many fit calls its journal holds."""
     manifest_digest: _builtins.str
-    """A JSON blob of the job, described in docs/formats.md."""
+    """A JSON blob of the job, described in docs/reference/formats.md."""
     def __init__(
         self,
         *,

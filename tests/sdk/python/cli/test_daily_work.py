@@ -17,8 +17,6 @@ import psutil
 import pytest
 
 import elastrain
-from elastrain.cli.app import build_app
-from elastrain.cli.catalog import COMMANDS
 from elastrain.v1.job_service_pb2 import ReadLogRequest
 from tests.support.cluster import log_of, running, succeeded, until
 from tests.support.waiting import wait_for
@@ -254,19 +252,6 @@ def test_the_shell_completes_commands_and_jobs(cluster):
     cluster.submit("true", name="completed")
     assert (complete("elastrain resi"), complete("elastrain logs compl")) == (["resize"], ["completed"])
     assert complete("elastrain submit --work") == ["--workdir", "--workers"]
-
-
-def test_every_command_has_examples_that_use_its_real_flags():
-    import typer
-
-    commands = typer.main.get_command(build_app(COMMANDS)).commands
-    assert all(command.examples for command in COMMANDS.values())
-    for example in (example for command in COMMANDS.values() for example in command.examples):
-        words = example.partition(" -- ")[0].split()
-        command = commands[words[0]]
-        command = getattr(command, "commands", {}).get("".join(words[1:2]), command)
-        known = {flag for parameter in command.params for flag in parameter.opts}
-        assert {word for word in words if word.startswith("-")} <= known, example
 
 
 @pytest.mark.slow

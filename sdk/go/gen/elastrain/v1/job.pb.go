@@ -256,7 +256,7 @@ func (Worker_State) EnumDescriptor() ([]byte, []int) {
 	return file_elastrain_v1_job_proto_rawDescGZIP(), []int{4, 0}
 }
 
-// What a user asks for. Fields left out get the defaults of docs/jobs.md.
+// What a user asks for. Fields left out get the defaults of docs/reference/job-file.md.
 type JobSpec struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache

@@ -151,7 +151,7 @@ func (x *Sweep) GetJobIds() []string {
 	return nil
 }
 
-// A parameter and the values to try. docs/jobs.md says how a value reaches the job.
+// A parameter and the values to try. docs/train/sweeps.md says how a value reaches the job.
 type SweepAxis struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache
@@ -1173,7 +1173,7 @@ type SavedCheckpoint struct {
 
 	// What the job saved in $ELASTRAIN_CHECKPOINT_DIR.
 	Files *Folder `protobuf:"bytes,1,opt,name=files,proto3" json:"files,omitempty"`
-	// The manifests of the training runtime's checkpoints, newest first. docs/formats.md describes them.
+	// The manifests of the training runtime's checkpoints, newest first. docs/reference/formats.md describes them.
 	ManifestDigests []string `protobuf:"bytes,2,rep,name=manifest_digests,json=manifestDigests,proto3" json:"manifest_digests,omitempty"`
 	// Of the newest of those.
 	Step int64 `protobuf:"varint,3,opt,name=step,proto3" json:"step,omitempty"`

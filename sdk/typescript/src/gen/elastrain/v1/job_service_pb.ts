@@ -83,7 +83,7 @@ export const SweepSchema: GenMessage<Sweep> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_job_service, 1);
 
 /**
- * A parameter and the values to try. docs/jobs.md says how a value reaches the job.
+ * A parameter and the values to try. docs/train/sweeps.md says how a value reaches the job.
  *
  * @generated from message elastrain.v1.SweepAxis
  */
@@ -562,7 +562,7 @@ export type SavedCheckpoint = Message<"elastrain.v1.SavedCheckpoint"> & {
   files?: Folder | undefined;
 
   /**
-   * The manifests of the training runtime's checkpoints, newest first. docs/formats.md describes them.
+   * The manifests of the training runtime's checkpoints, newest first. docs/reference/formats.md describes them.
    *
    * @generated from field: repeated string manifest_digests = 2;
    */
