@@ -10,11 +10,11 @@ INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 MKDOCS = NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: install demo test quick lint tools docs protos references pins
+.PHONY: install demo test quick lint tools gpu-check docs protos references pins
 
 install: .venv/installed
 
-demo: .venv/installed
+demo: .venv/installed$(if $(filter --torch,$(FLAGS)),-torch)
 	$(BIN)/elastrain demo $(FLAGS)
 
 test: lint tools
@@ -35,6 +35,12 @@ lint: .venv/installed-dev
 	scripts/generate_sdks.sh --check
 	$(BIN)/python scripts/generate_references.py --check
 	$(MKDOCS) build --strict
+
+# It installs nothing. It takes PYTHON if that is given, or else .venv if there is one, or else python3.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/runtime$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),python3),$(PYTHON)) \
+		-m elastrain_runtime.gpu_check $(FLAGS)
 
 docs: .venv/installed-dev
 	$(MKDOCS) serve

@@ -18,18 +18,20 @@ ELASTRAIN = str(Path(sys.executable).with_name("elastrain"))
 WORKLOAD = Path(__file__).parent / "workload"
 SCRATCH = tempfile.TemporaryDirectory()
 """For files that jobs write too. They cannot see the cluster's home."""
-MODELS = ("cnn", "deep_cnn", "10MB", "100MB", "embedding")
+MODELS = ("cnn", "deep_cnn", "resnet", "transformer", "10MB", "100MB", "embedding")
 
 
 @contextlib.contextmanager
-def cluster(slots: int) -> Iterator[Client]:
+def cluster(slots: int, *flags: str) -> Iterator[Client]:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the cluster is taken down
     with tempfile.TemporaryDirectory() as home:
         os.environ["ELASTRAIN_HOME"] = home
         for name in ("ELASTRAIN_ADDRESS", "ELASTRAIN_TOKEN"):
             os.environ.pop(name, None)
         subprocess.run(
-            [ELASTRAIN, "up", "--detach", "--port=0", f"--slots={slots}"], check=True, capture_output=True
+            [ELASTRAIN, "up", "--detach", "--port=0", f"--slots={slots}", *flags],
+            check=True,
+            capture_output=True,
         )
         try:
             with Client() as client:

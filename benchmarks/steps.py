@@ -28,6 +28,9 @@ TURNS = 5
 DEFAULT_INTERVAL_SECONDS = 30
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
+SAME_ALLOCATOR = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
+"""The one that a job on a CPU slot gets."""
+
 
 class Contender(NamedTuple):
     """It trains without end, and is held still except in its turns."""
@@ -52,7 +55,9 @@ class Contender(NamedTuple):
 def plain_fit(model: str, cleanup: contextlib.ExitStack) -> Contender:
     commits, began = Commits(), time.time()
     command = [sys.executable, "train.py", model, str(commits.path)]
-    process = psutil.Popen(command, cwd=WORKLOAD, env=os.environ | ONE_THREAD, stderr=subprocess.DEVNULL)
+    process = psutil.Popen(
+        command, cwd=WORKLOAD, env=os.environ | ONE_THREAD | SAME_ALLOCATOR, stderr=subprocess.DEVNULL
+    )
     cleanup.callback(process.kill)
     Contender(commits, [process], 0).take_turn(WARM_UP_STEPS)
     return Contender(commits, [process], commits.times()[0] - began)

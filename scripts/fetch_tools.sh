@@ -66,6 +66,13 @@ mapfile -t wanted < <(missing_packages conda_forge)
 [ ${#wanted[@]} -gt 0 ] && has micromamba && from_conda_forge "${wanted[@]}"
 # The ends of the ranges that the two installs claim.
 for version in 3.11 3.13 3.14; do python_environment "$version" "python=$version"; done
+# The oldest libraries that a job's own Python may have. It has no Elastrain, and no cloudpickle.
+python_environment oldest-torch python=3.12 pip 'pytorch=2.6.0=cpu_generic*' numpy
+oldest=$tools/pythons/oldest-torch
+[ ! -e "$oldest/is-whole" ] || [ -e "$oldest/has-trainers" ] || {
+  "$oldest/bin/python" -m pip install --quiet transformers==5.0.0 accelerate==1.1.0 lightning==2.4.0 &&
+    touch "$oldest/has-trainers"
+}
 wait
 
 for program in "${!debian[@]}" "${!conda_forge[@]}" systemd-analyze wget unshare nsenter; do

@@ -33,6 +33,27 @@ def deep_cnn() -> keras.Model:
     return keras.Sequential([keras.Input((8, 8, 1)), *convolutions, pooled, layers.Dense(10, "softmax")])
 
 
+def resnet() -> keras.Model:
+    """ResNet-20, as for CIFAR, on smaller images."""
+    images = keras.Input((8, 8, 1))
+    x = layers.Conv2D(16, 3, padding="same")(layers.UpSampling2D()(images))
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = 1 if width == x.shape[-1] else 2
+        y = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(width, 3, stride, "same")(x)))
+        y = layers.BatchNormalization()(layers.Conv2D(width, 3, 1, "same")(y))
+        x = layers.ReLU()(y + (x if stride == 1 else layers.Conv2D(width, 1, stride)(x)))
+    return keras.Model(images, layers.Dense(10, "softmax")(layers.GlobalAveragePooling2D()(x)))
+
+
+def transformer() -> keras.Model:
+    images = keras.Input((8, 8, 1))
+    x = layers.Dense(128)(layers.Reshape((32, 2))(images))
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(128)(layers.Dense(512, "gelu")(x)))
+    return keras.Model(images, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
 def embedding(words: int = 400_000) -> keras.Model:
     """A table of 100 MB, of which a batch touches at most 4%."""
     return keras.Sequential(
@@ -55,7 +76,7 @@ def dense(width: int) -> keras.Model:
 def build(name: str) -> keras.Model:
     if name.endswith("MB"):
         return dense({"10MB": 1100, "100MB": 3520}[name])
-    return {"cnn": cnn, "deep_cnn": deep_cnn, "embedding": embedding}[name]()
+    return {each.__name__: each for each in (cnn, deep_cnn, resnet, transformer, embedding)}[name]()
 
 
 def data(steps_in_epoch: int = 200) -> tuple[np.ndarray, np.ndarray]:

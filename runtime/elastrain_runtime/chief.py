@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from elastrain_runtime.core.checkpoints.store import CheckpointStore, Snapshot
+from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
 from elastrain_runtime.core.coordinator import Coordinator, Resize
 from elastrain_runtime.core.errors import LinkLost, say
 from elastrain_runtime.core.link import Header, Link
@@ -34,7 +35,9 @@ class Chief:
         self.group: Group = patiently(lambda: self.node.call("GetGroup"))
         self.progress = Progress()
         self.makers = Makers()
-        self.coordinator = Coordinator(silence_seconds(), self.settings.exact, self._nudge)
+        self.coordinator = Coordinator(
+            silence_seconds(), self.settings.exact, self._nudge, Collectives(NcclOffer(**self.settings.nccl))
+        )
         self.store = CheckpointStore(self.node, self._nudge)
         self._loader = loader
         self._scaler = Scaler(self.settings.max_data_workers, self.group["data_workers"])
@@ -52,6 +55,11 @@ class Chief:
             self.progress = replace(self.progress, **changes)
             self.reporter.is_training = self.progress.training is not None
         self._nudge()
+
+    def mark_inexact(self, why: str) -> None:
+        if self.progress.inexact_since_step is None:
+            say(f"this job's bits will not repeat, because {why}.")
+            self.note(inexact_since_step=self.progress.step)
 
     # Resuming
 
@@ -179,6 +187,9 @@ def _this_process() -> Header:
         "KERAS_",
         "CUBLAS_",
         "NVIDIA_TF32",
+        "TORCH_",
+        "PYTORCH_",
+        "ATEN_",
     )
     return {
         "python": sys.executable,

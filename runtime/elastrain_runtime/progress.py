@@ -35,6 +35,10 @@ class Training(Protocol):
     def can_use_data_workers(self) -> bool: ...
 
     @property
+    def seems_over(self) -> bool:
+        """Of a loop whose end cannot be seen."""
+
+    @property
     def peak_memory_bytes(self) -> int:
         """0 until the call has done each kind of work that it will do."""
 
@@ -66,6 +70,7 @@ class Progress:
         training, returned_at = self.training, self.returned_at
         step, steps_left = self.step, training.steps_left if training else 0
         is_outside = returned_at is not None and time.monotonic() - returned_at > _OUTSIDE_AFTER_SECONDS
+        is_outside |= bool(training and training.seems_over)
         return {
             "fit_index": self.fit_index,
             "resumable": self.resumable,

@@ -10,11 +10,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
 from elastrain_runtime.core.errors import Declined, LinkLost, cause_of
 from elastrain_runtime.core.link import Header
 from elastrain_runtime.core.member import Member
 from elastrain_runtime.core.node import Node, Replaced, Settings, patiently
 from elastrain_runtime.core.rendezvous import network_of, silence_seconds
+from elastrain_runtime.core.replica import Recipe, Replica
 from elastrain_runtime.core.stop_signal import exit_as_stopped
 from elastrain_runtime.data.serving import serve
 
@@ -77,15 +79,16 @@ def _work(settings: Settings, address: str, loader: str) -> None:
 
     makes_batches = threading.Event()
 
-    def load_then_make_batches(recipe: object) -> object:
+    def load_then_make_batches(recipe: Recipe) -> Replica:
         """In this order, since a framework takes the chief's settings only before its first op."""
-        replica = load(recipe)
+        replica: Replica = load(recipe)
         if not makes_batches.is_set():
             makes_batches.set()
             threading.Thread(target=serve, args=[network.dial(address, for_batches)], daemon=True).start()
         return replica
 
-    member = Member(settings.worker_id, network, load_then_make_batches, silence_seconds())  # type: ignore[arg-type]
+    collectives = Collectives(NcclOffer(**settings.nccl))
+    member = Member(settings.worker_id, network, load_then_make_batches, silence_seconds(), collectives)
     signal.signal(signal.SIGTERM, lambda number, frame: member.must_leave.set())
     member.serve(network.dial(address, hello | {"for": "training", "address": member.address}))
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

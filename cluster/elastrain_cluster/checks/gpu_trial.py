@@ -1,5 +1,6 @@
 """`doctor --gpu`: real jobs on this machine's first card, in a cluster of their own."""
 
+import importlib.util
 import os
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from elastrain.cli.output import say
 from elastrain_cluster.checks import scripts
 from elastrain_cluster.local.temporary import temporary_cluster
 from elastrain_node_daemon.devices.discovery import find_gpus
+from elastrain_runtime.core.collectives.offer import nccl_offer
+from elastrain_runtime.gpu_check.checks import FRAMEWORKS, Checks, Framework
+from elastrain_runtime.gpu_check.stand_in import Failure
 
 _CAP_MIB = 512
 _PATIENCE_SECONDS = 300
@@ -33,7 +37,8 @@ def try_devices(*, with_tensorflow: bool, on_slots: bool) -> list[Check]:
                 checks.append(check)
         except TimeoutError as error:
             checks.append(Check("trial", "failed", str(error)))
-    return checks
+    installed = [each for each in FRAMEWORKS if not each.missing()] if with_tensorflow else []
+    return checks + [_one_against_two(each, not on_slots) for each in installed]
 
 
 def _trials(client: Client, with_tensorflow: bool) -> Iterator[Check]:
@@ -54,22 +59,26 @@ def _trials(client: Client, with_tensorflow: bool) -> Iterator[Check]:
         hog = submit("hold_memory.py", "2560", f"{folder}/never").wait(_PATIENCE_SECONDS)
         Path(folder, "done").touch()
         yield _judge_watchdog(hog, neighbour.wait(_PATIENCE_SECONDS))
-    if not with_tensorflow:
+    if not (with_tensorflow and importlib.util.find_spec("tensorflow")):
         return
 
     capped = submit("fill_memory.py", str(_CAP_MIB))
     yield _check(
         "cap", capped.wait(_PATIENCE_SECONDS), b"".join(capped.logs(tail=1)).decode(errors="replace")
     )
-    runs = [submit("train.py", seed=1, logical_workers=2) for _ in range(2)]
-    first, second = (run.wait(_PATIENCE_SECONDS) for run in runs)
-    if first.state == second.state == "succeeded" and first.weights_sha256 != second.weights_sha256:
-        yield Check(
-            "hash", "failed", f"Two runs ended on {first.weights_sha256} and {second.weights_sha256}."
+
+
+def _one_against_two(framework: Framework, has_a_gpu: bool) -> Check:
+    """A cluster never gives a job two workers on one card, so a stand-in node runs these."""
+    name = f"hash ({framework.name})"
+    try:
+        check = Check(
+            name, "ok", Checks(nccl_offer("127.0.0.1", has_a_gpu, False), has_a_gpu).one_hash(framework)
         )
-    else:
-        worse = second if first.state == "succeeded" else first
-        yield _check("hash", worse, f"Two runs ended on {first.weights_sha256}.")
+    except Failure as why:
+        check = Check(name, "failed", str(why))
+    say(f"{check.name}: {check.result}")
+    return check
 
 
 def _judge_watchdog(hog: JobStatus, neighbour: JobStatus) -> Check:

@@ -19,11 +19,11 @@ _LOW_DISK_BYTES = 1024**3
 
 
 def check_machine(needs_tensorflow: bool) -> Iterator[Check]:
-    for package in ("tensorflow", "keras") if needs_tensorflow else ():
+    for package in ("tensorflow", "keras", "torch") if needs_tensorflow else ():
         try:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:
-            yield Check(package, "failed", "It is not installed, and workers on this machine need it.")
+            yield Check(package, "note", "It is not installed. A job that needs it must name its `python`.")
     cards = find_gpus("", os.getenv("CUDA_VISIBLE_DEVICES"))
     names, remarks = [device.type for device in cards.devices], cards.remarks
     yield Check(

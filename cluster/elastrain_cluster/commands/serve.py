@@ -56,6 +56,12 @@ NodeHost = Annotated[
     str | None,
     typer.Option("--host", metavar="ADDRESS", help="Where other nodes reach this one. Default: found."),
 ]
+TrustedNetwork = Annotated[
+    bool,
+    typer.Option(
+        "--trusted-network", help="Let NCCL, which does not encrypt, send gradients to other such nodes."
+    ),
+]
 Grace = Annotated[str, typer.Option(metavar="TIME", help="From a worker's SIGTERM to its SIGKILL.")]
 Prices = Annotated[
     list[str] | None,
@@ -190,13 +196,25 @@ def node(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    trusted_network: TrustedNetwork = False,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
     _run_node(
         job_manager,
         _token("join"),
         node_options(
-            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+            name,
+            host,
+            slots,
+            slot_memory,
+            cpus,
+            grace,
+            memory,
+            isolate_users,
+            inherit_env,
+            share,
+            hide,
+            trusted_network,
         ),
         float("inf"),
     )
@@ -216,6 +234,7 @@ def join(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    trusted_network: TrustedNetwork = False,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
     _move_to_environment("--token", "ELASTRAIN_JOIN_TOKEN", token)
@@ -223,7 +242,18 @@ def join(
         address,
         token.strip(),
         node_options(
-            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hide
+            name,
+            host,
+            slots,
+            slot_memory,
+            cpus,
+            grace,
+            memory,
+            isolate_users,
+            inherit_env,
+            share,
+            hide,
+            trusted_network,
         ),
         10,
     )
@@ -249,6 +279,7 @@ def node_options(
     inherit_env: list[str] | None,
     share: list[Path] | None,
     hide: list[Path] | None,
+    trusted_network: bool,
 ) -> "NodeOptions":
     from elastrain_node_daemon.service import NodeOptions
 
@@ -263,6 +294,7 @@ def node_options(
         isolate_users=isolate_users,
         inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
         shared=absolute(share),
+        trusts_network=trusted_network,
         hidden=absolute(
             [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
         ),

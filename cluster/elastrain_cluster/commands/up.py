@@ -59,6 +59,7 @@ def up(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    trusted_network: serve.TrustedNetwork = False,
     fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -69,7 +70,18 @@ def up(
     hidden += [Path(provider)] if provider not in ("", "local") else []  # its commands run as this account
     node = replace(
         serve.node_options(
-            name, host, slots, slot_memory, cpus, grace, memory, isolate_users, inherit_env, share, hidden
+            name,
+            host,
+            slots,
+            slot_memory,
+            cpus,
+            grace,
+            memory,
+            isolate_users,
+            inherit_env,
+            share,
+            hidden,
+            trusted_network,
         ),
         fallback_slots=fallback_slots,
     )
@@ -115,6 +127,7 @@ def up(
         ]
         switches = {
             "--pack": pack,
+            "--trusted-network": trusted_network,
             "--insecure": insecure,
             "--no-nats": not nats,
             "--isolate-users": isolate_users is True,

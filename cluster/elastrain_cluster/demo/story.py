@@ -33,7 +33,9 @@ class Result:
     seconds: float
 
 
-def play(address: str, admin_token: str, arguments: Sequence[str], show: Callable[[Scene], None]) -> Result:
+def play(
+    address: str, admin_token: str, script: str, arguments: Sequence[str], show: Callable[[Scene], None]
+) -> Result:
     began = time.monotonic()
     epochs = _FASHION_EPOCHS if arguments else _DIGITS_EPOCHS
     with (
@@ -43,7 +45,7 @@ def play(address: str, admin_token: str, arguments: Sequence[str], show: Callabl
     ):
 
         def submit(client: Client, name: str, **keys: Any) -> Job:
-            command = ["python", "train.py", "--epochs", str(epochs[client.whoami().name]), *arguments]
+            command = ["python", script, "--epochs", str(epochs[client.whoami().name]), *arguments]
             return client.submit(command, name=name, workdir=_SCRIPT_FOLDER, **keys)
 
         def watch(

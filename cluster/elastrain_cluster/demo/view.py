@@ -84,7 +84,9 @@ class _Lines:
             lines.append("  " + holders)
         if job.step and not job.ended and time.monotonic() - self._last_progress > _LINE_EVERY_SECONDS:
             self._last_progress = time.monotonic()
-            lines.append(f"  step {job.step} of {job.last_step}, loss {_loss(job)}")
+            lines.append(
+                f"  step {job.step}{f' of {job.last_step}' if job.last_step else ''}, loss {_loss(job)}"
+            )
         self._caption, self._holders, self._resizes = scene.caption, holders, len(job.resizes)
         for line in lines:
             self._console.print(f"{time.monotonic() - self._began:4.0f}s {line}", soft_wrap=True)

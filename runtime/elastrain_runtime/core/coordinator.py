@@ -11,15 +11,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from elastrain_runtime.core.collective import Exchange, compute_parts, total_alone
+from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
+from elastrain_runtime.core.collectives.collective import Turn
+from elastrain_runtime.core.collectives.group import GroupCollective
 from elastrain_runtime.core.errors import Drift
+from elastrain_runtime.core.exchange import Subtree, ToAll, ToChief, compute_subtree
 from elastrain_runtime.core.link import Array, Header, Link
 from elastrain_runtime.core.mailbox import CHIEF, Mailbox, TurnFailed
-from elastrain_runtime.core.replica import Recipe, Replica, Result, checksum_of, checksum_of_state
-from elastrain_runtime.core.tree_sum import Tree
+from elastrain_runtime.core.replica import (
+    Recipe,
+    Replica,
+    Result,
+    Total,
+    Work,
+    checksum_of_result,
+    checksum_of_state,
+)
+from elastrain_runtime.core.tree_sum import Span
 
 T = TypeVar("T")
 
@@ -37,28 +48,28 @@ class Resize(NamedTuple):
     pause_seconds: float
 
 
-class Work(NamedTuple):
-    """One step."""
-
-    tree: Tree
-    part_inputs: list[list[Array]]
-    commit_inputs: list[Array]
-
-
 @dataclass
 class _Worker:
     address: str
     program: int = 0
     """The latest that it has loaded."""
     ready_at: float = 0.0
-    is_audited: bool = False
+    audited: set[str] = field(default_factory=set)
+    """The kernels for which it has shown the chief's bits."""
     is_leaving: bool = False
 
 
 class Coordinator:
     """It lives as long as the chief, so members stay from one program to the next."""
 
-    def __init__(self, silence_seconds: float, exact: bool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        silence_seconds: float,
+        exact: bool,
+        on_change: Callable[[], None],
+        collectives: Collectives | None = None,
+    ) -> None:
+        self.collective = GroupCollective(collectives or Collectives(NcclOffer()))
         self._silence, self._exact, self._on_change = silence_seconds, exact, on_change
         self._mailbox = Mailbox(self._note)
         self._changed = threading.Condition()
@@ -66,7 +77,6 @@ class Coordinator:
         self._replica: Replica
         self._program = 0
         self._recipes: dict[str, Recipe] = {}
-        self._lengths: Sequence[int] = ()
         self._max_workers = 1
         self._turn = 0
         self._in_step: set[int] = set()
@@ -103,10 +113,10 @@ class Coordinator:
             program, recipes = self._program, dict(self._recipes)
         self._teach(worker_id, program, recipes)
 
-    def begin(self, replica: Replica, recipe: Recipe | None, lengths: Sequence[int], parts: int) -> None:
-        """A new program, whose sums have these lengths. Without a recipe, the chief runs it alone."""
+    def begin(self, replica: Replica, recipe: Recipe | None, parts: int) -> None:
+        """A new program. Without a recipe, the chief runs it alone."""
         with self._changed:
-            self._replica, self._lengths, self._max_workers = replica, lengths, parts if recipe else 1
+            self._replica, self._max_workers = replica, parts if recipe else 1
             self._program += 1
             self.is_committing = False
             self._recipes = {"load": recipe} if recipe else {}
@@ -114,7 +124,7 @@ class Coordinator:
             self._committed_at = time.monotonic()
             self._stop_waiting_at = self._committed_at + self._silence
             for worker_id, worker in self._workers.items():
-                worker.is_audited = False
+                worker.audited = set()
                 lesson = worker_id, self._program, dict(self._recipes)
                 threading.Thread(target=self._teach, args=lesson, daemon=True).start()
 
@@ -133,7 +143,10 @@ class Coordinator:
 
     def step(self, work: Work, edited: Sequence[int] = ()) -> Any:
         """`edited` are the variables that something else has written since the last call."""
-        total = self._together(lambda: self._total(work), edited)
+        done: dict[Span, Subtree] = {}  # so that after a failure only the lost parts are computed again
+        total = self._together(lambda: self._total(work, done), edited)
+        done.clear()
+        self.collective.note_success()
         self.is_committing = True
         outcome = self._replica.commit(total, work.commit_inputs)
         self.is_committing = False
@@ -191,43 +204,61 @@ class Coordinator:
                 self._give_up(TurnFailed("the chief's own part failed"), must_drop_someone=False)
                 raise
 
-    def _total(self, work: Work) -> Result:
-        tree, workers = work.tree, len(self.members) + 1
-        unaudited = [each for each in self.members if self._exact and not self._workers[each].is_audited]
-        for rank, member in enumerate(self.members, 1):
-            # A newcomer computes the chief's first part too, to show that it gets the same bits.
-            parts = [0] * (member in unaudited) + list(tree.parts_of(workers, rank))
-            header = {"tree": tree, "parts": parts, "commit_inputs": len(work.commit_inputs)}
-            inputs = [array for part in parts for array in work.part_inputs[part]]
-            self._send(member, "step", header, work.commit_inputs + inputs)
-        began, expected = time.monotonic(), ""
+    def _total(self, work: Work, done: dict[Span, Subtree]) -> Total:
+        tree, vectors, expected = work.tree, self._replica.vectors, ""
+        unaudited = [m for m in self.members if self._exact and work.kernels not in self._workers[m].audited]
+        if unaudited:
+            done.clear()
 
         def compute(part: int) -> Result:
             nonlocal expected
             result = self._replica.compute(work.part_inputs[part])
             if unaudited and part == 0:
-                expected = checksum_of(result.sums + result.rows)
+                expected = checksum_of_result(result, vectors)
             return result
 
-        own = compute_parts(tree, workers, 0, compute)
         if not self.members:
-            return total_alone(own)
-        exchange = Exchange(self._mailbox, [CHIEF, *self.members], 0, self._turn, tree, self._lengths)
-        exchange.offer(own, {})
-        finished, notes = exchange.finish(own, self._deadline(began))
+            return Total(*compute_subtree(tree, (0, tree.parts), compute, vectors, done))
+        turn, is_nccl = self._own_turn(), self.collective.is_nccl
+        collective = self.collective.own.chosen(is_nccl)
+        self._hand_out(work, unaudited, is_nccl)
+        if work.updates:
+            updates = [vector for vector, _ in work.updates.values()]
+            collective.start(turn, dict.fromkeys(turn.others, updates), {})(time.monotonic() + self._silence)
+        exchange, began = (
+            (ToAll if work.all_commit else ToChief)(turn, collective, tree, work.sums),
+            time.monotonic(),
+        )
+        for span in tree.subtrees_of(turn.workers, 0):
+            exchange.add_own(span, compute_subtree(tree, span, compute, vectors, done))
+        notes = exchange.hear(self._deadline(began))
         for member in unaudited:
             if notes[member]["audit"] != expected:
                 self._send(member, "decline", {"why": "an added worker computes other bits than the chief"})
                 self._workers[member].is_leaving = True
                 raise TurnFailed("its bits differ")
-            self._workers[member].is_audited = True
-        try:
-            return exchange.share(finished, time.monotonic() + self._silence)
-        except TurnFailed as failure:  # whoever is late may only be waiting for another
-            raise TurnFailed(str(failure)) from None
+            self._workers[member].audited.add(work.kernels)
+        return exchange.total(time.monotonic() + self._silence)
+
+    def _hand_out(self, work: Work, unaudited: Sequence[int], is_nccl: bool) -> None:
+        header = {
+            "tree": work.tree,
+            "sums": work.sums,
+            "commit_inputs": len(work.commit_inputs),
+            "all_commit": work.all_commit,
+            "updates": [[index, spec] for index, (_, spec) in work.updates.items()],
+            "is_nccl": is_nccl,
+        }
+        for rank, member in enumerate(self.members, 1):
+            # A newcomer computes the chief's first part too, to show that it gets the same bits.
+            parts = [0] * (member in unaudited) + list(work.tree.parts_of(len(self.members) + 1, rank))
+            inputs = self._replica.vectors.to_host(
+                [each for part in parts for each in work.part_inputs[part]]
+            )
+            self._send(member, "step", header | {"parts": parts}, [*work.commit_inputs, *inputs])
 
     def _measured(self, batches: list[list[Array]]) -> list[list[Array]]:
-        trusted = [each for each in self.members if self._workers[each].is_audited or not self._exact]
+        trusted = [each for each in self.members if self._workers[each].audited or not self._exact]
         helpers = trusted[: len(batches) - 1]
         own = len(batches) - len(helpers)
         for member, batch in zip(helpers, batches[own:], strict=True):
@@ -254,6 +285,7 @@ class Coordinator:
             culprit = self.members[-1] if self.members else None  # two of them cannot reach each other
         if culprit is not None:
             self._drop(culprit, is_silent=self._mailbox.has(culprit))
+        self.collective.note_failure(str(failure))
         for member in self.members:
             with contextlib.suppress(TurnFailed):
                 self._send(member, "give up", {"why": str(failure)})
@@ -283,16 +315,20 @@ class Coordinator:
         self._turn += 1
         peers = [[each, self._workers[each].address] for each in self.members]
         for member in self.members:
-            self._send(member, "regroup", {"peers": peers, "lengths": list(self._lengths)})
+            self._send(member, "regroup", {"peers": peers})
         deadline = time.monotonic() + self._silence
         try:
-            for member in self.members:
-                if self._mailbox.take(member, "heard", self._turn, deadline)[0]["missed_a_turn"]:
-                    self._in_step.discard(member)
+            heard = {
+                each: self._mailbox.take(each, "heard", self._turn, deadline)[0] for each in self.members
+            }
+            if missed := {member for member, answer in heard.items() if answer["missed_a_turn"]}:
+                self._in_step -= missed
+                self.collective.dissolve()
             for member in self.members:
                 self._mailbox.take(member, "connected", self._turn, deadline + self._silence)
             self._send_state(set(self.members) - self._in_step, range(self._replica.variable_count))
             self._in_step = set(self.members)
+            self.collective.form(self._own_turn(), [NcclOffer(**answer["nccl"]) for answer in heard.values()])
         finally:
             self._on_change()
 
@@ -332,7 +368,13 @@ class Coordinator:
     def _send(self, member: int, kind: str, fields: Header, arrays: Sequence[Array | bytes] = ()) -> None:
         self._mailbox.send(member, {"kind": kind, "turn": self._turn, **fields}, arrays)
 
+    def _own_turn(self) -> Turn:
+        return Turn(self._mailbox, [CHIEF, *self.members], 0, self._turn, self._replica.vectors)
+
     def _note(self, worker_id: int, notice: Header) -> None:
+        if notice["kind"] == "communicator":
+            self.collective.note(worker_id, notice)
+            return
         with self._changed:
             if (worker := self._workers.get(worker_id)) is None:
                 return

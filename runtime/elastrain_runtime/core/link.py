@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import pickle
 import select
 import socket
@@ -14,15 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from elastrain_runtime.core.errors import LinkLost
+from elastrain_runtime.core.host_memory import ALIGNMENT_BYTES, aligned_empty
+from elastrain_runtime.core.host_memory import Array as Array
 
-Array = NDArray[Any]
 Header = dict[str, Any]
-
-ALIGNMENT_BYTES = 64
-"""Frameworks can use memory in place if it begins at a multiple of this."""
 
 _SIZES = struct.Struct("!IQ")
 _JOINED_BYTES = 2**16
@@ -115,14 +111,6 @@ class Link:
                 why = "the connection was closed"
             self.close()
             raise LinkLost(why)
-
-
-def aligned_empty(shape: int | Sequence[int], dtype: Any) -> Array:
-    size = (shape if isinstance(shape, int) else math.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT_BYTES, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT_BYTES
-    aligned: Array = memory[start : start + size].view(dtype).reshape(shape)
-    return aligned
 
 
 def bytes_of(array: Array) -> memoryview:

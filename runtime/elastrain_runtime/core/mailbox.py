@@ -8,7 +8,7 @@ dropped.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from elastrain_runtime.core.errors import LinkLost
@@ -80,18 +80,25 @@ class Mailbox:
         """Raises TurnFailed at the deadline, if the sender is lost, or if anyone gives the turn up."""
         with self._changed:
             while True:
-                peer = self._peers.get(sender)
-                while peer and peer.messages and peer.messages[0][0]["turn"] < turn:
-                    peer.messages.popleft()
-                if peer and peer.messages and peer.messages[0][0]["kind"] == kind:
-                    return peer.messages.popleft()
-                if peer is None or peer.is_lost:
-                    raise TurnFailed("its link was lost", sender)
-                if self._failed_turn >= turn:
-                    raise TurnFailed(self._failure)
+                messages = self._peers[sender].messages if sender in self._peers else deque()
+                while messages and messages[0][0]["turn"] < turn:
+                    messages.popleft()
+                for place, message in enumerate(messages):
+                    if (message[0]["kind"], message[0]["turn"]) == (kind, turn):
+                        del messages[place]
+                        return message
+                self.require_hope([sender], turn)
                 if deadline is not None and time.monotonic() >= deadline:
                     raise TurnFailed("it made no progress", sender)
                 self._changed.wait(None if deadline is None else deadline - time.monotonic())
+
+    def require_hope(self, awaited: Iterable[int], turn: int) -> None:
+        """Raises TurnFailed if one of these is lost, or if anyone has given the turn up."""
+        for worker_id in awaited:
+            if not self.has(worker_id):
+                raise TurnFailed("its link was lost", worker_id)
+        if self._failed_turn >= turn:
+            raise TurnFailed(self._failure)
 
     def next_from(self, sender: int, seconds: float) -> Message | None:
         """Whatever comes next. Raises LinkLost."""

@@ -3,13 +3,16 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from dataclasses import asdict
 
-from elastrain_runtime.core.collective import Exchange, compute_parts
+from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
+from elastrain_runtime.core.collectives.collective import Turn
 from elastrain_runtime.core.errors import Declined, LinkLost
+from elastrain_runtime.core.exchange import ToAll, ToChief, compute_subtree
 from elastrain_runtime.core.link import Array, Header, Link
 from elastrain_runtime.core.mailbox import CHIEF, Mailbox, TurnFailed
 from elastrain_runtime.core.rendezvous import Network
-from elastrain_runtime.core.replica import Recipe, Replica, checksum_of, checksum_of_state
+from elastrain_runtime.core.replica import Recipe, Replica, checksum_of_result, checksum_of_state
 from elastrain_runtime.core.tree_sum import Tree
 
 _IDLE_SECONDS = 0.5
@@ -17,15 +20,20 @@ _IDLE_SECONDS = 0.5
 
 class Member:
     def __init__(
-        self, worker_id: int, network: Network, load: Callable[[Recipe], Replica], silence_seconds: float
+        self,
+        worker_id: int,
+        network: Network,
+        load: Callable[[Recipe], Replica],
+        silence_seconds: float,
+        collectives: Collectives | None = None,
     ) -> None:
+        self._collectives = collectives or Collectives(NcclOffer())
         self._id, self._network, self._load, self._silence = worker_id, network, load, silence_seconds
         self._mailbox = Mailbox()
         self._replica: Replica
         self._program = 0
         self._measuring: tuple[int, Recipe] | None = None
         self._worker_ids: list[int] = []
-        self._lengths: list[int] = []
         self._missed_a_turn = False
         self.must_leave = threading.Event()
         self.address = network.listen(lambda hello, link: self._mailbox.attach(hello["worker_id"], link))
@@ -47,6 +55,7 @@ class Member:
             return
         finally:
             self._mailbox.keep_only([])
+            self._collectives.abort()
 
     def _obey(self, command: Header, arrays: list[Array]) -> None:
         turn = command["turn"]
@@ -61,6 +70,8 @@ class Member:
                     self._measuring = command["program"], Recipe(command["recipe"], [*arrays])
                 case "regroup":
                     self._regroup(command)
+                case "build communicator":
+                    self._collectives.build(self._own_turn(turn), command["id"], self._tell_the_chief)
                 case "state":
                     for index, value in zip(command["indexes"], arrays, strict=True):
                         self._replica.write(index, value)
@@ -77,15 +88,24 @@ class Member:
                     raise Declined(command["why"])
         except TurnFailed as failure:
             self._missed_a_turn = True
-            with contextlib.suppress(TurnFailed):
-                self._mailbox.send(CHIEF, {"kind": "give up", "turn": turn, "why": str(failure)})
+            self._tell_the_chief({"kind": "give up", "turn": turn, "why": str(failure)})
+            self._collectives.abort()
+
+    def _tell_the_chief(self, header: Header) -> None:
+        with contextlib.suppress(TurnFailed):
+            self._mailbox.send(CHIEF, header)
+
+    def _own_turn(self, number: int) -> Turn:
+        return Turn(
+            self._mailbox, self._worker_ids, self._worker_ids.index(self._id), number, self._replica.vectors
+        )
 
     def _regroup(self, command: Header) -> None:
         turn = command["turn"]
-        self._mailbox.send(CHIEF, {"kind": "heard", "turn": turn, "missed_a_turn": self._missed_a_turn})
+        news = {"missed_a_turn": self._missed_a_turn, "nccl": asdict(self._collectives.offer)}
+        self._mailbox.send(CHIEF, {"kind": "heard", "turn": turn, **news})
         self._missed_a_turn = False
         self._worker_ids = [CHIEF, *(worker_id for worker_id, _ in command["peers"])]
-        self._lengths = command["lengths"]
         for worker_id, address in command["peers"]:
             if worker_id < self._id and not self._mailbox.has(worker_id):
                 try:
@@ -101,18 +121,26 @@ class Member:
         tree, parts, first = Tree(*command["tree"]), command["parts"], command["commit_inputs"]
         each = (len(arrays) - first) // max(len(parts), 1)
         inputs = {part: arrays[first + at * each : first + (at + 1) * each] for at, part in enumerate(parts)}
-        note = {}
-        if 0 in inputs:
-            audit = self._replica.compute(inputs[0])
-            note["audit"] = checksum_of(audit.sums + audit.rows)
-        rank = self._worker_ids.index(self._id)
-        own = compute_parts(
-            tree, len(self._worker_ids), rank, lambda part: self._replica.compute(inputs[part])
+        turn, collective = self._own_turn(command["turn"]), self._collectives.chosen(command["is_nccl"])
+        if updates := dict(command["updates"]):
+            arrival = collective.start(turn, {}, {0: list(updates.values())})
+            for index, vector in zip(updates, arrival(None)[0], strict=True):
+                self._replica.update(index, vector)
+        note = (
+            {"audit": checksum_of_result(self._replica.compute(inputs[0]), turn.vectors)}
+            if 0 in inputs
+            else {}
         )
-        exchange = Exchange(self._mailbox, self._worker_ids, rank, command["turn"], tree, self._lengths)
-        exchange.offer(own, note)
-        total = exchange.share(exchange.finish(own, None)[0], None)
-        self._replica.commit(total, arrays[:first])
+        exchange = (ToAll if command["all_commit"] else ToChief)(turn, collective, tree, command["sums"])
+        for span in tree.subtrees_of(turn.workers, turn.rank):
+            subtree = compute_subtree(
+                tree, span, lambda part: self._replica.compute(inputs[part]), turn.vectors, {}
+            )
+            exchange.add_own(span, subtree)
+        exchange.report(note)
+        total = exchange.total(None)
+        if command["all_commit"]:
+            self._replica.commit(total, arrays[:first])
 
     def _measure(self, batch: list[Array]) -> list[Array]:
         if self._measuring and self._measuring[0] == self._program:

@@ -47,6 +47,8 @@ class Settings:
     max_data_workers: int
     secret_names: list[str]
     """Of the variables that hold the job's own secrets."""
+    nccl: dict[str, Any]
+    """The fields of an NcclOffer."""
 
 
 class Node:

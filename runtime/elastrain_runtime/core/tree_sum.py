@@ -1,18 +1,21 @@
 """The order in which the parts of a batch are added, so that the sum has the same bits on any workers.
 
-Floating-point addition depends on its order, so the order is fixed: a pairwise tree over the parts. NumPy
-does every addition, since a compiler would reorder them and TensorFlow rounds the smallest numbers otherwise.
+Floating-point addition depends on its order, so the order is fixed: a pairwise tree over the parts.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from elastrain_runtime.core.link import Array, aligned_empty
+from elastrain_runtime.core.vectors import Vector, Vectors
 
 Span = tuple[int, int]
+
+
+class Term(NamedTuple):
+    sums: list[Vector]
+    may_overwrite: bool
 
 
 class Tree(NamedTuple):
@@ -21,30 +24,37 @@ class Tree(NamedTuple):
     """How many parts have rows. In a short batch, the last ones have none."""
 
     def parts_of(self, workers: int, rank: int) -> range:
-        first, end = share_of(self.parts, workers, rank)
+        first, end = _assignment(self.parts, workers)[rank]
         return range(first, min(end, self.filled))
 
     def subtrees_of(self, workers: int, rank: int) -> list[Span]:
         """The largest subtrees that lie within a worker's parts."""
-        return _subtrees((0, self.parts), share_of(self.parts, workers, rank), self.filled)
+        return _subtrees((0, self.parts), _assignment(self.parts, workers)[rank], self.filled)
 
-    def add(self, span: Span, known: Callable[[Span], list[Array] | None]) -> list[Array]:
+    def owner_of(self, span: Span, workers: int) -> int:
+        """The rank that has its first part."""
+        return next(rank for rank, (_, end) in enumerate(_assignment(self.parts, workers)) if span[0] < end)
+
+    def handovers(self, workers: int, span: Span | None = None) -> Iterator[tuple[Span, int]]:
+        """From the left, each subtree whose parent has another owner, with that owner."""
+        low, high = span = span or (0, self.parts)
+        if high - low > 1:
+            yield from self.handovers(workers, (low, _middle(span)))
+            if (right := (_middle(span), high))[0] < self.filled:
+                if self.owner_of(right, workers) != self.owner_of(span, workers):
+                    yield right, self.owner_of(span, workers)
+                yield from self.handovers(workers, right)
+
+    def add(self, span: Span, known: Callable[[Span], Term | None], vectors: Vectors) -> Term:
         """The sum of a subtree, from those below it that `known` gives. It asks from left to right."""
-        return self._add(span, known)[0]
-
-    def _add(self, span: Span, known: Callable[[Span], list[Array] | None]) -> tuple[list[Array], bool]:
-        """Also whether the memory is ours, so that the next addition can write there."""
         if (given := known(span)) is not None:
-            return given, False
-        left, is_ours = self._add((span[0], _middle(span)), known)
+            return given
+        left = self.add((span[0], _middle(span)), known, vectors)
         if _middle(span) >= self.filled:
-            return left, is_ours
-        right, _ = self._add((_middle(span), span[1]), known)
-        totals = left if is_ours else [aligned_empty(each.shape, each.dtype) for each in left]
-        with np.errstate(all="ignore"):  # infinities are how loss scaling learns that it has gone too far
-            for one, other, total in zip(left, right, totals, strict=True):
-                np.add(one, other, out=total)
-        return totals, True
+            return left
+        right = self.add((_middle(span), span[1]), known, vectors)
+        one, other = (left, right) if left.may_overwrite else (right, left)  # a + b has the bits of b + a
+        return Term(vectors.add(one.sums, other.sums, one.may_overwrite), True)
 
 
 def share_of(count: int, shares: int, index: int) -> Span:
@@ -52,6 +62,18 @@ def share_of(count: int, shares: int, index: int) -> Span:
     size, remainder = divmod(count, shares)
     start = index * size + min(index, remainder)
     return start, start + size + (index < remainder)
+
+
+@functools.cache
+def _assignment(parts: int, workers: int) -> list[Span]:
+    """One whole subtree each, which moves the fewest bytes, unless that would make the step longer."""
+    spans = [(0, parts)]
+    while len(spans) < min(workers, parts):
+        low, high = widest = max(reversed(spans), key=lambda span: span[1] - span[0])
+        spans = sorted({*spans, (low, _middle(widest)), (_middle(widest), high)} - {widest})
+    if max(high - low for low, high in spans) > math.ceil(parts / workers):
+        return [share_of(parts, workers, rank) for rank in range(workers)]
+    return spans + [(parts, parts)] * (workers - len(spans))
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Loaded by every Python process of a job, before its script. It needs only the standard library.
 
-It caps TensorFlow's memory. In a live job it also seeds the global generators, and hands `fit` to the
-training runtime once the script imports Keras. It imports neither NumPy nor TensorFlow itself, so a job that
-does not use them pays nothing.
+It caps the framework's memory. In a live job it also seeds the global generators, and hands training to the
+runtime once the script imports Keras or PyTorch. It imports none of these itself, so a job that does not use
+them pays nothing.
 """
 
 from __future__ import annotations
@@ -18,6 +18,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+
+SUPPORTED = {
+    "torch": ((2, 6), (2, 13)),
+    "transformers": ((5, 0), (5, 27)),
+    "lightning": ((2, 4), (2, 6)),
+    "pytorch_lightning": ((2, 4), (2, 6)),
+}
+"""The oldest and the newest minor version. The runtime uses private names of each."""
+_OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
 
 
 class _AfterImport:
@@ -55,6 +65,16 @@ class _AfterImport:
         return spec
 
 
+class _Lender:
+    """It lends a package of the node's install to a Python of the user's own, and nothing else of it."""
+
+    def __init__(self, name: str, folder: str) -> None:
+        self._name, self._folder = name, folder
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        return importlib.machinery.PathFinder.find_spec(name, [self._folder]) if name == self._name else None
+
+
 class _JobSeed(int):
     """So that the runtime can tell it from a seed that the script has set."""
 
@@ -70,7 +90,7 @@ def _seed_numpy(numpy_random: Any, seed: int) -> None:
 
 
 def _take_over_fit(trainer_module: Any) -> None:
-    trainer = getattr(trainer_module, "Trainer", None) or trainer_module.TensorFlowTrainer
+    trainer = trainer_module.TensorFlowTrainer
     keras_fit = trainer.fit
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +109,51 @@ def _take_over_fit(trainer_module: Any) -> None:
 
     trainer.fit = functools.update_wrapper(fit, keras_fit)
     trainer.fit.elastrain_hook = True
+
+
+def _is_supported(package: str, otherwise: str) -> bool:
+    import importlib.metadata
+
+    version, (oldest, newest) = importlib.metadata.version(package), SUPPORTED[package]
+    numbers = tuple(int(each) if each.isdigit() else 0 for each in version.split(".")[:2])
+    if not oldest <= numbers <= newest:
+        span = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
+        print(f"elastrain: {otherwise}, because it has {package} {version}. Use {span}.", file=sys.stderr)
+    return oldest <= numbers <= newest
+
+
+def _take_over_torch(torch: Any, actions: dict[str, Callable[[Any], None]]) -> None:
+    plainly = "this job is plain PyTorch, on one worker"
+    if not _is_supported("torch", plainly):
+        return
+    try:
+        from elastrain_runtime.frameworks.torch.takeover import Takeover
+    except (ImportError, SyntaxError, TypeError) as error:
+        print(f"elastrain: {plainly}. It needs Python 3.11 or later, with NumPy: {error}", file=sys.stderr)
+        return
+    takeover = torch._elastrain = Takeover()
+
+    def entering(package: str, enter: Callable[[Any], None]) -> Callable[[Any], None]:
+        def action(module: Any) -> None:
+            if _is_supported(package, "its Trainer counts as a loop written by hand"):
+                enter(module)
+
+        return action
+
+    actions["transformers.trainer"] = entering("transformers", takeover.enter_transformers)
+    actions["lightning.pytorch.loops.fit_loop"] = entering("lightning", takeover.enter_lightning)
+    actions["pytorch_lightning.loops.fit_loop"] = entering("pytorch_lightning", takeover.enter_lightning)
+
+
+def _cap_torch(torch: Any, cap_bytes: int) -> None:
+    """Once CUDA starts, since a script may fork before that."""
+
+    def cap() -> None:
+        for card in range(torch.cuda.device_count()):
+            share = cap_bytes / torch.cuda.get_device_properties(card).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), card)
+
+    torch.cuda._lazy_call(cap)
 
 
 def _cap_gpu_memory(context_module: Any, cap_mib: int) -> None:
@@ -114,7 +179,7 @@ def _mark_running_out_of_memory(worker_folder: str) -> None:
 
     def mark_and_report(kind: Any, error: Any, frames: Any) -> None:
         cause, depth = error, 0
-        while cause is not None and type(cause).__name__ != "ResourceExhaustedError" and depth < 100:
+        while cause is not None and type(cause).__name__ not in _OUT_OF_MEMORY and depth < 100:
             cause, depth = cause.__cause__ or cause.__context__, depth + 1
         # TensorFlow has the same error for a full disk, and for too many open files.
         if cause is not None and any(
@@ -178,16 +243,34 @@ def _actions_of_a_live_job(job_seed: int) -> dict[str, Callable[[Any], None]]:
         actions["numpy.random"] = lambda module: _seed_numpy(module, seed)
         actions["tensorflow"] = lambda module: module.random.set_seed(_JobSeed(seed))
         os.register_at_fork(after_in_child=lambda: actions.pop("numpy.random", None))
+
+        def enter_torch(torch: Any) -> None:
+            torch.manual_seed(seed)
+            if os.getenv("ELASTRAIN_CHIEF") == "1" and "ELASTRAIN_WORKER_DIR" in os.environ:
+                _take_over_torch(torch, actions)
+
+        actions["torch"] = enter_torch
     return actions
 
 
 def _install() -> None:
+    packages = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    sys.meta_path.insert(0, _Lender("elastrain_runtime", packages))
+    if "ELASTRAIN_PACKAGES_DIR" in os.environ:
+        sys.meta_path.append(_Lender("cloudpickle", os.environ["ELASTRAIN_PACKAGES_DIR"]))
     is_live = "ELASTRAIN_SEED" in os.environ and os.getenv("ELASTRAIN_RESIZE") != "restart"
     actions = _actions_of_a_live_job(int(os.environ["ELASTRAIN_SEED"])) if is_live else {}
     if cap_bytes := int(os.getenv("ELASTRAIN_MEMORY_CAP_BYTES", "0")):
         actions["tensorflow.python.eager.context"] = lambda module: _cap_gpu_memory(
             module, max(cap_bytes >> 20, 1)
         )
+        enter_torch = actions.get("torch", lambda torch: None)
+
+        def cap_and_enter(torch: Any) -> None:
+            _cap_torch(torch, cap_bytes)
+            enter_torch(torch)
+
+        actions["torch"] = cap_and_enter
     if "ELASTRAIN_WORKER_DIR" in os.environ:
         _mark_running_out_of_memory(os.environ["ELASTRAIN_WORKER_DIR"])
     actions["keras"] = lambda module: None  # only so that it too is imported without the collector

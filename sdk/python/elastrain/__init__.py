@@ -2,7 +2,9 @@
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from elastrain.base import full_install
 from elastrain.base.errors import (
@@ -30,7 +32,7 @@ __all__ = [
     "AppliedPlan", "AuthenticationError", "Client", "ClusterStatus", "ConflictError", "DeviceStatus",
     "ElastrainError", "InvalidInputError", "Job", "JobEvent", "JobStatus", "Leases", "LimitError",
     "NodeStatus", "NotFoundError", "PermissionDeniedError", "Submission", "Sweep", "UnavailableError",
-    "UsageRow", "User", "__version__", "fit", "is_chief",
+    "UsageRow", "User", "__version__", "fit", "is_chief", "resumable",
 ]  # fmt: skip
 
 # These are loaded on first use, so that neither a training script nor `--help` waits for gRPC.
@@ -43,6 +45,9 @@ _MODULE_OF = {
     "Sweep": "sdk.sweep",
     "UsageRow": "sdk.usage",
 }
+
+
+T = TypeVar("T")
 
 
 def is_chief() -> bool:
@@ -62,6 +67,16 @@ def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **
     return full_install.require("fit", "Outside a job, `elastrain.fit`")(
         model, args, kwargs, logical_workers, exact
     )
+
+
+def resumable(items: Iterable[T], *objects: object) -> Iterable[T]:
+    """Lets a PyTorch loop be paused and moved between two of `items`: `for epoch in resumable(range(9))`.
+
+    A checkpoint keeps the variables of the code that loops, and whatever they and `objects` lead to.
+    Outside a job it returns `items`.
+    """
+    takeover = getattr(sys.modules.get("torch"), "_elastrain", None)
+    return takeover.resumable(items, objects, sys._getframe(1)) if takeover else items
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

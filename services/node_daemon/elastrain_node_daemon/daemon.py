@@ -21,6 +21,7 @@ from elastrain_node_daemon.devices.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.fence import Contact
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.worker import NodeContext, Worker
+from elastrain_runtime.core.collectives.choice import NcclOffer
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class DaemonSettings:
     join_token: str
     node: Node
     launcher: Launcher
+    nccl: NcclOffer
 
 
 class Daemon:
@@ -44,6 +46,7 @@ class Daemon:
         self._context = NodeContext(
             self._connection,
             settings.node.host,
+            settings.nccl,
             threading.Event(),
             settings.launcher,
             self._has_lost_any,

@@ -5,6 +5,7 @@ those lines as plain bytes, which spares the daemon from opening any file that a
 """
 
 import contextlib
+import dataclasses
 import hmac
 import io
 import json
@@ -28,11 +29,16 @@ from elastrain.v1.blob_service_pb2_grpc import BlobServiceStub
 from elastrain.v1.node_service_pb2 import Assignment
 from elastrain.v1.worker_service_pb2_grpc import WorkerServiceStub
 from elastrain_kit import certificates
+from elastrain_runtime.core.collectives.choice import NcclOffer
 from elastrain_runtime.core.node import KEY_FILE, SOCKET
 
 _MAX_LINE_BYTES = 32 * 1024**2
 _MAX_CALLS_AT_ONCE = 4
 _PATIENCE_SECONDS = 60.0
+# As the job, inside its walls. Otherwise a shell line would quietly find the node's own Python.
+_IF_ITS_PYTHON_IS_THERE = """test -x "$0" && exec "$@"
+echo "elastrain: python: $0 is not on this node, or is in a folder that the node hides. See --share." >&2
+exit 127"""
 _WORKER_CALLS = {
     "GetGroup": pb.GetGroupRequest,
     "ReportProgress": pb.ReportProgressRequest,
@@ -43,19 +49,20 @@ _WORKER_CALLS = {
 
 
 def command_of(assignment: Assignment) -> list[str]:
-    if assignment.data_worker or (assignment.rank and job_spec.is_live(assignment.spec)):
-        return ["python", "-P", "-m", "elastrain_runtime.worker"]
-    return job_spec.command_line(assignment.spec)
+    spec, command = assignment.spec, job_spec.command_line(assignment.spec)
+    if assignment.data_worker or (assignment.rank and job_spec.is_live(spec)):
+        command = [spec.python or "python", "-P", "-m", "elastrain_runtime.worker"]
+    return ["sh", "-c", _IF_ITS_PYTHON_IS_THERE, spec.python, *command] if spec.python else command
 
 
 @contextlib.contextmanager
 def serving(
-    job_root: Path, assignment: Assignment, connection: Connection, host: str, account: int | None
+    job_root: Path, assignment: Assignment, connection: Connection, nccl: NcclOffer, account: int | None
 ) -> Iterator[None]:
     """For as long as the worker's processes live, also under a daemon that has adopted them."""
     with contextlib.ExitStack() as stack:
         if job_spec.is_live(assignment.spec):
-            relay = _Relay(assignment, connection.address, host)
+            relay = _Relay(assignment, connection.address, nccl)
             stack.callback(relay.close)
             with contextlib.suppress(OSError):  # the job has deleted its own folder, or the disk is full
                 relay.listen(job_root, account)
@@ -63,8 +70,8 @@ def serving(
 
 
 class _Relay:
-    def __init__(self, assignment: Assignment, job_manager: str, host: str) -> None:
-        self._assignment, self._job_manager, self._host = assignment, job_manager, host
+    def __init__(self, assignment: Assignment, job_manager: str, nccl: NcclOffer) -> None:
+        self._assignment, self._job_manager, self._nccl = assignment, job_manager, nccl
         # Without root, other users' jobs may reach the socket, though not a file beside it.
         self._key = hmac.digest(assignment.token.encode(), b"relay", "sha256").hex()
         self._server = socket.socket(socket.AF_UNIX)
@@ -177,7 +184,7 @@ class _Relay:
             "release": __version__,
             "worker_id": assignment.worker_id,
             "is_data_worker": assignment.data_worker,
-            "host": self._host,
+            "host": self._nccl.host,
             "secret": assignment.group_secret,
             "authority": credentials.authority.decode(),
             "certificate_and_key": (credentials.certificate + credentials.key).decode(),
@@ -187,6 +194,7 @@ class _Relay:
             "checkpoint_seconds": spec.checkpoint_interval.ToMilliseconds() / 1000,
             "max_data_workers": spec.max_data_workers,
             "secret_names": list(spec.secrets),
+            "nccl": dataclasses.asdict(self._nccl),
         }
 
     def _record_span(self, name: str, began_ns: int) -> None:

@@ -23,6 +23,7 @@ from elastrain_node_daemon.launch.inheritance import Inheritance
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.report import Report, write_report
 from elastrain_node_daemon.sandbox.isolation import choose_isolation
+from elastrain_runtime.core.collectives.offer import nccl_offer
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class NodeOptions:
     """Patterns for the names of variables that jobs get, beyond the usual ones."""
     hidden: Sequence[Path] = ()
     shared: Sequence[Path] = ()
+    trusts_network: bool = False
 
     @property
     def node_name(self) -> str:
@@ -66,7 +68,9 @@ async def running(
         node = describe_node(options, job_manager)
         launcher = await asyncio.to_thread(_launcher_for, folder.resolve(), options, owns_workers)
         node.admins_only = bool(launcher.isolation.obstacle)
-        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher))
+        has_cards = any(device.type != SLOT_TYPE for device in node.devices)
+        nccl = await asyncio.to_thread(nccl_offer, node.host, has_cards, options.trusts_network)
+        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher, nccl))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
         for loop in (daemon.run, daemon.keep_leases, daemon.watch_devices, daemon.report_samples):
             threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()

@@ -38,6 +38,7 @@ from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.launch.ports import free_ports
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from elastrain_node_daemon.sandbox.removal import remove_folder
+from elastrain_runtime.core.collectives.choice import NcclOffer
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ _WIPED = "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its
 class NodeContext:
     connection: Connection
     host: str
+    nccl: NcclOffer
     detaching: threading.Event
     """Set when the daemon exits and leaves its workers running."""
     launcher: Launcher
@@ -248,7 +250,7 @@ class Worker:
 
     def _serve(self) -> pb.WorkerExit:
         node = self._node
-        with relay.serving(self._tree.job_root, self._assignment, node.connection, node.host, self._account):
+        with relay.serving(self._tree.job_root, self._assignment, node.connection, node.nccl, self._account):
             return self._watch()
 
     def _watch(self) -> pb.WorkerExit:

@@ -5,22 +5,23 @@ import threading
 
 import numpy as np
 
-from elastrain_runtime.core.coordinator import Coordinator, Work
+from elastrain_runtime.core.coordinator import Coordinator
 from elastrain_runtime.core.errors import Declined, LinkLost
 from elastrain_runtime.core.link import Link
 from elastrain_runtime.core.member import Member
-from elastrain_runtime.core.replica import Recipe, Result
+from elastrain_runtime.core.replica import Recipe, Result, Work
 from elastrain_runtime.core.tree_sum import Tree, share_of
+from elastrain_runtime.core.vectors import HostVectors
 
 
 class Regression:
     """Least squares with momentum. `padding` makes a second sum long enough to be shared out."""
 
-    variable_count = 2
+    variable_count, vectors = 2, HostVectors()
 
     def __init__(self, padding=0):
         self.state = [np.zeros(3, "float32"), np.zeros(3, "float32")]
-        self.lengths = [3, padding]
+        self.padding = padding
         self.before = lambda call: None
 
     def read(self, index):
@@ -33,14 +34,14 @@ class Regression:
         self.before("compute")
         x, y = inputs
         error = x @ self.state[0] - y
-        return Result([error @ x, np.full(self.lengths[1], error.sum(), "float32")], [error])
+        return Result([error @ x, np.full(self.padding, error.sum(), "float32")], [error])
 
     def commit(self, total, inputs):
         self.before("commit")
         ends = total.sums[1][:1].sum() + total.sums[1][-1:].sum()
         velocity = np.float32(0.5) * self.state[1] + total.sums[0] + np.float32(0.01) * ends
         self.state = [self.state[0] - inputs[0] * velocity, velocity]
-        return total.rows[0].tobytes()
+        return b"".join(rows[0].tobytes() for rows in total.rows)
 
     def learn_to_measure(self, recipe):
         pass
@@ -50,7 +51,7 @@ class Regression:
         return [inputs[0] @ self.state[0]]
 
 
-def work_of(step, parts):
+def work_of(step, parts, padding=0):
     """Rows of such unlike sizes that any other order of addition rounds otherwise. Some batches are short."""
     rng = np.random.default_rng(step)
     rows = int(rng.integers(1, 3 * parts))
@@ -59,7 +60,12 @@ def work_of(step, parts):
         rng.normal(size=rows).astype("float32"),
         [share_of(rows, parts, n) for n in range(min(parts, rows))],
     )
-    return Work(Tree(parts, len(spans)), [[x[a:b], y[a:b]] for a, b in spans], [np.array(0.01, "float32")])
+    return Work(
+        Tree(parts, len(spans)),
+        [(3, "float32"), (padding, "float32")],
+        [[x[a:b], y[a:b]] for a, b in spans],
+        [np.array(0.01, "float32")],
+    )
 
 
 class Wire:
@@ -129,7 +135,7 @@ class Group:
 
     def begin(self, parts, padding=0):
         self.replica = Regression(padding)
-        self.coordinator.begin(self.replica, Recipe({"padding": padding}, []), self.replica.lengths, parts)
+        self.coordinator.begin(self.replica, Recipe({"padding": padding}, []), parts)
         self.coordinator.teach_measuring(Recipe({}, []))
 
     def add(self):

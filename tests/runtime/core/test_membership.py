@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from elastrain_runtime.core.collective import LONG
 from elastrain_runtime.core.errors import Drift
+from elastrain_runtime.core.exchange import LONG
 from tests.runtime.core.kit import Group, Killed, work_of
 from tests.support.waiting import wait_for
 
@@ -24,7 +24,7 @@ def train(group, parts, padding, before_step=lambda step: None):
         before_step(step)
         if edited := [0] * (step % 3 == 2):
             group.replica.state[0] = group.replica.state[0] * np.float32(0.9)
-        results.append(group.coordinator.step(work_of(step, parts), edited))
+        results.append(group.coordinator.step(work_of(step, parts, padding), edited))
         if step % 4 == 3:
             batches = (work_of(100 + number, 2).part_inputs[0] for number in range(3))
             results += [each[0].tobytes() for each in group.coordinator.measure(batches)]

@@ -191,7 +191,7 @@ def test_outside_fit_a_job_keeps_one_device_and_grows_at_the_next(stage):
     stage.report(fit_returned=True, is_outside_fit=True)
     stage.obey_stops()
     assert (stage.demand().max_workers, len(stage.assignments())) == (1, 1)
-    assert "outside fit" in job.status().reason
+    assert "is not training" in job.status().reason
 
     stage.report(fit_index=1)
     assert (stage.demand().min_workers, stage.demand().max_workers) == (2, 2)

@@ -62,6 +62,12 @@ class Holder:
     """
 
 
+class Holding:
+    """An object of the runtime's that stands for state of the script's."""
+
+    holder: Holder
+
+
 FIXED = Holder(lambda thing: {})
 """It holds nothing that changes, or nothing that is kept here."""
 SERVICE = Holder(lambda thing: {}, is_service=True)
@@ -117,6 +123,8 @@ def checksum(values: Any) -> tuple[Any, ...]:
 def holder_of(thing: Any) -> Holder | None:
     """None for a value that is stored whole each time, as an iterator is."""
     kind = type(thing)
+    if isinstance(thing, Holding):
+        return thing.holder
     if isinstance(thing, types.FunctionType):
         return _FUNCTION if is_scripts_own(thing.__code__.co_filename) else through("__wrapped__")
     if isinstance(thing, type):

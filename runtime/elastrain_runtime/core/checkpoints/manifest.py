@@ -29,6 +29,8 @@ class Entry:
     """The role, type and shape of each."""
     weights: list[int] = field(default_factory=list)
     """Which of them the model's weights are, in the framework's order."""
+    weight_names: list[str] = field(default_factory=list)
+    """In a framework that names them."""
     traces: list[dict[str, Any]] = field(default_factory=list)
     python_state: str = ""
     inputs: dict[str, Any] = field(default_factory=dict)

@@ -80,6 +80,10 @@ class PythonState:
         """Newer objects that a resumed script will have made too, by the time it needs them."""
         self._reach.add(things)
 
+    def contents(self) -> list[Any]:
+        """The arrays, tables and the like among the objects."""
+        return [each.thing for each in self._reach.by_id.values() if each.holder.mark]
+
     @contextlib.contextmanager
     def disregarding_changes(self, before_walking: Callable[[], None]) -> Iterator[None]:
         """For what a resumed script does too, such as building the model."""

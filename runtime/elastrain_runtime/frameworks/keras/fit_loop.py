@@ -58,6 +58,8 @@ class Logs:
 
 
 class FitLoop:
+    seems_over = False
+
     def __init__(self, call: FitCall, inputs: Inputs, steps: Steps) -> None:
         self.call, self.inputs, self.steps = call, inputs, steps
         self.meter = inputs.meter

@@ -10,7 +10,7 @@ import tensorflow as tf
 from elastrain_runtime.core.checkpoints import holders
 from elastrain_runtime.core.checkpoints.holders import Holder, Slots
 from elastrain_runtime.frameworks.keras import internals, tf_internals
-from elastrain_runtime.frameworks.keras.program import array_of
+from elastrain_runtime.frameworks.keras.tensors import array_of
 
 # They describe what is open in this process, and `on_train_begin` sets them up again.
 _OF_THIS_PROCESS = {

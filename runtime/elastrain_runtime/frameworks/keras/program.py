@@ -1,27 +1,31 @@
 """A step as every worker runs it: graphs over a list of variables. It needs TensorFlow, and not Keras."""
 
 import contextlib
-import functools
-import platform
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from elastrain_runtime.core import machine
 from elastrain_runtime.core.errors import Declined, cause_of
-from elastrain_runtime.core.link import ALIGNMENT_BYTES, Array, Header
-from elastrain_runtime.core.replica import Recipe, Result
+from elastrain_runtime.core.link import Array, Header
+from elastrain_runtime.core.replica import Recipe, Result, Total
+from elastrain_runtime.core.vectors import HostVectors, Vectors
 from elastrain_runtime.frameworks.keras import graphs, tf_internals
+from elastrain_runtime.frameworks.keras.tensors import (
+    DeviceVectors,
+    array_of,
+    device_of,
+    has_a_gpu,
+    tensors_of,
+)
 from elastrain_runtime.frameworks.keras.tf_internals import Caller
 
 LOADER = f"{__package__}.added_worker:load"
 
-_KERNEL_CHOOSING_FLAGS = ("avx", "amx", "fma", "f16c", "sse4", "sve", "asimd", "bf16", "i8mm")
 _LOCAL_OPS = ("PyFunc", "Print", "WriteFile", "ReadFile", "Summary", "Timestamp")
-_IN_PLACE_BYTES = 2**16
 
 
 class Unsendable(Exception):
@@ -32,6 +36,8 @@ class Program:
     def __init__(self, variables: Sequence[Any], callers: Mapping[str, Caller], sums: int) -> None:
         """The first `sums` outputs of a part are added."""
         self._variables, self._callers, self._sums = variables, dict(callers), sums
+        self._device = device_of(variables)
+        self.vectors: Vectors = DeviceVectors(self._device) if self._device else HostVectors()
 
     @property
     def variable_count(self) -> int:
@@ -43,14 +49,22 @@ class Program:
     def write(self, index: int, value: Array) -> None:
         self._variables[index].assign(value, read_value=False)
 
-    def compute(self, inputs: Sequence[Array]) -> Result:
-        outputs = self._callers["part"](tensors_of(inputs))
-        return Result(
-            list(map(np.asarray, outputs[: self._sums])), list(map(array_of, outputs[self._sums :]))
-        )
+    def update(self, index: int, value: Any) -> None:
+        self.write(index, value)
 
-    def commit(self, total: Result, inputs: Sequence[Array]) -> list[Any]:
-        return self._callers["commit"](tensors_of([*total.sums, *total.rows, *inputs]))
+    def compute(self, inputs: Sequence[Array]) -> Result:
+        if self._device:
+            with tf.device(self._device):
+                outputs = self._callers["part"](tensors_of(inputs))
+        else:
+            outputs = list(map(array_of, self._callers["part"](tensors_of(inputs))))
+        return Result(outputs[: self._sums], outputs[self._sums :])
+
+    def commit(self, total: Total, inputs: Sequence[Array]) -> list[Any]:
+        join = self.vectors.join if self._device else np.concatenate
+        rows = [join(pieces) for pieces in zip(*total.rows, strict=True)]
+        with tf.device(self._device) if self._device else contextlib.nullcontext():
+            return self._callers["commit"](tensors_of([*total.sums, *rows, *inputs]))
 
     def learn_to_measure(self, recipe: Recipe) -> None:
         self.learn(_imported(recipe, self._variables, self))
@@ -62,39 +76,9 @@ class Program:
         return list(map(array_of, self._callers["measure"](tensors_of(inputs))))
 
 
-def tensors_of(arrays: Sequence[Array]) -> list[Any]:
-    return [_tensor_of(each) for each in arrays]
-
-
-def _tensor_of(array: Array) -> Any:
-    is_worth_it = array.nbytes >= _IN_PLACE_BYTES and array.dtype.kind == "f" and not _has_a_gpu()
-    if is_worth_it and array.flags.carray and not array.ctypes.data % ALIGNMENT_BYTES:
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf_internals.constant(array)
-
-
-def array_of(tensor: Any) -> Array:
-    """On a CPU it shares the tensor's memory."""
-    is_plain = tensor.dtype not in (tf.bfloat16, tf.string)
-    return np.asarray(tensor if is_plain else tensor.numpy(), tensor.dtype.as_numpy_dtype)
-
-
-@functools.cache
-def _has_a_gpu() -> bool:
-    return bool(tf.config.list_logical_devices("GPU"))
-
-
 def setting() -> dict[str, str]:
     """What decides the bits of a graph's results."""
-    if tf.config.list_physical_devices("GPU"):
-        device = "GPU"  # the job manager keeps an exact job on one type of card
-    else:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        flags = next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
-        device = " ".join(
-            [platform.machine(), *sorted(f for f in flags if f.startswith(_KERNEL_CHOOSING_FLAGS))]
-        )
-    return {"TensorFlow": tf.__version__, "NumPy": np.__version__, "the device": device}
+    return {"TensorFlow": tf.__version__} | machine.setting(has_a_gpu())
 
 
 # Sending
@@ -143,11 +127,7 @@ def with_all_that_loading_needs(
 def load(recipe: Recipe) -> Program:
     """Raises Declined."""
     fields = recipe.fields
-    for name, value in setting().items():
-        if fields["setting"].get(name, value) != value:
-            raise Declined(
-                f"{name} is {value} on an added worker, and {fields['setting'][name]} on the chief"
-            )
+    machine.require_the_chiefs(setting(), fields["setting"])
     try:
         tf_internals.use_kernel_settings(fields["kernels"])
         variables = [
@@ -166,7 +146,8 @@ def _warm_up(program: Program, arrays: Sequence[Any], first: int, middle: int) -
     for index in range(program.variable_count):
         program.write(index, program.read(index))
     with contextlib.suppress(tf.errors.InvalidArgumentError):  # a check of the script's may dislike zeros
-        program.commit(program.compute(arrays[first:middle]), arrays[middle:])
+        sums, rows = program.compute(arrays[first:middle])
+        program.commit(Total(sums, [rows]), arrays[middle:])
 
 
 def _imported(recipe: Recipe, variables: Sequence[Any], owner: object) -> dict[str, Caller]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from elastrain_runtime.core.errors import say
+from elastrain_runtime.calls import claim_the_job
 from elastrain_runtime.frameworks.keras import tf_internals
 from elastrain_runtime.frameworks.keras.fit_call import FitCall
 from elastrain_runtime.frameworks.keras.job import Job
@@ -48,16 +48,7 @@ def fit(keras_fit: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs
 
 @functools.cache
 def _job(pid: int) -> Job | None:
-    """A job has one line of checkpoints, which belongs to the first of its processes that calls `fit`."""
-    if "ELASTRAIN_WORKER_DIR" not in os.environ:
-        return None
-    folder = Path(os.environ["ELASTRAIN_WORKER_DIR"])
-    try:
-        (folder / "fit.claimed").touch(exist_ok=False)
-    except FileExistsError:
-        say("another process of this job called fit first, so here it is plain Keras.")
-        return None
-    return Job(folder)
+    return Job(folder) if (folder := claim_the_job()) else None
 
 
 def _users_frames(frames: TracebackType | None) -> TracebackType | None:

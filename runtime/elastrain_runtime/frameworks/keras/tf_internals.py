@@ -78,8 +78,23 @@ def deterministic_kernels() -> Iterator[None]:
     try:
         yield
     finally:
-        if not was_enabled:
-            config.disable_op_determinism()
+        (config.enable_op_determinism if was_enabled else config.disable_op_determinism)()
+
+
+@contextlib.contextmanager
+def without_tensor_float_32() -> Iterator[None]:
+    """With it, a GPU's results for a batch and for its parts differ by more than a wrong cut may."""
+    was_enabled = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(was_enabled)
+
+
+def allow_any_kernel() -> None:
+    """Until the block of `deterministic_kernels` ends."""
+    config.disable_op_determinism()
 
 
 # Functions

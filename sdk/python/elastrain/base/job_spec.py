@@ -81,6 +81,8 @@ def command_line(spec: JobSpec) -> list[str]:
     """What a worker runs."""
     from elastrain.base import shell_line
 
+    if spec.python and spec.argv and spec.argv[0] in ("python", "python3"):
+        return [spec.python, *spec.argv[1:]]
     return list(spec.argv) or shell_line.strict_argv(spec.shell_command)
 
 
@@ -105,6 +107,7 @@ def describe(spec: JobSpec) -> dict[str, object]:
         "name": spec.display_name,
         "command": spec.shell_command or list(spec.argv),
         "requirements": spec.requirements or None,
+        "python": spec.python or None,
         "env": dict(sorted(spec.env.items())),
         "secrets": sorted(spec.secrets),
         "workers": format_range(spec.min_workers, spec.max_workers),
@@ -179,7 +182,7 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
     if spec.gpus == 0 and (spec.gpu_types or spec.gpu_memory_bytes or spec.auto_gpu_memory):
         yield "gpus", "0 does not go with gpu_types or gpu_memory."
     if spec.min_data_workers and not is_live(spec):
-        yield "data_workers", "they serve Keras's fit, and so need `resize: live`."
+        yield "data_workers", "they serve elastic training, and so need `resize: live`."
     for key, variables in [("env", spec.env), ("secrets", spec.secrets)]:
         for name, text in variables.items():
             if not name or "=" in name or "\0" in name + text:
@@ -189,6 +192,10 @@ def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
                 )
     for name in sorted(set(spec.secrets) & set(spec.env)):
         yield "secrets", f"{name} is in env too, where `status` would show it."
+    if spec.python and (not spec.python.startswith("/") or {"\0", ":"} & set(spec.python)):
+        yield "python", "give an absolute path, without a colon."
+    if spec.python and spec.requirements:
+        yield "python", "it has its own packages, so leave out requirements."
     requirements = PurePosixPath(spec.requirements)
     if requirements.is_absolute() or ".." in requirements.parts or "\0" in spec.requirements:
         yield "requirements", "name a file inside the working directory, as in requirements.txt."

@@ -26,6 +26,7 @@ KEYS = (
     "name", "command", "workdir", "requirements", "env", "workers", "logical_workers", "resize", "seed",
     "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
     "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets", "resumable", "allow_cloud",
+    "python",
 )  # fmt: skip
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
@@ -116,6 +117,17 @@ def as_value(option: object, place: str, depth: int = 0) -> Value:
     raise InvalidInputError(f"{place}: expected text or a number, found a {type(option).__name__}.{hint}")
 
 
+def _interpreter(text: str) -> str:
+    """Links are not followed: a venv's python is one, and means that venv only by its own path."""
+    if text == "active" and not (text := os.getenv("VIRTUAL_ENV") or os.getenv("CONDA_PREFIX") or ""):
+        raise InvalidInputError("`active` needs a venv or a conda env, and this shell has activated none.")
+    if "/" not in text and not os.path.isdir(text):
+        raise InvalidInputError(f'"{text}" is not a path. Give one, such as /opt/envs/lab, or `active`.')
+    path = os.path.abspath(os.path.expanduser(text))
+    is_a_program = os.path.basename(path).startswith("python") and not os.path.isdir(path)
+    return path if is_a_program else os.path.join(path, "bin", "python")
+
+
 def _set(spec: JobSpec, key: str, value: Value) -> None:
     match key:
         case "name":
@@ -126,6 +138,8 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.shell_command = value.text()
         case "requirements":
             spec.requirements = value.text()
+        case "python":
+            spec.python = value.parse(_interpreter)
         case "env":
             spec.env.update({name: each.text() for name, each in _env(value).items()})
         case "workers":

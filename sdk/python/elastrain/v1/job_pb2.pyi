@@ -163,6 +163,7 @@ class JobSpec(_message.Message):
     LOGICAL_WORKERS_DEFAULTED_FIELD_NUMBER: _builtins.int
     ALLOW_CLOUD_FIELD_NUMBER: _builtins.int
     SEED_WAS_GIVEN_FIELD_NUMBER: _builtins.int
+    PYTHON_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -203,6 +204,8 @@ class JobSpec(_message.Message):
     """Its owner allows its files and secrets onto a leased VM."""
     seed_was_given: _builtins.bool
     """The user chose the seed. The job manager sets this."""
+    python: _builtins.str
+    """The absolute path of a Python on the nodes, which `python` then stands for. Empty: the node's own."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -266,10 +269,11 @@ class JobSpec(_message.Message):
         logical_workers_defaulted: _builtins.bool = ...,
         allow_cloud: _builtins.bool = ...,
         seed_was_given: _builtins.bool = ...,
+        python: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015

@@ -19,7 +19,7 @@ def pause(job: JobRecord, by: str, now: float, *, force: bool = False) -> None:
     require_not_ending(job, "paused")
     if runs.stop_loses_work(job) and not force:
         raise ConflictError(
-            f"Job {job.id} was not paused, since that would lose its work: it is not inside an elastic fit, "
+            f"Job {job.id} was not paused, since that would lose its work: it takes no checkpoints now, "
             "has saved nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable. With --force it "
             "stops anyway, and a resume starts it from the top."
         )

@@ -26,6 +26,7 @@ _PRIVATE_SPEC_FIELDS = (
     "env",
     "workdir_digest",
     "requirements",
+    "python",
     "seed",
     "secrets",
     "parameters",
@@ -160,7 +161,7 @@ def _owners_reason(record: JobRecord, public: str) -> str:
 
 def _limit_on_size(record: JobRecord) -> str:
     if record.is_outside_fit and record.reached_fit and record.spec.max_workers > 1:
-        return "It is outside fit, where it is one process, so it holds one worker until its next fit call."
+        return "It is not training, and so is one process. It holds one worker until it trains again."
     return record.worker_limit_reason or ("" if record.reached_fit else _why_one_process(record))
 
 
@@ -169,9 +170,9 @@ def _why_one_process(record: JobRecord) -> str:
     if not job_spec.is_live(record.spec) or record.spec.max_workers == 1 or has_trained:
         return ""
     if record.state == State.SUCCEEDED:
-        return "It ran as one process, since it never called an elastic fit. See `--resize restart`."
+        return "It ran as one process, since it never trained elastically. See `--resize restart`."
     return (
-        "It is one process, which others join only inside an elastic fit, and it has not reached one. "
+        "It is one process, which others join only while it trains, and it has not begun to. "
         "For a process on each worker, use `--resize restart`."
     )
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def environment_of(
     env["PATH"] = _prepend(str(Path(sys.executable).parent), env.get("PATH", os.defpath))
     if packages:
         env |= {"PATH": _prepend(str(packages / "bin"), env["PATH"]), "VIRTUAL_ENV": str(packages)}
+    if spec.python:
+        env["PATH"] = _prepend(str(Path(spec.python).parent), env["PATH"])
     env["PYTHONUNBUFFERED"] = "1"
     env |= dict.fromkeys(_THREAD_VARIABLES, str(spec.threads))
     if job_spec.is_live(spec):
@@ -38,6 +41,9 @@ def environment_of(
         if assignment.devices and not any(device.uuid for device in assignment.devices):
             # It keeps what is freed. malloc hands each large gradient back, and faults it in again.
             env |= _pooled_host_memory(memory_bytes())
+        elif spec.exact:
+            # With a workspace that follows the free memory, a cap would choose the kernels, and so the bits.
+            env |= {"TF_CUDNN_WORKSPACE_LIMIT_IN_MB": "512", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     env = with_own_variables(env, spec)
     env |= {
         "PWD": str(folders.work),
@@ -54,6 +60,7 @@ def environment_of(
     # This install's Python finds the hook by a .pth file, whatever the command does to PYTHONPATH. Other
     # Pythons find it only there.
     env["ELASTRAIN_HOOK_DIR"] = str(Path(hook.__file__).parent)
+    env["ELASTRAIN_PACKAGES_DIR"] = sysconfig.get_path("purelib")
     env["PYTHONPATH"] = _prepend(env["ELASTRAIN_HOOK_DIR"], env.get("PYTHONPATH", ""))
     env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
     if assignment.cap_bytes:

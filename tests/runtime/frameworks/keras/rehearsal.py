@@ -126,6 +126,7 @@ class Rehearsal:
             3600.0,
             0,
             ["KEY"],
+            {},
         )
 
     def call(self, name, /, **fields):

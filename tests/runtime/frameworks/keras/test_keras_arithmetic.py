@@ -140,19 +140,6 @@ def test_what_cannot_be_split_keeps_its_meaning_and_says_why(cases, name, why):
     assert why in note
 
 
-@pytest.mark.parametrize(
-    ("rows", "is_defaulted", "count"),
-    [(32, True, 1), (100, True, 3), (512, True, 16), (32, False, 16), (31, False, 1)],
-)
-def test_unless_the_user_sets_the_parts_batch_norm_gets_32_rows_in_each(cases, rows, is_defaulted, count):
-    from elastrain_runtime.frameworks.keras.steps.plan import parts_for
-
-    parts = parts_for(rows, 16, is_defaulted, has_statistics=True)
-
-    assert (parts.number, "BatchNorm" in parts.sentence) == (count, count < 16)
-    assert parts_for(rows, 16, is_defaulted, has_statistics=False) == (16, "")
-
-
 def test_every_row_is_used_once_an_epoch_in_a_new_order(cases):
     keras = cases.keras
     keras.utils.set_random_seed(1)

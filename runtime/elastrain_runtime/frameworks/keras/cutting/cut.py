@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from elastrain_runtime.core.collective import LONG
+from elastrain_runtime.core.exchange import LONG
 from elastrain_runtime.frameworks.keras import graphs
 from elastrain_runtime.frameworks.keras.cutting.part import PartReplay, Replay, Sums
 from elastrain_runtime.frameworks.keras.cutting.roles import ELEMENTWISE, Kind, degree_of, named
@@ -41,7 +41,7 @@ class Crossing:
 
 
 class Cut:
-    def __init__(self, traced: Traced, roles: Roles) -> None:
+    def __init__(self, traced: Traced, roles: Roles, is_on_the_host: bool) -> None:
         """Raises Uncuttable."""
         self.traced, self._roles = traced, roles
         self._require_linear_losses()
@@ -64,10 +64,19 @@ class Cut:
 
         added = [each for each in self.crossings if each.length is not None]
         self._dtype = tf.float64 if any(each.tensor.dtype == tf.float64 for each in added) else tf.float32
-        self._groups = [[each] for each in added if (each.length or 0) >= LONG]
-        self._groups.append([each for each in added if (each.length or 0) < LONG])
+        # On the host, a pass over a long gradient costs more than a call, so none is copied or multiplied.
+        # On a device it is the other way round.
+        self._long = [each for each in added if is_on_the_host and (each.length or 0) >= LONG]
+        self._groups = [
+            *([each] for each in self._long),
+            [each for each in added if all(each is not e for e in self._long)],
+        ]
+        self._weighed_late = [
+            each for each in self._long if each.way == "average" and not self._has_its_weight(each)
+        ]
         self._joined = [each for each in self.crossings if each.length is None]
-        self.lengths = [sum(each.length or 0 for each in group) for group in self._groups]
+        self.sums = [(sum(each.length or 0 for each in group), self._dtype.name) for group in self._groups]
+        """The length and the type of each."""
 
     def is_cut_into_rows(self, part_input: Tensor) -> bool:
         return self._roles.of(part_input).kind is Kind.ROWS or part_input.name in self._roles.given_with_rows
@@ -82,6 +91,10 @@ class Cut:
         is_sparse = any(isinstance(each, tf.IndexedSlices) for each in self.traced.gradients)
         is_given = any(self._roles.of(each).kind is Kind.GIVEN for each in self.part_inputs)
         return not (self._sums.scaled or self.traced.starts or is_sparse or is_given)
+
+    def _has_its_weight(self, crossing: Crossing) -> bool:
+        """A gradient that passes through float16 is weighed where it starts."""
+        return bool(self.traced.starts) and crossing.tensor.op in self.traced.backward
 
     # Planning
 
@@ -251,7 +264,11 @@ class Cut:
         return Replay(self.traced, fed, skipped=self._roles.needless_reshapes).get(wanted)
 
     def part(self, knobs: Tensor, inputs: Sequence[Tensor], draws: bool = True) -> list[Tensor]:
-        """The sums, and then what is joined."""
+        """The sums, and then what is joined.
+
+        The last knob is a power of two near the number of parts. Long gradients are that many times too large
+        until the commit, which changes none of their digits, and spares equal parts a multiplication.
+        """
         fed = {each.name: value for each, value in zip(self.part_inputs, inputs, strict=True)}
         replay = PartReplay(self.traced, self._roles, self._sums, fed, knobs, draws)
         writes = [each.write for each in self.crossings if each.write]
@@ -260,15 +277,19 @@ class Cut:
             zip((t.name for t in tensors), replay.get(tensors, [*writes, *self._checks]), strict=True)
         )
         share = tf.cast(replay.share, self._dtype)
+        late = [tf.cast(made[each.tensor.name], self._dtype) for each in self._weighed_late]
+        weight = share * tf.cast(knobs[6], self._dtype)
+        late = tf.cond(weight == 1, lambda: late, lambda: [each * weight for each in late]) if late else []
+        weighed = dict(zip(map(id, self._weighed_late), late, strict=True))
 
         def value_of(crossing: Crossing) -> Tensor:
             value = made[crossing.tensor.name]
+            if id(crossing) in weighed:
+                return weighed[id(crossing)]
             match crossing.way:
                 case "add":
                     return tf.cast(replay.own_sums[crossing.tensor.name], self._dtype)
-                case "average" | "weigh and join" if (
-                    self.traced.starts and crossing.tensor.op in self.traced.backward
-                ):
+                case "average" | "weigh and join" if self._has_its_weight(crossing):
                     return tf.cast(value, self._dtype)
                 case "average" | "weigh and join":
                     return tf.cast(value, self._dtype) * share
@@ -286,7 +307,7 @@ class Cut:
         sums = [tf.concat(each or [tf.zeros(0, self._dtype)], 0) for each in flat]
         return sums + list(map(joinable, self._joined))
 
-    def of_the_batch(self, total: Sequence[Tensor]) -> dict[str, Tensor]:
+    def of_the_batch(self, total: Sequence[Tensor], excess: Tensor) -> dict[str, Tensor]:
         """From the total of the parts, by the name of each tensor, or of each op that writes a change."""
         found = {}
 
@@ -296,7 +317,9 @@ class Cut:
         for group, flat in zip(self._groups, total, strict=False):
             pieces = tf.split(flat, [each.length for each in group]) if group else []
             for crossing, piece in zip(group, pieces, strict=True):
-                note(crossing, tf.reshape(piece, crossing.tensor.shape))
+                is_too_large = any(crossing is each for each in self._weighed_late)
+                value = piece * (1 / tf.cast(excess, self._dtype)) if is_too_large else piece
+                note(crossing, tf.reshape(value, crossing.tensor.shape))
         for crossing, rows in zip(self._joined, total[len(self._groups) :], strict=True):
             if "join" in crossing.way:
                 note(crossing, _swapped(rows, crossing.axis))
@@ -305,12 +328,13 @@ class Cut:
         return found
 
     def gradients_from(self, total: Sequence[Tensor]) -> list[Any]:
-        return _gradients_by(Replay(self.traced, self.of_the_batch(total)).get, self.traced)
+        return _gradients_by(Replay(self.traced, self.of_the_batch(total, 1)).get, self.traced)
 
-    def commit(self, total: Sequence[Tensor], key: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        made = self.of_the_batch(total)
+    def commit(self, total: Sequence[Tensor], knobs: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`knobs` are the step's key, and the last of a part's."""
+        made = self.of_the_batch(total, knobs[2])
         made |= {each.name: value for each, value in zip(self.commit_inputs, inputs, strict=True)}
-        seeds = Replay(self.traced, {}, key)
+        seeds = Replay(self.traced, {}, knobs[0:2])
         for op in self._commit_ops:
             if op in self.traced.captures:
                 outputs = [self.traced.captures[op]]

@@ -29,9 +29,11 @@ def try_out(cut: Cut, step: Callable[[Sequence[Tensor]], Any], five_rows: Sequen
             v[start:stop] if cut.is_cut_into_rows(t) else v
             for t, v in zip(cut.part_inputs, given, strict=True)
         ]
-        results.append(cut.part(tf.constant([0, 0, 0, 0, stop - start, rows], tf.int64), inputs, draws=False))
+        results.append(
+            cut.part(tf.constant([0, 0, 0, 0, stop - start, rows, 1], tf.int64), inputs, draws=False)
+        )
     total = [
-        one + other if number < len(cut.lengths) else tf.concat([one, other], 0)
+        one + other if number < len(cut.sums) else tf.concat([one, other], 0)
         for number, (one, other) in enumerate(zip(*results, strict=True))
     ]
     del results  # each holds a gradient's worth of memory

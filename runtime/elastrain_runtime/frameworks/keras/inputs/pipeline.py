@@ -22,7 +22,7 @@ from elastrain_runtime.frameworks.keras.inputs.internals import Step
 from elastrain_runtime.frameworks.keras.inputs.reader import Snapshot
 from elastrain_runtime.frameworks.keras.inputs.rebuilding import DEFAULT_CYCLE_LENGTH, has_open_cycle
 from elastrain_runtime.frameworks.keras.inputs.tail import PythonCalls, Tail
-from elastrain_runtime.frameworks.keras.program import array_of
+from elastrain_runtime.frameworks.keras.tensors import array_of
 
 
 class Pipeline:

@@ -23,7 +23,7 @@ from elastrain_runtime.frameworks.keras.inputs.head import Heads
 from elastrain_runtime.frameworks.keras.inputs.pickling import rule
 from elastrain_runtime.frameworks.keras.inputs.pipeline import digest_of_tensors
 from elastrain_runtime.frameworks.keras.inputs.reader import Reader, Setting
-from elastrain_runtime.frameworks.keras.program import array_of
+from elastrain_runtime.frameworks.keras.tensors import array_of
 
 
 class Streamed(Reader):

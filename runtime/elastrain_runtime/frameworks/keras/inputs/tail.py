@@ -15,7 +15,7 @@ from elastrain_runtime.data.recipe import Make, Order
 from elastrain_runtime.frameworks.keras.inputs import effects, internals
 from elastrain_runtime.frameworks.keras.inputs.internals import FunctionDefLibrary
 from elastrain_runtime.frameworks.keras.inputs.pickling import rule
-from elastrain_runtime.frameworks.keras.program import array_of
+from elastrain_runtime.frameworks.keras.tensors import array_of
 
 _loads = itertools.count()
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from elastrain_runtime.chief import Chief
+from elastrain_runtime.core import machine
 from elastrain_runtime.core.checkpoints.job_files import JobFiles
 from elastrain_runtime.core.checkpoints.manifest import Entry
 from elastrain_runtime.core.checkpoints.renames import Renames, naming_files
@@ -127,7 +128,7 @@ class Keeper:
             old_checkpoints.learn_renames(entry, loop, renames, self._root)
         snapshot = inputs.snapshot_from_old(entry.old) if entry.old else entry.inputs
         check(entry.not_kept)
-        check(_difference_in(entry.setting, self._setting()))
+        check(machine.difference_in(entry.setting, self._setting()))
         check(inputs.difference_from(snapshot) if snapshot else None)
         if entry.outcome == "unfinished":
             with _continuing_csv_files(loop):
@@ -172,11 +173,6 @@ class Keeper:
         except Inexact as why:
             return str(why)
         return ""
-
-
-def _difference_in(then: dict[str, str], now: dict[str, str]) -> str:
-    differing = [name for name in now if then.get(name, now[name]) != now[name] and then[name]]
-    return " and ".join(f"{name} was {then[name]} and is now {now[name]}" for name in differing)
 
 
 @contextlib.contextmanager

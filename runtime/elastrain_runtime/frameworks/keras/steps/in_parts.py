@@ -1,20 +1,21 @@
 """A training step whose batch is cut into parts, which any worker can compute."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from elastrain_runtime.core.coordinator import Work
 from elastrain_runtime.core.link import Array
-from elastrain_runtime.core.replica import Recipe
+from elastrain_runtime.core.replica import Recipe, Work
 from elastrain_runtime.core.seeds import derive
 from elastrain_runtime.core.tree_sum import Tree, share_of
 from elastrain_runtime.frameworks.keras import program, tf_internals
 from elastrain_runtime.frameworks.keras.cutting.cut import Cut
 from elastrain_runtime.frameworks.keras.inputs.batches import Batch
+from elastrain_runtime.frameworks.keras.tensors import array_of, tensors_of
 from elastrain_runtime.frameworks.keras.variables import Variables, distinct
 
 
@@ -28,7 +29,7 @@ class StepInParts:
         captured = tf_internals.captured_variables(cut.traced.function)
         self.variables = Variables(distinct([*model.variables, *captured]))
         callers = {name: tf_internals.caller_of(function) for name, function in self._functions.items()}
-        self.program = program.Program(self.variables.variables, callers, len(cut.lengths))
+        self.program = program.Program(self.variables.variables, callers, len(cut.sums))
 
         self._wanted = [*cut.part_inputs, *cut.commit_inputs]
         self._is_cut = [cut.is_cut_into_rows(each) for each in cut.part_inputs]
@@ -49,26 +50,25 @@ class StepInParts:
         part = Batch([each[np.arange(part_rows) % len(each)] for each in five_rows])
         work, variables = self.work(part, 1, 0, 0), self.variables.variables
         sample = work.part_inputs[0], work.commit_inputs
-        return program.with_all_that_loading_needs(
-            self._graphs, variables, len(self.cut.lengths), exact, sample
-        )
+        return program.with_all_that_loading_needs(self._graphs, variables, len(self.cut.sums), exact, sample)
 
     def work(self, batch: Batch, parts: int, seed: int, step: int) -> Work:
-        derived = map(program.array_of, self._find(program.tensors_of(batch.arrays)) if self._find else [])
+        derived = map(array_of, self._find(tensors_of(batch.arrays)) if self._find else [])
         given = [next(derived) if place is None else batch.arrays[place] for place in self._places]
         rows, step_key, part_inputs = len(batch), _halves(derive(seed, "step", step)), []
+        excess = 2 ** int(math.log2(parts))
         for part in range(min(parts, rows)):
             start, stop = share_of(rows, parts, part)
             knobs = np.array(
-                [*_halves(derive(seed, "part", step, part)), *step_key, stop - start, rows], np.int64
+                [*_halves(derive(seed, "part", step, part)), *step_key, stop - start, rows, excess], np.int64
             )
             inputs = (
                 each[start:stop] if is_cut else each
                 for each, is_cut in zip(given, self._is_cut, strict=False)
             )
             part_inputs.append([knobs, *inputs])
-        commit_inputs = [np.array(step_key, np.int64), *given[len(self._is_cut) :]]
-        return Work(Tree(parts, len(part_inputs)), part_inputs, commit_inputs)
+        commit_inputs = [np.array([*step_key, excess], np.int64), *given[len(self._is_cut) :]]
+        return Work(Tree(parts, len(part_inputs)), self.cut.sums, part_inputs, commit_inputs)
 
     def logs_of(self, outputs: Sequence[Any]) -> Any:
         return tf_internals.packed_outputs(self.cut.traced.function, outputs)
@@ -81,15 +81,15 @@ class StepInParts:
         part = tf.function(
             lambda knobs, *inputs: self.cut.part(knobs, inputs), autograph=False, jit_compile=jit_compile
         )
-        return part.get_concrete_function(tf.TensorSpec([6], tf.int64), *map(_spec_of, self.cut.part_inputs))
+        return part.get_concrete_function(tf.TensorSpec([7], tf.int64), *map(_spec_of, self.cut.part_inputs))
 
     def _traced_commit(self, part: Any) -> Any:
-        sums, count = len(self.cut.lengths), len(part.outputs)
+        sums, count = len(self.cut.sums), len(part.outputs)
         joined = [
             tf.TensorSpec(None if each.shape.rank is None else [None, *each.shape[1:]], each.dtype)
             for each in part.outputs[sums:]
         ]
-        specs = [*map(_spec_of, part.outputs[:sums]), *joined, tf.TensorSpec([2], tf.int64)]
+        specs = [*map(_spec_of, part.outputs[:sums]), *joined, tf.TensorSpec([3], tf.int64)]
         commit = tf.function(
             lambda *given: self.cut.commit(given[:count], given[count], given[count + 1 :]), autograph=False
         )

@@ -6,10 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from elastrain_runtime.core.link import Array
-from elastrain_runtime.frameworks.keras import graphs, program, tf_internals
+from elastrain_runtime.frameworks.keras import graphs, tf_internals
 from elastrain_runtime.frameworks.keras.cutting.part import Replay
 from elastrain_runtime.frameworks.keras.cutting.tracing import Traced, Uncuttable
 from elastrain_runtime.frameworks.keras.graphs import Op, Tensor
+from elastrain_runtime.frameworks.keras.tensors import tensors_of
 
 
 class Measuring:
@@ -45,7 +46,7 @@ class Measuring:
 
     def add(self, measured: Sequence[Array]) -> Any:
         """Returns the logs."""
-        return tf_internals.packed_outputs(self.traced.function, self._add(program.tensors_of(measured)))
+        return tf_internals.packed_outputs(self.traced.function, self._add(tensors_of(measured)))
 
     def _added(self, *measured: Tensor) -> list[Tensor]:
         made = {each.name: value for each, value in zip(self._measured, measured, strict=True)}

@@ -2,45 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import tensorflow as tf
 
 from elastrain_runtime.core.errors import cause_of
+from elastrain_runtime.frameworks.keras import tf_internals
 from elastrain_runtime.frameworks.keras.cutting.cut import Cut
 from elastrain_runtime.frameworks.keras.cutting.rows import find_roles
 from elastrain_runtime.frameworks.keras.cutting.tracing import Traced, Uncuttable, trace
 from elastrain_runtime.frameworks.keras.cutting.trial import try_out
 from elastrain_runtime.frameworks.keras.inputs.batches import Layout, leaves_of
-from elastrain_runtime.frameworks.keras.program import tensors_of
 from elastrain_runtime.frameworks.keras.steps.any_rows import for_any_rows, leaving_no_mark
 from elastrain_runtime.frameworks.keras.steps.in_parts import StepInParts
 from elastrain_runtime.frameworks.keras.steps.measuring import Measuring
 from elastrain_runtime.frameworks.keras.steps.sample import Sample
 from elastrain_runtime.frameworks.keras.steps.whole import WholeStep, step_of
-
-MIN_NORMALIZED_ROWS = 32
-
-
-class Parts(NamedTuple):
-    number: int
-    sentence: str = ""
-    """Why there are fewer than were asked for."""
-
-
-def parts_for(rows: int, asked: int, is_defaulted: bool, has_statistics: bool) -> Parts:
-    """BatchNorm uses each part's own statistics, and those of a few rows harm the model."""
-    if not has_statistics:
-        return Parts(asked)
-    if is_defaulted and (count := max(rows // MIN_NORMALIZED_ROWS, 1)) < asked:
-        return Parts(
-            count,
-            f"BatchNorm needs {MIN_NORMALIZED_ROWS} rows in a part, and a batch has {rows}. For more, use "
-            "larger batches, or set logical_workers",
-        )
-    if rows < 2 * asked:
-        return Parts(1, f"BatchNorm needs two rows in each of {asked} parts, and a batch has {rows}")
-    return Parts(asked)
+from elastrain_runtime.frameworks.keras.tensors import device_of, tensors_of
+from elastrain_runtime.frameworks.keras.variables import distinct
 
 
 class Graphs:
@@ -81,10 +60,10 @@ class Graphs:
     def try_to_cut(self, sample: Sample, with_trial: bool) -> None:
         if self.in_parts or self.why_whole:
             return
-        with self._noting_why_not():
+        with self._noting_why_not(), tf_internals.without_tensor_float_32():
             traced = self._traced_for_any_rows(sample)
             five_rows = tensors_of(sample.five_rows)
-            cut = Cut(traced, find_roles(traced, five_rows))
+            cut = Cut(traced, find_roles(traced, five_rows), not device_of(distinct(self._model.weights)))
             if with_trial:
                 with leaving_no_mark(self._model):
                     try_out(cut, self._step, five_rows)

@@ -10,13 +10,16 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from elastrain_runtime.core import machine
 from elastrain_runtime.core.coordinator import Coordinator
-from elastrain_runtime.frameworks.keras import graphs, program, randomness, tf_internals
+from elastrain_runtime.core.parts import BatchSize, Parts, parts_for
+from elastrain_runtime.frameworks.keras import determinism, graphs, program, randomness, tf_internals
 from elastrain_runtime.frameworks.keras.inputs.batches import Batch
 from elastrain_runtime.frameworks.keras.inputs.opening import Inputs
 from elastrain_runtime.frameworks.keras.steps.in_parts import StepInParts
-from elastrain_runtime.frameworks.keras.steps.plan import Graphs, Parts, parts_for
+from elastrain_runtime.frameworks.keras.steps.plan import Graphs
 from elastrain_runtime.frameworks.keras.steps.sample import Sample, shapes_of
+from elastrain_runtime.frameworks.keras.tensors import has_a_gpu
 
 Kind = Literal["training", "whole training", "validation", "whole validation"]
 
@@ -54,6 +57,7 @@ class Steps:
         self.unsaved_op = ""
         self.around_trace: Callable[[Kind, Sample], contextlib.AbstractContextManager[Any]]
         self.around_trace = lambda kind, sample: contextlib.nullcontext()
+        self.on_inexact: Callable[[str], None] = lambda why: None
         self.on_plan: Callable[[int, str], None] = lambda workers, sentence: None
         """It is told how many workers the call can use, and why if that is fewer than its logical ones."""
 
@@ -87,6 +91,14 @@ class Steps:
         op_types = {op for function in self.functions for op in graphs.op_types_of(function)}
         self.calls_python = any("PyFunc" in op for op in op_types)
         self.unsaved_op = min(op_types & _UNSAVED_OPS, default="")
+        if why := self._obstacle(self._training) or self._obstacle(self._validation):
+            tf_internals.allow_any_kernel()
+            self.on_inexact(why)
+
+    def _obstacle(self, traced: Graphs | None) -> str:
+        """To exact results, as a clause."""
+        functions = traced.whole.functions if traced and self._sharing.exact and has_a_gpu() else []
+        return determinism.obstacle_among(op for each in functions for op in graphs.op_types_of(each))
 
     def _plan_training(self, sample: Sample, earlier_verdict: str | None) -> None:
         sharing, asked = self._sharing, self._sharing.logical_workers
@@ -99,16 +111,20 @@ class Steps:
         self._has_begun, self._sample = False, sample
         # The one trace that Keras would make. It builds whatever is missing.
         training.whole.trace(sample.shapes)
-        if earlier_verdict:
-            training.why_whole = earlier_verdict
+        if (
+            obstacle := earlier_verdict
+            or self._obstacle(training)
+            or machine.unusable_card("TensorFlow", has_a_gpu())
+        ):
+            training.why_whole = obstacle
         elif asked > 1:
             training.try_to_cut(sample, with_trial=earlier_verdict is None)
         if asked == 1 or training.in_parts is None:
-            self.parts = Parts(1, training.why_whole if asked > 1 else "")
+            is_news = asked > 1 or training.why_whole == obstacle
+            self.parts = Parts(1, training.why_whole if is_news else "")
         else:
-            self.parts = parts_for(
-                sample.rows, asked, sharing.is_defaulted, training.in_parts.cut.has_statistics
-            )
+            size, has_statistics = _size_of(sample), training.in_parts.cut.has_statistics
+            self.parts = parts_for(size, asked, sharing.is_defaulted, has_statistics, has_a_gpu())
         if self.parts.number > 1:
             self._in_parts = training.in_parts
 
@@ -124,9 +140,11 @@ class Steps:
     def _begin(self) -> None:
         """The other workers load the step while the chief takes the first ones."""
         self._has_begun, self._can_grow = True, False
-        count, why = self.parts
+        count, why, remark = self.parts
         plural = "one logical worker" if count == 1 else f"{count} logical workers"
         sentence, recipe = f"This fit call has {plural}, because {why}." if why else "", None
+        if remark:
+            sentence = f"Its {plural} waste time: {remark}."
         if (step := self._in_parts) is None:
             self._coordinator.end()
         else:
@@ -139,7 +157,7 @@ class Steps:
                 else:
                     self._can_grow = True
                     step.variables.warm_up()  # or the first resize would pause for it
-            self._coordinator.begin(step.program, recipe, step.cut.lengths, count)
+            self._coordinator.begin(step.program, recipe, count)
         self.on_plan(count, sentence)
 
     # Running
@@ -225,3 +243,8 @@ class Steps:
                     program.recipe_of({"measure": measure}, step.variables.variables)
                 )
                 self._shares_validation = True
+
+
+def _size_of(sample: Sample) -> BatchSize:
+    first = sample.five_rows[0]
+    return BatchSize(sample.rows, first.shape[1] if first.ndim == 2 and first.dtype.kind in "iu" else 0)

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from elastrain_runtime.frameworks.keras import randomness, tf_internals
 from elastrain_runtime.frameworks.keras.inputs.batches import Batch, Layout
-from elastrain_runtime.frameworks.keras.program import tensors_of
 from elastrain_runtime.frameworks.keras.steps.sample import Shapes, shapes_of
+from elastrain_runtime.frameworks.keras.tensors import tensors_of
 
 Step = Callable[[Sequence[Any]], Any]
 

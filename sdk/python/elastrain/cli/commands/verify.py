@@ -30,7 +30,7 @@ def verify(
             raise ConflictError(f"Job {first.id} is {first.state}. Only one that succeeded can be verified.")
         if not first.weights_sha256:
             raise ConflictError(
-                f"Job {first.id} has no weights to compare: it is not yours, or never called fit."
+                f"Job {first.id} has no weights to compare: it is not yours, or never trained."
             )
         again = job.run_again(
             workers or (1 if _most_workers(first) > 1 else f"1..{first.spec['logical_workers']}")

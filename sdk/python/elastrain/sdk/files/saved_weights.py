@@ -20,6 +20,8 @@ from elastrain.v1.folder_pb2 import FolderEntry
 NEWEST_FORMAT = 3
 _NPY_KINDS = {"bool": "b", "uint": "u", "int": "i", "float": "f", "bfloat": "f", "complex": "c"}
 
+_SAFETENSORS_KINDS = {"float": "f", "uint": "u", "int": "i", "complex": "c", "e4m3fn": "e4m3"}
+
 
 class _Array(NamedTuple):
     dtype: str
@@ -53,6 +55,9 @@ def write_weights(fit: dict[str, Any], variables: Path) -> Path:
     arrays = [_Array(*kind, offset) for kind, offset in zip(kinds, offsets, strict=False)]
     if fit.get("old") or "weights" not in fit:
         return _write_npz(arrays, variables, variables.with_name("variables.npz"))
+    if fit.get("weight_names"):
+        named = {name: arrays[place] for name, place in zip(fit["weight_names"], fit["weights"], strict=True)}
+        return _write_safetensors(named, variables, variables.with_name("weights.safetensors"))
     return _write_npz(
         [arrays[place] for place in fit["weights"]], variables, variables.with_name("weights.npz")
     )
@@ -74,8 +79,28 @@ def _write_npz(arrays: Sequence[_Array], variables: Path, target: Path) -> Path:
     return target
 
 
+def _write_safetensors(arrays: dict[str, _Array], variables: Path, target: Path) -> Path:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, array in arrays.items():
+        stop, kind = start + _size(array.dtype, array.shape), array.dtype
+        for word, letters in _SAFETENSORS_KINDS.items():
+            kind = kind.replace(word, letters)
+        header[name], start = (
+            {"dtype": kind.upper(), "shape": array.shape, "data_offsets": [start, stop]},
+            stop,
+        )
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with target.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for array in arrays.values():
+            file.writelines(_chunks(array, variables))
+    return target
+
+
 def _size(dtype: str, shape: Sequence[int]) -> int:
-    bits = int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
+    bits = int(dtype.partition("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
     return math.prod(shape) * bits // 8
 
 

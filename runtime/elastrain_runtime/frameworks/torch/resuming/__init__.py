@@ -1,0 +1,1 @@
+"""What a checkpoint keeps of a PyTorch script."""

@@ -1,0 +1,236 @@
+"""Finds out whether a call keeps its rows apart, on a copy of the module that is then thrown away.
+
+Three checks each see what the others miss. No operation may reduce the rows, whatever the data. A row's
+output must keep its very bits when other rows change, however small the coupling. And parts must give what
+the whole batch gives, which shows a use of a row's position or of the size of the batch.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from elastrain_runtime.core.errors import cause_of
+from elastrain_runtime.frameworks.torch import internals, modes, tensors
+from elastrain_runtime.frameworks.torch.copies import Blueprint, Copy, NotSpread, copy_from
+from elastrain_runtime.frameworks.torch.modes import Modes
+from elastrain_runtime.frameworks.torch.replica import Pass, Request, run_forward
+from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
+from elastrain_runtime.frameworks.torch.tensors import Tensor
+from elastrain_runtime.frameworks.torch.watch import Watch
+
+_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
+_CLONED_BYTES = 2**30
+"""Of frozen tensors. A larger base model may not fit twice."""
+_MAY_FORGET_THE_ROWS = ("new_", "all", "any", "empty", "_unsafe_view", "is_", "equal")
+
+
+def is_a_cache(leaf: Any) -> bool:
+    """Transformers' models return their keys and values even in training, where nothing reads them."""
+    return any(
+        (kind.__name__, kind.__module__) == ("Cache", "transformers.cache_utils")
+        for kind in type(leaf).__mro__
+    )
+
+
+class Trial:
+    """Every method raises NotSpread."""
+
+    def __init__(
+        self, blueprint: Blueprint, arguments: Arguments, is_cut: Sequence[bool], device: str
+    ) -> None:
+        self._arguments, self._is_cut, self._device = arguments, is_cut, device
+        self._modes = Modes.present(device)
+        self._copy = _throwaway_copy(blueprint)
+        sizes = [n for each in [*blueprint.tensors, *arguments.tensors] for n in each.shape]
+        is_a_count_of_rows = [
+            cut and not axis
+            for each, cut in zip(arguments.tensors, is_cut, strict=True)
+            for axis in range(each.ndim)
+        ]
+        own = len(sizes) - len(is_a_count_of_rows)
+        others = {
+            *sizes[:own],
+            *(n for n, is_rows in zip(sizes[own:], is_a_count_of_rows, strict=True) if not is_rows),
+        }
+        # A tensor then has rows just if this divides its size. Images are often pooled to 5 or 7.
+        primes = _PRIMES[2:] if any(each.ndim > 3 for each in arguments.tensors) else _PRIMES
+        self._count = next((p for p in primes if all(n % p for n in others if n)), _PRIMES[-1])
+        self._rows = [n % max(arguments.rows_by(is_cut), 1) for n in range(self._count)]
+
+    def axes_of_the_rows(self) -> list[int]:
+        """For each tensor that the call returns."""
+        with self._failures_as_causes():
+            self.require_no_state()
+            for norm in internals.norms_with_statistics(self._copy.module):
+                if isinstance(norm, torch.nn.SyncBatchNorm):
+                    raise NotSpread("it has a SyncBatchNorm, which needs the whole batch")
+                norm.eval()
+                if norm.running_mean is None:
+                    norm.running_mean, norm.running_var = (
+                        torch.full([norm.num_features], n, device=self._device) for n in (0.0, 1.0)
+                    )
+            with _Reductions(self._count) as reductions:
+                whole = self._run(self._rows)
+            axes = self._axes_in(whole)
+            if reductions.first:
+                raise NotSpread(f"it couples the rows of a batch, by {reductions.first}")
+            self._require_rows_apart(whole, axes)
+            self._copy.module.eval()
+            with self._in_full_precision():
+                whole, parts = self._run(self._rows), [self._run(self._rows[:2]), self._run(self._rows[2:])]
+            for number, axis in enumerate(self._axes_in(whole)):
+                if not _is_close(
+                    whole.outputs[number], torch.cat([each.outputs[number] for each in parts], axis)
+                ):
+                    raise NotSpread(
+                        "it gives other results for a batch than for its parts, or draws in eval mode"
+                    )
+            return axes
+
+    def has_a_summed_loss(self) -> bool:
+        """Whether the parts' losses add up to the whole's."""
+        self._copy.module.eval()
+        with self._failures_as_causes(), self._in_full_precision():
+            whole, *parts = (
+                self._run(rows, "loss").outputs[0] for rows in (self._rows, self._rows[:2], self._rows[2:])
+            )
+        return bool(whole != 0) and _is_close(whole, sum(parts))
+
+    def require_no_state(self, kind: Any = "forward") -> None:
+        """A part must change nothing, and its backward pass must work."""
+        copy = self._copy
+        with self._failures_as_causes():
+            before = tensors.fingerprints(copy.tensors)
+            self._run(self._rows[:2], kind)  # it may fill caches
+            watch = Watch("self", copy.module)
+            request = self._request(self._rows[:2], kind)
+            given = [
+                each for each in internals.flatten(request.arguments)[0] if isinstance(each, torch.Tensor)
+            ]
+            as_given = tensors.fingerprints(given)
+            with modes.strictly():
+                forward = run_forward(copy.module, request, self._device)
+                if outputs := [each for each in forward.outputs if each.requires_grad]:
+                    with modes.keyed(0), torch.autocast(self._device, enabled=False):
+                        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+            if change := watch.change():
+                raise NotSpread(f"its call changes {change}")
+            if before != tensors.fingerprints(copy.tensors):
+                raise NotSpread("its call writes to its own weights or buffers")
+            if as_given != tensors.fingerprints(given):
+                raise NotSpread("its call writes to its arguments")
+            if any(each.grad is not None and each.grad.is_sparse for each in copy.tensors):
+                raise NotSpread("it has sparse gradients")
+            for each in copy.tensors:
+                each.grad = None
+
+    def _require_rows_apart(self, whole: Pass, axes: Sequence[int]) -> None:
+        count, half = self._count, self._count // 2
+        for kept, changed in itertools.permutations([range(half), range(half, count)]):
+            rows = [
+                (self._rows[n] + (n in changed)) % self._arguments.rows_by(self._is_cut) for n in range(count)
+            ]
+            rows[changed[0]] = rows[changed[-1]]  # or two batches might hold the same rows in another order
+            for one, other, axis in zip(whole.outputs, self._run(rows).outputs, axes, strict=True):
+                each = one.shape[axis] // count
+                one, other = (t.narrow(axis, kept[0] * each, len(kept) * each) for t in (one, other))
+                if not torch.equal(one.nan_to_num(), other.nan_to_num()):
+                    raise NotSpread("it couples the rows of a batch")
+
+    def _axes_in(self, forward: Pass) -> list[int]:
+        for leaf in forward.leaves:
+            if not (isinstance(leaf, torch.Tensor) or leaf is None or is_a_cache(leaf)):
+                raise NotSpread(f"it returns a {type(leaf).__name__}, which cannot be joined from parts")
+        axes = [
+            [axis for axis, n in enumerate(each.shape) if n and not n % self._count]
+            for each in forward.outputs
+        ]
+        if not all(len(each) == 1 for each in axes) or not axes:
+            raise NotSpread("it returns something other than a value for each row, such as a loss")
+        return [each[0] for each in axes]
+
+    def _request(self, rows: Sequence[int], kind: Any) -> Request:
+        needs = [each.requires_grad for each in self._arguments.tensors]
+        return Request(kind, 0, (0, 1), 0, self._modes, self._arguments.taking(rows, self._is_cut), needs)
+
+    def _run(self, rows: Sequence[int], kind: Any = "forward") -> Pass:
+        return run_forward(self._copy.module, self._request(rows, kind), self._device, with_graph=False)
+
+    @contextlib.contextmanager
+    def _in_full_precision(self) -> Iterator[None]:
+        """Where the arguments allow it."""
+        before = self._modes
+        if all(each.dtype not in (torch.float16, torch.bfloat16) for each in self._arguments.tensors):
+            self._modes = before._replace(autocast=None)
+        with modes.without_tensor_float_32(self._device):
+            yield
+        self._modes = before
+
+    @contextlib.contextmanager
+    def _failures_as_causes(self) -> Iterator[None]:
+        try:
+            yield
+        except (NotSpread, torch.OutOfMemoryError):  # the job may be started again with more memory
+            raise
+        except Exception as error:
+            raise NotSpread(f"it fails on a part of the batch ({cause_of(error)})") from None
+
+
+class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
+    """Notes the first operation that is given rows, and returns numbers without them."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows, self.first = rows, ""
+
+    def __torch_dispatch__(
+        self, operation: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operation(*args, **kwargs or {})
+        name = operation.__name__.partition(".")[0]
+        given, made = (
+            [e for e in internals.flatten(side)[0] if isinstance(e, torch.Tensor)]
+            for side in ((args, kwargs), result)
+        )
+        if made and any(map(self._has_rows, given)) and not any(map(self._has_rows, made)):
+            is_harmless = name.startswith(_MAY_FORGET_THE_ROWS) or not made[0].numel()
+            self.first = self.first or ("" if is_harmless else f"`{name}`")
+        return result
+
+    def _has_rows(self, tensor: Tensor) -> bool:
+        return bool(tensor.numel()) and not tensor.numel() % self._rows
+
+
+def _throwaway_copy(blueprint: Blueprint) -> Copy:
+    frozen = sorted(
+        (each for each in blueprint.tensors if not each.requires_grad), key=lambda each: each.nbytes
+    )
+    sizes = itertools.accumulate(each.nbytes for each in frozen)
+    shared = {id(each) for each, size in zip(frozen, sizes, strict=True) if size > _CLONED_BYTES}
+
+    def values_of(number: int, _: object) -> Tensor:
+        tensor = blueprint.tensors[number]
+        values = tensor.detach() if id(tensor) in shared else tensor.detach().clone()
+        if tensor.requires_grad and not values.any():  # a gate that starts closed would hide what lies behind
+            values.normal_(std=0.05)
+        return values
+
+    with modes.keyed(0):
+        return copy_from(blueprint.content, values_of)
+
+
+def _is_close(whole: Tensor, joined: Tensor) -> bool:
+    if whole.shape != joined.shape:
+        return False
+    is_half = (
+        whole.dtype in (torch.float16, torch.bfloat16)
+        or torch.equal(whole.bfloat16().to(whole.dtype), whole)
+        or torch.equal(whole.half().to(whole.dtype), whole)
+    )
+    if not whole.is_floating_point():
+        return bool(torch.equal(whole, joined))
+    whole, joined = (each.double().nan_to_num(posinf=0, neginf=0) for each in (whole, joined))
+    return bool((whole - joined).norm() <= (0.03 if is_half else 1e-3) * whole.norm())

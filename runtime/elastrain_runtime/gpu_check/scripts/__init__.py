@@ -1,0 +1,1 @@
+"""Ordinary training scripts, for the checks to run as jobs."""

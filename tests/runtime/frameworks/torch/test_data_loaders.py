@@ -1,0 +1,96 @@
+import pytest
+
+from elastrain_runtime.gpu_check.stand_in import Failure
+from tests.runtime.frameworks.torch.scripts import Script, kill, suspend
+
+pytestmark = pytest.mark.slow
+
+LOOP = """
+    import elastrain
+
+    class Noisy(Dataset):
+        def __len__(self):
+            return len(x)
+        def __getitem__(self, n):
+            time.sleep(0.004)
+            os.write(1, b"made by a data worker " * (os.environ["ELASTRAIN_CHIEF"] == "0"))
+            return x[n] + torch.randn(6) + random.random() + np.random.rand(), y[n]
+
+    class WithState(Noisy):
+        generator = np.random.default_rng(0)
+        def __getitem__(self, n):
+            return x[n] + self.generator.random(), y[n]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for n in random.sample(range(len(x)), len(x)):
+                yield x[n] + torch.randn(6), y[n]
+
+    class OwnOrder:
+        def __iter__(self):
+            return (random.randrange(len(x)) for _ in range(len(x)))
+
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader({loader}, batch_size=4)
+    for epoch in range(2):
+        for rows, labels in elastrain.resumable(loader):
+            optimizer.zero_grad()
+            F.cross_entropy(model(rows), labels).backward()
+            optimizer.step()
+    done(model)
+"""
+
+
+def script_with(folder, loader, **options):
+    return Script(folder, LOOP.format(loader=loader), logical_workers=1, **options)
+
+
+def add_a_data_worker(job):
+    job.grow(is_data_worker=True)
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "Noisy(), shuffle=True",
+        "Noisy(), shuffle=True, num_workers=2",
+        "WithState(), shuffle=True",
+        "Stream()",
+        "Noisy(), sampler=OwnOrder()",
+    ],
+)
+def test_a_loader_resumes_within_an_epoch_with_the_same_batches(tmp_path, loader):
+    job = script_with(tmp_path, loader).keeps_its_bits({7: suspend, 30: suspend})
+    assert "resuming at step 30" in job.log
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_data_workers_make_the_same_random_batches(tmp_path, workers):
+    script = script_with(tmp_path, f"Noisy(), shuffle=True, num_workers={workers}", max_data_workers=2)
+    script.path.write_text(
+        script.path.read_text()
+        .replace("elastrain.resumable(loader)", "loader")
+        .replace("range(2)", "range(2 * 4)")
+    )
+    job = script.keeps_its_bits({2: add_a_data_worker, 3: add_a_data_worker, 150: kill})
+    assert job.log.count("made by a data worker") > 4 * 10
+
+
+def test_a_dataset_with_a_generator_of_its_own_stays_with_the_chief(tmp_path):
+    def await_the_reason(job):
+        job.wait_for(lambda: "a random generator of its own" in job.report["input"].get("cut", ""))
+
+    script = script_with(tmp_path, "WithState()", max_data_workers=1)
+    script.keeps_its_bits({2: add_a_data_worker, 9: await_the_reason})
+
+
+def test_a_resume_on_other_data_is_refused(tmp_path):
+    script = script_with(tmp_path, "TensorDataset(x, y)")
+
+    def change_the_data(job):
+        script.path.write_text(script.path.read_text().replace("model = net()", "x[50] += 1; model = net()"))
+        job.suspend()
+
+    with pytest.raises(Failure, match="the arrays of its dataset have changed"):
+        script.run({5: change_the_data})

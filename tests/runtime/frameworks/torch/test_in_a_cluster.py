@@ -1,0 +1,82 @@
+"""The examples, as jobs of a real cluster."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from elastrain import ConflictError
+from tests.support.cluster import log_of, succeeded, until
+from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.slow
+
+OLDEST = ROOT / ".tools/pythons/oldest-torch"
+WAITING = """
+import os, runpy, sys, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+register_optimizer_step_post_hook(lambda *_: os.path.exists(os.environ["GO"]) or time.sleep(0.5))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def slowed(cluster, example, arguments, go, **keys):
+    """It takes two steps a second until `go` exists."""
+    shutil.copy(ROOT / "examples" / example / "train.py", cluster.workdir)
+    (cluster.workdir / "waiting.py").write_text(WAITING)
+    return cluster.submit(
+        ["python", "waiting.py", "train.py", *arguments], env={"GO": go}, seed=1, logical_workers=2, **keys
+    )
+
+
+def test_lightning_grows_pauses_and_verifies_and_its_weights_can_be_fetched(cluster, tmp_path):
+    job = slowed(cluster, "torch_lightning", ["--epochs=20"], tmp_path / "go", workers=2)
+    until(job, lambda status: status.resizes and "loss" in status.metrics)
+    job.pause()
+    job.download_checkpoint(tmp_path / "saved")
+    (tmp_path / "go").touch()
+    job.resume()
+    assert succeeded(job).metrics["val_accuracy"] > 0.8
+    assert "resuming at step" in log_of(job)
+    assert "The weights are equal." in cluster.cli("verify", job.id).stdout
+    load = "import sys, safetensors.torch as s; print(s.load_file(sys.argv[1])['net.5.weight'].shape)"
+    shape = subprocess.check_output(
+        [sys.executable, "-c", load, tmp_path / "saved/weights.safetensors"], text=True
+    )
+    assert shape == "torch.Size([10, 2048])\n"
+
+
+def test_a_loop_by_hand_grows_in_the_users_own_python_and_refuses_a_pause(cluster, tmp_path):
+    job = slowed(
+        cluster,
+        "torch_gpt",
+        ["--steps=300", "--width=16", "--batch=4"],
+        tmp_path / "go",
+        workers=2,
+        python=OLDEST,
+    )
+    until(job, lambda status: status.resizes)
+    with pytest.raises(ConflictError, match="would lose its work"):
+        job.pause()
+    (tmp_path / "go").touch()
+    assert succeeded(job).weights_sha256
+
+
+def test_a_python_that_is_not_there_is_named(cluster):
+    job = cluster.submit("python -V", python="/no/such/env")
+    assert job.wait().state == "failed"
+    assert "/no/such/env/bin/python is not on this node" in log_of(job)
+
+
+def test_active_is_the_environment_of_the_shell(cluster):
+    said = cluster.cli(
+        "run", "--python=active", "--command=python -V", env={"VIRTUAL_ENV": str(OLDEST)}
+    ).stdout
+    assert "Python 3.12" in said
+    refused = cluster.cli(
+        "run", "--python=active", "--", "true", env={"VIRTUAL_ENV": "", "CONDA_PREFIX": ""}, code=2
+    )
+    assert "has activated none" in refused.stderr
