@@ -70,7 +70,7 @@ for version in 3.11 3.13 3.14; do python_environment "$version" "python=$version
 python_environment oldest-torch python=3.12 pip 'pytorch=2.6.0=cpu_generic*' numpy
 oldest=$tools/pythons/oldest-torch
 [ ! -e "$oldest/is-whole" ] || [ -e "$oldest/has-trainers" ] || {
-  "$oldest/bin/python" -m pip install --quiet transformers==5.0.0 accelerate==1.1.0 lightning==2.4.0 &&
+  "$oldest/bin/python" -m pip install --quiet transformers==5.0.0 accelerate==1.12.0 lightning==2.4.0 &&
     touch "$oldest/has-trainers"
 }
 wait

@@ -145,3 +145,18 @@ def test_an_install_from_a_git_url_has_what_the_wheel_has(installed, git_url, tm
     ]
     assert "elastrain_cluster/demo/script/train.py" in in_wheel
     assert [name for name in in_wheel if not (tmp_path / "site" / name).exists()] == []
+
+
+@pytest.mark.slow
+def test_a_cluster_needs_no_tensorflow(machine):
+    folder = machine.folder
+    (folder / "left-out.txt").write_text("tensorflow\nkeras\n")
+    install(folder, "3.11", wheel_of(ROOT, folder), "--excludes", folder / "left-out.txt")
+    machine.program = folder / "venv/bin/elastrain"
+    machine.up("--slots", "1")
+
+    assert (
+        "No module named 'tensorflow'"
+        in machine.cli("run", "--command=python -c 'import tensorflow' 2>&1", code=1).stdout
+    )
+    assert {each["name"]: each["result"] for each in machine.json("doctor")["checks"]}["tensorflow"] == "note"

@@ -15,9 +15,9 @@ from elastrain_runtime.calls import claim_the_job
 from elastrain_runtime.core.errors import say
 from elastrain_runtime.core.node import Node
 from elastrain_runtime.frameworks.torch import internals, modes
-from elastrain_runtime.frameworks.torch.job import Job
 from elastrain_runtime.frameworks.torch.loading.loaders import Loaders
 from elastrain_runtime.frameworks.torch.loops import by_hand, lightning_trainer, transformers_trainer
+from elastrain_runtime.frameworks.torch.loops.job import Job
 from elastrain_runtime.frameworks.torch.loops.loop import KeptLoop
 from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader
 

@@ -8,11 +8,10 @@ import pytest
 
 from elastrain import ConflictError
 from tests.support.cluster import log_of, succeeded, until
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, python_environment
 
 pytestmark = pytest.mark.slow
 
-OLDEST = ROOT / ".tools/pythons/oldest-torch"
 WAITING = """
 import os, runpy, sys, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -56,7 +55,7 @@ def test_a_loop_by_hand_grows_in_the_users_own_python_and_refuses_a_pause(cluste
         ["--steps=300", "--width=16", "--batch=4"],
         tmp_path / "go",
         workers=2,
-        python=OLDEST,
+        python=python_environment("oldest-torch"),
     )
     until(job, lambda status: status.resizes)
     with pytest.raises(ConflictError, match="would lose its work"):
@@ -73,9 +72,12 @@ def test_a_python_that_is_not_there_is_named(cluster):
 
 def test_active_is_the_environment_of_the_shell(cluster):
     said = cluster.cli(
-        "run", "--python=active", "--command=python -V", env={"VIRTUAL_ENV": str(OLDEST)}
+        "run",
+        "--python=active",
+        "--command=python -V",
+        env={"VIRTUAL_ENV": str(python_environment("3.13").parents[1])},
     ).stdout
-    assert "Python 3.12" in said
+    assert "Python 3.13" in said
     refused = cluster.cli(
         "run", "--python=active", "--", "true", env={"VIRTUAL_ENV": "", "CONDA_PREFIX": ""}, code=2
     )

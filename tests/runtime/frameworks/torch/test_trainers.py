@@ -1,13 +1,12 @@
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.runtime.frameworks.torch.scripts import Script, grow, kill, suspend
+from tests.support.tools import python_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
-OLDEST = Path(__file__).parents[4] / ".tools/pythons/oldest-torch/bin/python"
 
 TRANSFORMERS = """
     import transformers as hf
@@ -142,6 +141,7 @@ def test_lightning_with_two_optimizers_and_dropout_keeps_its_bits(tmp_path):
     ids=["transformers", "lightning"],
 )
 def test_the_oldest_versions_work_in_a_python_without_elastrain(tmp_path, source):
-    assert subprocess.run([OLDEST, "-I", "-c", "import elastrain_runtime"], capture_output=True).returncode
-    job = Script(tmp_path, source, drop=0.1, python=OLDEST).keeps_its_bits({2: grow, 4: kill, 11: suspend})
+    oldest = python_environment("oldest-torch")
+    assert subprocess.run([oldest, "-I", "-c", "import elastrain_runtime"], capture_output=True).returncode
+    job = Script(tmp_path, source, drop=0.1, python=oldest).keeps_its_bits({2: grow, 4: kill, 11: suspend})
     assert job.sizes == [2, 1]

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from elastrain_runtime.frameworks.torch.job import Job
+from elastrain_runtime.frameworks.torch.loops.job import Job
 from elastrain_runtime.frameworks.torch.loops.loop import KeptLoop
 from elastrain_runtime.frameworks.torch.resuming.keeper import Roots
 

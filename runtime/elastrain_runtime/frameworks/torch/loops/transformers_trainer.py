@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from elastrain_runtime.frameworks.torch.job import Job
+from elastrain_runtime.frameworks.torch.loops.job import Job
 from elastrain_runtime.frameworks.torch.loops.loop import KeptLoop
 from elastrain_runtime.frameworks.torch.loops.micro_batches import DryRun, losses_of
 from elastrain_runtime.frameworks.torch.resuming.keeper import Roots

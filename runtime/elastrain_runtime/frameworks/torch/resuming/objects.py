@@ -20,11 +20,10 @@ _FIXED = {"PreTrainedTokenizerBase", "ProcessorMixin"}
 _SERVICES = {
     "AcceleratorState", "GradientState", "PartialState", "ProgressCallback", "TrainerMemoryTracker",
     "ProgressBar", "Timer", "Profiler", "CombinedLoader", "_DataFetcher", "_SignalConnector", "SummaryWriter",
-    "WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "RemovableHandle", "Pass",
+    "WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "RemovableHandle",
 }  # fmt: skip
 _LIBRARIES = {
     "torch", "accelerate", "transformers", "lightning", "lightning_fabric", "pytorch_lightning",
-    "elastrain_runtime",
 }  # fmt: skip
 
 
