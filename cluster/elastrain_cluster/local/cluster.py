@@ -26,6 +26,8 @@ class LocalCluster(NamedTuple):
     uses_nats: bool
     dashboard_url: str
     node: str = "local"
+    nats_url: str | None = None
+    nats_token_file: str | None = None
 
 
 def cluster_folder() -> Path:

@@ -12,7 +12,7 @@ from elastrain import Client
 from elastrain.base.home import write_private
 from elastrain.base.rpc.wire import join_address, split_address
 from elastrain_cluster.local.cluster import LocalCluster, cluster_folder, logged_in_locally, record_path
-from elastrain_cluster.local.nats_server import running_nats
+from elastrain_cluster.local.nats_server import TOKEN_FILE, running_nats
 from elastrain_gpu_expander import service as gpu_expander
 from elastrain_job_manager import service as job_manager
 from elastrain_job_manager.settings import Settings
@@ -92,6 +92,11 @@ async def embedded_cluster(
         cluster = LocalCluster(
             os.getpid(), address, services, devices, bool(nats_url), dashboard_url, joined.id
         )
+        if nats_url:  # without its token, which only this account can read
+            cluster = cluster._replace(
+                nats_url=f"nats://{nats_url.rpartition('@')[2]}",
+                nats_token_file=str(folder / "nats" / TOKEN_FILE),
+            )
         stack.enter_context(logged_in_locally(address, tokens.admin))
         write_private(record_path(), json.dumps(cluster._asdict()))
         yield cluster

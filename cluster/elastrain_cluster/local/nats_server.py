@@ -17,6 +17,7 @@ from elastrain_kit.cluster_tokens import new_token
 
 log = logging.getLogger(__name__)
 
+TOKEN_FILE = "token"
 _START_SECONDS = 15.0
 _WATCH_SECONDS = 1.0
 
@@ -29,6 +30,7 @@ async def running_nats(folder: Path) -> AsyncIterator[str]:
         yield ""
         return
     token = new_token()
+    write_private(folder / TOKEN_FILE, f"{token}\n")
     server = _start(program, folder, "127.0.0.1:-1", token)
 
     async def keep_running(address: str) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from elastrain.base import full_install
@@ -20,17 +21,41 @@ from elastrain.base.version import __version__
 if TYPE_CHECKING:
     from elastrain.base.job_status import DeviceStatus, JobStatus, NodeStatus
     from elastrain.sdk.client import Client, ClusterStatus, JobEvent, User
+    from elastrain.sdk.comparison import Comparison
     from elastrain.sdk.job import Job
     from elastrain.sdk.job_file import Submission
     from elastrain.sdk.leases import AppliedPlan, Leases
-    from elastrain.sdk.sweep import Sweep
+    from elastrain.sdk.sweep import SearchStatus, Sweep
     from elastrain.sdk.usage import UsageRow
 
 __all__ = [
-    "AppliedPlan", "AuthenticationError", "Client", "ClusterStatus", "ConflictError", "DeviceStatus",
-    "ElastrainError", "InvalidInputError", "Job", "JobEvent", "JobStatus", "Leases", "LimitError",
-    "NodeStatus", "NotFoundError", "PermissionDeniedError", "Submission", "Sweep", "UnavailableError",
-    "UsageRow", "User", "__version__", "fit", "is_chief",
+    "AppliedPlan",
+    "AuthenticationError",
+    "Client",
+    "ClusterStatus",
+    "Comparison",
+    "ConflictError",
+    "DeviceStatus",
+    "ElastrainError",
+    "InvalidInputError",
+    "Job",
+    "JobEvent",
+    "JobStatus",
+    "Leases",
+    "LimitError",
+    "NodeStatus",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "SearchStatus",
+    "Submission",
+    "Sweep",
+    "UnavailableError",
+    "UsageRow",
+    "User",
+    "__version__",
+    "fit",
+    "is_chief",
+    "report",
 ]  # fmt: skip
 
 # These are loaded on first use, so that neither a training script nor `--help` waits for gRPC.
@@ -40,7 +65,8 @@ _MODULE_OF = {
     **dict.fromkeys(["AppliedPlan", "Leases"], "sdk.leases"),
     "Job": "sdk.job",
     "Submission": "sdk.job_file",
-    "Sweep": "sdk.sweep",
+    **dict.fromkeys(["SearchStatus", "Sweep"], "sdk.sweep"),
+    "Comparison": "sdk.comparison",
     "UsageRow": "sdk.usage",
 }
 
@@ -48,6 +74,14 @@ _MODULE_OF = {
 def is_chief() -> bool:
     """False in all but rank 0 of a `resize: restart` job. Any other job runs its script only once."""
     return os.getenv("ELASTRAIN_CHIEF", "1") == "1"
+
+
+def report(metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None, **more: Any) -> None:
+    """Record a row of metrics, as in `report(step=10, val_loss=0.3)`. Outside a job it does nothing."""
+    from elastrain.base import metric_lines
+
+    given = {**(metrics or {}), **more}
+    metric_lines.append(given.pop("step", step), given)
 
 
 def fit(model: Any, *args: Any, logical_workers: int = 1, exact: bool = True, **kwargs: Any) -> Any:

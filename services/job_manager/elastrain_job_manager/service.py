@@ -34,6 +34,7 @@ from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.loops import webhook
 from elastrain_job_manager.loops.expiry import Expiry
 from elastrain_job_manager.loops.outbox import relay_events
+from elastrain_job_manager.loops.searching import run_searches
 from elastrain_job_manager.loops.upkeep import Liveness, keep_up
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.database import Database
@@ -78,12 +79,12 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
             cluster_service_pb2: cluster_api,
             blob_service_pb2: BlobApi(database, blobs, storage),
             node_service_pb2: NodeApi(
-                database, access, job_blobs, logs, storage, liveness, samples, bus, settings
+                database, access, blobs, job_blobs, logs, storage, liveness, samples, bus, settings
             ),
             worker_service_pb2: WorkerApi(database, job_blobs),
             scheduling_service_pb2: scheduling_api,
             lease_service_pb2: LeaseApi(database, access, blobs),
-            history_service_pb2: HistoryApi(database),
+            history_service_pb2: HistoryApi(database, blobs),
         }
 
         for service in (job_service_pb2, cluster_service_pb2):
@@ -92,6 +93,7 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         loops = [
             relay_events(database, bus, access.cluster_id),
             keep_up(database, liveness, samples, settings.idle_seconds),
+            run_searches(database),
             Expiry(database, blobs, logs).run(settings.keep_files_seconds),
         ]
         if settings.webhook_url:

@@ -14,6 +14,7 @@ from elastrain.v1.folder_pb2 import FolderEntry
 
 WORK, OUTPUT, CHECKPOINT = "work", "output", "checkpoint"
 
+METRICS_FILE = "metrics.jsonl"
 _ALL = (WORK, OUTPUT, CHECKPOINT)
 _MAX_STAMPS_BYTES = 256 * 1024**2
 

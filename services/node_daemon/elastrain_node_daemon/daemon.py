@@ -1,5 +1,6 @@
 """The loop that makes this machine's workers match its assignments."""
 
+import itertools
 import logging
 import threading
 import time
@@ -19,12 +20,15 @@ from elastrain_kit.cluster_tokens import kept_secret
 from elastrain_node_daemon.devices.meters import nvml_for
 from elastrain_node_daemon.devices.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.fence import Contact
+from elastrain_node_daemon.files.input_cache import InputCache
 from elastrain_node_daemon.launch.launcher import Launcher
+from elastrain_node_daemon.packages.inventory import libraries
 from elastrain_node_daemon.worker import NodeContext, Worker
 
 log = logging.getLogger(__name__)
 
 _REPEAT_SAMPLES_SECONDS = 10.0  # a restarted job manager has none
+_HOUSEKEEPING_SECONDS, _ROUNDS_TO_AN_EVICTION = 5.0, 60
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Daemon:
             settings.launcher,
             self._has_lost_any,
             Contact(self._connection),
+            InputCache(settings.folder / "inputs"),
         )
         self._cluster_id = ""
         self._workers: dict[str, Worker] = {}
@@ -55,6 +60,7 @@ class Daemon:
             settings.node.devices, lambda: [each.watched for each in list(self._workers.values())]
         )
         self._accepting = True
+        self._told_libraries: pb.Libraries | None = None
         self._changing_workers = threading.Lock()
 
     def register(self) -> None:
@@ -67,6 +73,7 @@ class Daemon:
         with closing(Connection(settings.job_manager, settings.join_token)) as joining:
             reply = NodeServiceStub(joining.channel).RegisterNode(request)
         self._connection.token, self._cluster_id = reply.token, reply.cluster_id
+        self._told_libraries = None
 
     def run(self) -> None:
         """Until `detach`."""
@@ -120,6 +127,19 @@ class Daemon:
                     stub.ReportSamples(request)
                     sent, sent_at = request, time.monotonic()
             self._context.detaching.wait(SAMPLE_SECONDS)
+
+    def keep_house(self) -> None:
+        """Tells of libraries that its admin has changed, so that `rerun` can warn, and drops old inputs."""
+        stub = NodeServiceStub(self._connection.channel)
+        for round_number in itertools.count():
+            with suppress(ElastrainError, ValueError, OSError):
+                if (found := libraries()) != self._told_libraries:
+                    stub.ReportLibraries(pb.ReportLibrariesRequest(libraries=found))
+                    self._told_libraries = found
+                if round_number % _ROUNDS_TO_AN_EVICTION == 0:
+                    self._context.input_cache.evict()
+            if self._context.detaching.wait(_HOUSEKEEPING_SECONDS):
+                return
 
     def _has_lost_any(self, device_ids: Collection[str]) -> bool:
         return any(sample.lost and sample.device_id in device_ids for sample in self._watchdog.look())

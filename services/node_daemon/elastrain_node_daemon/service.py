@@ -68,7 +68,13 @@ async def running(
         node.admins_only = bool(launcher.isolation.obstacle)
         daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
-        for loop in (daemon.run, daemon.keep_leases, daemon.watch_devices, daemon.report_samples):
+        for loop in (
+            daemon.run,
+            daemon.keep_leases,
+            daemon.watch_devices,
+            daemon.report_samples,
+            daemon.keep_house,
+        ):
             threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()
         try:
             yield node

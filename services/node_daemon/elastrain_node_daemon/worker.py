@@ -25,17 +25,22 @@ from elastrain.base.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.node_service_pb2_grpc import NodeServiceStub
 from elastrain_kit.carried import shared_folders
-from elastrain_kit.job_folders import JobFolders
+from elastrain_kit.job_folders import METRICS_FILE, JobFolders
 from elastrain_node_daemon import relay
 from elastrain_node_daemon.devices.watchdog import Watched
 from elastrain_node_daemon.fence import Contact, renew_lease
 from elastrain_node_daemon.files.carried_files import Carried, DamageError, unpack_carried, unpack_upload
+from elastrain_node_daemon.files.copies import JobsFile
 from elastrain_node_daemon.files.delivery import Backoff, LogSender, ProgressSender, is_refused_by_its_disk
+from elastrain_node_daemon.files.input_cache import InputCache
+from elastrain_node_daemon.files.inputs import place_inputs
 from elastrain_node_daemon.files.log_reader import forms_of, masked
+from elastrain_node_daemon.files.metrics_file import MetricsSender
 from elastrain_node_daemon.files.results import Results
 from elastrain_node_daemon.launch import seed_check
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.launch.ports import free_ports
+from elastrain_node_daemon.packages.inventory import libraries
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from elastrain_node_daemon.sandbox.removal import remove_folder
 
@@ -59,6 +64,7 @@ class NodeContext:
     has_lost_any: Callable[[Collection[str]], bool]
     """Of these devices."""
     contact: Contact
+    input_cache: InputCache
 
 
 class _Detached(Exception):
@@ -76,6 +82,8 @@ class Worker:
         self._changed = threading.Event()
         self._must_stop = False
         self._log = LogSender(self._tree.log, self._assignment, node.connection)
+        secrets = self._assignment.spec.secrets.values()
+        self._metrics = MetricsSender(self._assignment.worker_id, secrets, node.connection)
         self.is_stale = assignment is None
         self.has_reported = threading.Event()
         """Set once the job manager needs nothing more of it in order to free its devices."""
@@ -114,6 +122,11 @@ class Worker:
     def _account(self) -> int | None:
         path = self._folder / "account"
         return int(path.read_text()) if path.exists() else None
+
+    @property
+    def _metrics_file(self) -> JobsFile | None:
+        """Only the chief's counts, since the ranks of a job would each report every step."""
+        return JobsFile(self._folders, METRICS_FILE, self._account) if self._assignment.rank == 0 else None
 
     @property
     def _is_unwanted(self) -> bool:
@@ -196,7 +209,7 @@ class Worker:
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 if self._runs_the_program:  # should the node vanish now, the job must count as having run
-                    self._report(pb.ReportWorkerRequest(launching=True))
+                    self._report(pb.ReportWorkerRequest(launching=True, libraries=libraries(installed)))
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
@@ -229,6 +242,17 @@ class Worker:
             folders.output.mkdir()
             folders.checkpoint.mkdir()
             unpack_upload(uploads, assignment, folders)
+            if assignment.spec.inputs:
+                node, root = self._node, self._tree.inputs
+                place_inputs(
+                    assignment,
+                    node.connection,
+                    node.input_cache,
+                    root,
+                    folders,
+                    self._account,
+                    lambda: self._stopping,
+                )
             return unpack_carried(self._blobs, assignment, folders)
 
         carried = self._persistently(fetch)
@@ -270,6 +294,8 @@ class Worker:
                 return self._tree.outcome()
             if not self._stopping:
                 progress.look(self._assignment)
+            if not self._is_unwanted and (file := self._metrics_file):
+                self._metrics.send_some(file)
             if self._is_unwanted or not self._log.send_some():
                 self._rest(_POLL_SECONDS)
 
@@ -291,6 +317,8 @@ class Worker:
                 self.has_reported.set()
             try:
                 self._log.send_the_rest()
+                if has_files and (file := self._metrics_file):
+                    self._metrics.send_the_rest(file)
                 if has_files and not end.files_digest:
                     has_files = self._store_files(end)
                 self._stub.ReportWorker(

@@ -41,17 +41,23 @@ PEOPLE = "user admin"
 OPEN_TO = {
     "JobService": {
         PEOPLE: "CreateJob CreateSweep CancelSweep GetJob ListJobs WaitJob CancelJob PauseJob ResumeJob "
-        "ResizeJob PrioritizeJob ReadLog GetOutputs GetCheckpoint CleanJob ListEvents"
+        "ResizeJob PrioritizeJob ReadLog GetOutputs GetCheckpoint CleanJob ListEvents "
+        "CreateSearch GetSweep RerunJob TagJob CancelUserJobs"
     },
     "HistoryService": {
-        PEOPLE: "GetCurves GetTimeline GetUsage GetOverview SearchJobs RankSweep GetSizeLimit"
+        PEOPLE: "GetCurves GetTimeline GetUsage GetOverview SearchJobs RankSweep GetSizeLimit "
+        "ListMetricRows CompareCurves CompareJobs"
     },
     "ClusterService": {
         PEOPLE: "GetCluster ListNodes ListUsers",
-        "admin": "DrainNode UndrainNode GetJoinToken CreateUser UpdateUser RevokeUser",
+        "admin": "DrainNode UndrainNode RemoveNode GetJoinToken CreateUser UpdateUser RevokeUser",
     },
     "BlobService": {"user admin node worker": "FindMissingBlobs WriteBlobs ReadBlobs"},
-    "NodeService": {"join": "RegisterNode", "node": "WaitAssignments ReportWorker AppendLog ReportSamples"},
+    "NodeService": {
+        "join": "RegisterNode",
+        "node": "WaitAssignments ReportWorker AppendLog ReportSamples "
+        "ReportLibraries AppendMetrics GetInputs",
+    },
     "WorkerService": {"worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin HoldJob"},
     "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
     "LeaseService": {

@@ -3,9 +3,10 @@
 import functools
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from elastrain.base import input_source
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.units import format_duration, format_excess, format_range, format_size
 from elastrain.v1.job_pb2 import JobSpec
@@ -13,6 +14,7 @@ from elastrain.v1.job_pb2 import JobSpec
 MAX_WORKERS = 1024
 MAX_NAME_CHARACTERS = 100
 MAX_SPEC_BYTES = 128 * 1024
+MAX_TAGS = 20
 MIN_SECRET_BYTES = 4
 MAX_DURATION_SECONDS = 3650 * 86400
 DEFAULT_CHECKPOINT_SECONDS = 30
@@ -46,6 +48,7 @@ def complete(given: JobSpec) -> JobSpec:
         spec.logical_workers, spec.logical_workers_defaulted = spec.max_workers, True
     spec.priority = spec.priority or JobSpec.PRIORITY_NORMAL
     spec.threads = spec.threads or 1
+    spec.tags[:] = sorted(set(spec.tags))
     spec.display_name = spec.display_name or _default_name(spec)
     if not spec.HasField("checkpoint_interval"):
         spec.checkpoint_interval.seconds = DEFAULT_CHECKPOINT_SECONDS
@@ -125,6 +128,8 @@ def describe(spec: JobSpec) -> dict[str, object]:
         "resumable": spec.resumable,
         "allow_cloud": spec.allow_cloud,
         "after": list(spec.after),
+        "inputs": dict(sorted(spec.inputs.items())),
+        "tags": list(spec.tags),
         "checkpoint_interval": format_duration(spec.checkpoint_interval.ToMilliseconds() / 1000),
     }
 
@@ -141,7 +146,31 @@ def _default_name(spec: JobSpec) -> str:
     return name if re.fullmatch(r"[\w.-]{1,40}", name) else "job"
 
 
+def problem_with_tags(tags: Sequence[str]) -> str:
+    if len(tags) > MAX_TAGS:
+        return f"a job can have up to {MAX_TAGS}."
+    for tag in (tag for tag in tags if not re.fullmatch(r"\w[\w.:=/+-]{0,62}", tag)):
+        return f'"{tag[:80]}" cannot be a tag. Use up to 63 letters, digits and _ . : = / + -'
+    return ""
+
+
+def _problems_of_provenance(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    if problem := problem_with_tags(spec.tags):
+        yield "tags", problem
+    if len(spec.inputs) > input_source.MAX_INPUTS:
+        yield "inputs", f"a job can have up to {input_source.MAX_INPUTS}."
+    for name, text in spec.inputs.items():
+        try:
+            input_source.check_name(name)
+            input_source.parse_source(text)
+        except InvalidInputError as error:
+            yield "inputs", str(error)
+    if not re.fullmatch(r"[0-9a-f]{0,64}", spec.git.commit) or len(spec.git.branch) > 255:
+        yield "git", "give a commit in hex, and a branch of up to 255 characters."
+
+
 def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    yield from _problems_of_provenance(spec)
     if bool(spec.shell_command.strip()) == bool(spec.argv and spec.argv[0]):
         yield "command", "give one command, as in `elastrain submit -- python train.py`."
     if any("\0" in word for word in [spec.shell_command, *spec.argv]):

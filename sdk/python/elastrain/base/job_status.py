@@ -32,6 +32,25 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """What a job's result came from, beside its seed and its settings."""
+
+    git_commit: str | None = None
+    git_branch: str | None = None
+    git_clean: bool | None = None
+    code_sha256: str | None = None
+    """Over all the files that it was given."""
+    devices: list[str] = field(default_factory=list)
+    """The types that it has run on."""
+    libraries: dict[str, str] = field(default_factory=dict)
+    """Empty in a list of jobs."""
+    inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each, the `jobs` that it came from and the `sha256` of its files."""
+    rerun_of: str | None = None
+    from_checkpoint: bool = False
+
+
+@dataclass(frozen=True)
 class JobStatus:
     id: str
     name: str
@@ -91,6 +110,10 @@ class JobStatus:
     """It failed at its time limit, and can be resumed with a longer one."""
     silent_nodes: list[str] = field(default_factory=list)
     """Nodes that fell silent while they ran it, where a copy may live on."""
+    tags: list[str] = field(default_factory=list)
+    stopped_early: bool = False
+    """Its search cancelled it, because other trials did better."""
+    provenance: Provenance = field(default_factory=Provenance)
 
     @property
     def ended(self) -> bool:
@@ -137,6 +160,7 @@ class NodeStatus:
     booked_memory_bytes: int = 0
     leased: bool = False
     admins_only: bool = False
+    drain_reason: str | None = None
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
@@ -187,6 +211,27 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         checkpoint_error=job.checkpoint_error or None,
         out_of_time=job.out_of_time,
         silent_nodes=list(job.silent_nodes),
+        tags=list(job.spec.tags),
+        stopped_early=job.stopped_early,
+        provenance=_provenance(job),
+    )
+
+
+def _provenance(job: job_pb2.Job) -> Provenance:
+    git, known = job.spec.git, job.provenance
+    return Provenance(
+        git_commit=git.commit or None,
+        git_branch=git.branch or None,
+        git_clean=_if_set(git, "clean"),
+        code_sha256=job.spec.workdir_digest or None,
+        devices=list(known.device_types),
+        libraries=dict(sorted(known.libraries.items())),
+        inputs={
+            name: {"jobs": list(origin.job_ids), "sha256": origin.digest}
+            for name, origin in sorted(known.inputs.items())
+        },
+        rerun_of=known.rerun_of or None,
+        from_checkpoint=known.from_checkpoint,
     )
 
 
@@ -215,6 +260,7 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         booked_memory_bytes=node.booked_memory_bytes,
         leased=node.leased,
         admins_only=node.admins_only,
+        drain_reason=node.drain_reason or None,
     )
 
 

@@ -1,5 +1,6 @@
 """Calendar periods, in this machine's time zone."""
 
+from collections.abc import Sequence
 from datetime import datetime, time, timedelta
 from enum import StrEnum
 
@@ -14,6 +15,20 @@ class Period(StrEnum):
     WEEK = "week"
     MONTH = "month"
     TOTAL = "total"
+
+
+SPLITS = ("user", "job", "tag", "node", "gpu-type")
+
+
+def period_and_split(words: Sequence[str]) -> tuple[Period, str]:
+    """Of the words that `usage --by` was given."""
+    words = [word.lower().replace("_", "-") for word in words]
+    for word in (word for word in words if word not in (*Period, *SPLITS)):
+        raise InvalidInputError(f'by: "{word[:40]}" is none of {", ".join([*Period, *SPLITS])}.')
+    periods, splits = {word for word in words if word not in SPLITS}, set(words).intersection(SPLITS)
+    if len(periods) > 1 or len(splits) > 1:
+        raise InvalidInputError("by: give one period, one split, or one of each, as in month and tag.")
+    return Period(next(iter(periods), Period.TOTAL)), next(iter(splits), "user")
 
 
 def parse_moment(text: str, now: datetime) -> datetime:

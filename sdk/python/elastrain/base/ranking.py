@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.job_status import JobStatus
+from elastrain.v1.search_pb2 import Search
 
 _LISTED_METRICS = 30
 _HELD_OUT = frozenset({"val", "valid", "validation", "eval", "dev", "test"})
@@ -49,7 +50,7 @@ def rank(jobs: Iterable[JobStatus], by: str | None = None, highest_first: bool |
     if not names:
         return Ranking(by_id, None, False, [], None, "No job shows a metric, so they are not ranked.")
 
-    metric = by or next((name for name in ("val_loss", "loss") if name in names), names[0])
+    metric = by or default_metric(names)
     rises = higher_is_better(metric) if highest_first is None else highest_first
     valued = [job for job in by_id if _has_value(job, metric)]
     valued.sort(key=lambda job: job.metrics[metric], reverse=bool(rises))
@@ -58,6 +59,22 @@ def rank(jobs: Iterable[JobStatus], by: str | None = None, highest_first: bool |
     best = valued[0] if valued and valued[0].state == "succeeded" and rises is not None else None
     columns = [metric, *(name for name in names if name != metric)]
     return Ranking(ordered, metric, bool(rises), columns, best, _summary(ordered, metric, rises, best))
+
+
+def rank_trials(
+    jobs: Collection[JobStatus], search: Search | None, by: str | None, highest_first: bool | None
+) -> Ranking:
+    """A search is ranked by its own metric, unless another is asked for or no trial has that one yet."""
+    if search is None or not search.metric or (by and by != search.metric):
+        return rank(jobs, by, highest_first)
+    if by or any(search.metric in job.metrics for job in jobs):
+        return rank(jobs, search.metric, search.highest_is_best if highest_first is None else highest_first)
+    others = rank(jobs, None, highest_first)
+    return replace(others, best=None, summary=f"No trial has reported {search.metric}, which it searches by.")
+
+
+def default_metric(names: Collection[str]) -> str:
+    return next((name for name in ("val_loss", "loss") if name in names), min(names, key=_column_order))
 
 
 def higher_is_better(metric: str) -> bool | None:

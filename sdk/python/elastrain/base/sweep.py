@@ -42,14 +42,18 @@ _PREPARING |= {"pip", "pip3", "echo", "cp", "ln", "tar", "unzip", "nvidia-smi"}
 
 def read_axes(flags: Sequence[str]) -> dict[str, list[str]]:
     """From `lr=0.1,0.01` and the like."""
-    axes: dict[str, list[str]] = {}
+    return {name: read_values(name, text) for name, text in split_flags("--sweep", flags).items()}
+
+
+def split_flags(option: str, flags: Sequence[str]) -> dict[str, str]:
+    axes: dict[str, str] = {}
     for flag in flags:
         name, equals, values = flag.partition("=")
         if not equals:
-            raise InvalidInputError(f'--sweep: "{flag[:80]}" has no values. Write, say, lr=0.1,0.01.')
+            raise InvalidInputError(f'{option}: "{flag[:80]}" has no values. Write, say, lr=0.1,0.01.')
         if name.strip() in axes:
-            raise InvalidInputError(f"--sweep: {name.strip()} is given twice.")
-        axes[name.strip()] = read_values(name.strip(), values)
+            raise InvalidInputError(f"{option}: {name.strip()} is given twice.")
+        axes[name.strip()] = values
     return axes
 
 

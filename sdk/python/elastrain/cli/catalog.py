@@ -14,11 +14,13 @@ GROUPS = {
     "Run jobs": {
         "submit": Command(
             "submit",
-            "Queue a job, or a sweep of them",
+            "Queue a job, a sweep or a search",
             [
                 "submit --workers 1..4 -- python train.py",
                 "submit job.yaml --gpu-memory auto --secret WANDB_API_KEY",
                 "submit --sweep lr=0.1,0.01 --sweep batch=32,64 -- python train.py",
+                "submit --search lr=log:1e-5..1e-1 --trials 32 --stop-early val_loss -- python train.py",
+                "submit --input model.keras=job:41/model.keras --tag paper -- python evaluate.py",
             ],
         ),
         "run": Command(
@@ -26,8 +28,14 @@ GROUPS = {
             "Submit a job, follow its log and fetch its outputs",
             ["run --workers 1..4 -- python train.py", "run job.yaml --seed 3 --outputs results"],
         ),
+        "rerun": Command(
+            "rerun",
+            "Repeat a job, or branch from its checkpoint",
+            ["rerun 12", "rerun 12 --from-checkpoint --env EPOCHS=20"],
+        ),
+        "tag": Command("steering", "Tag jobs", ["tag 12 paper baseline", "tag 12 paper --remove"]),
         "wait": Command("steering", "Wait for jobs to end", ["wait 12 13 --timeout 2h", "wait sweep-20"]),
-        "cancel": Command("steering", "End jobs", ["cancel 12", "cancel sweep-20"]),
+        "cancel": Command("steering", "End jobs", ["cancel 12", "cancel sweep-20", "cancel --user alice"]),
         "pause": Command("steering", "Checkpoint jobs and free their devices", ["pause 12"]),
         "resume": Command("steering", "Queue paused jobs again", ["resume 12"]),
         "resize": Command(
@@ -43,17 +51,30 @@ GROUPS = {
         "jobs": Command(
             "jobs",
             "List jobs: what runs, what waits, and why",
-            ["jobs --active --watch", "jobs --user alice --json"],
+            [
+                "jobs --active --watch",
+                "jobs --user alice --json",
+                "jobs --state failed --since 2d --tag paper",
+            ],
         ),
         "status": Command("jobs", "Show one job", ["status 12", "status fashion --watch"]),
-        "compare": Command("jobs", "Rank jobs by their metrics", ["compare sweep-20 --by val_accuracy"]),
+        "compare": Command(
+            "results",
+            "Rank jobs, and show what differs",
+            ["compare sweep-20 --by val_accuracy", "compare 12 15"],
+        ),
+        "history": Command(
+            "results", "List every row of a job's metrics", ["history 12", "history sweep-20 --csv"]
+        ),
         "events": Command("jobs", "List what has happened", ["events 12", "events -f --json"]),
         "logs": Command("job_files", "Print a job's output", ["logs 12 -f --tail 20", "logs 12 --worker 1"]),
         "outputs": Command(
             "job_files", "Download a job's files", ["outputs 12 results", "outputs 12 weights --checkpoint"]
         ),
         "top": Command("devices", "Show each device's memory and use", ["top", "top --json"]),
-        "usage": Command("usage", "Show GPU-hours", ["usage", "usage --since 2026-01 --by month --csv"]),
+        "usage": Command(
+            "usage", "Show GPU-hours", ["usage", "usage --since 2026-01 --by month --csv", "usage --by tag"]
+        ),
         "dashboard": Command("users", "Print the address of the web page", ["dashboard"]),
     },
     "Connect to a cluster, or manage it": {
@@ -62,10 +83,14 @@ GROUPS = {
         "users": Command(
             "users",
             "Add, list, change and revoke users",
-            ["users add alice --quota 4 --expires 180d", "users set alice --weight 2"],
+            ["users add alice --quota 4 --expires 180d", "users set alice --weight 2 --admin"],
         ),
-        "nodes": Command("devices", "List nodes and their devices", ["nodes --watch", "nodes token"]),
-        "drain": Command("devices", "Move jobs off a node", ["drain gpu-3"]),
+        "nodes": Command(
+            "devices", "List nodes and their devices", ["nodes --watch", "nodes token", "nodes remove gpu-3"]
+        ),
+        "drain": Command(
+            "devices", "Move jobs off a node", ["drain gpu-3", "drain gpu-3 --wait --reason 'new driver'"]
+        ),
         "undrain": Command("devices", "Let a node take jobs again", ["undrain gpu-3"]),
         "leases": Command("leases", "List applied plans and their VMs", ["leases"]),
     },

@@ -41,43 +41,64 @@ _FLAGS = {
     "allow_cloud": ("", "The job, with its files and secrets, may run on a leased VM."),
     "checkpoint_interval": ("TIME", "Between checkpoints inside fit. Default: 30s."),
     "after": ("JOB", "A job or a sweep that must succeed first. Can be repeated."),
+    "inputs": (
+        "NAME=SOURCE",
+        "Another job's outputs as ./NAME: job:41/PATH, best:SWEEP or all:SWEEP. Can be repeated.",
+    ),
+    "tags": ("TAG", "A word to find it by. Can be repeated."),
     "env": ("NAME=VALUE", "An environment variable. Can be repeated."),
     "secrets": ("NAME", "Pass on this variable of yours, and show it nowhere. Can be repeated."),
 }
-_REPEATED = ("after", "env", "secrets")
+_REPEATED = ("after", "env", "secrets", "inputs", "tags")
 _SWITCHES = ("resumable", "allow_cloud")
 
 
 def _flag(key: str) -> str:
-    return "--secret" if key == "secrets" else "--" + key.replace("_", "-")
+    return "--" + (key.removesuffix("s") if key in _REPEATED else key.replace("_", "-"))
 
 
 def takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's first parameter, a Submission, by a job file, the job's flags and a command."""
+    declaration = typer.Argument(metavar="[JOB.yaml] [-- COMMAND...]", show_default=False)
 
-    def parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, declaration]
-        )
+    def first_argument(
+        flags: dict[str, Any], words: list[str] | None, options: dict[str, Any]
+    ) -> "Submission":
+        return _read(options.pop("files") or [], flags, words)
 
+    return _with_job_flags(command, first_argument, [_parameter("files", list[str] | None, declaration)])
+
+
+def takes_changes_to_a_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Likewise, but the first parameter gets only the keys that were given."""
+    return _with_job_flags(command, lambda flags, words, options: _given(flags, words), [])
+
+
+def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, declaration]
+    )
+
+
+def _with_job_flags(
+    command: Callable[..., None],
+    first_argument: Callable[[dict[str, Any], list[str] | None, dict[str, Any]], object],
+    arguments: list[inspect.Parameter],
+) -> Callable[..., None]:
     @functools.wraps(command)
-    def with_job(context: typer.Context, files: list[str] | None, **options: Any) -> None:
-        flags = {key: options.pop(key) for key in _FLAGS}
-        command(_read(files or [], flags, context.obj), **options)
+    def with_job(context: typer.Context, **options: Any) -> None:
+        first = first_argument({key: options.pop(key) for key in _FLAGS}, context.obj, options)
+        command(first, **options)
 
     parameters = [
         inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
-        parameter(
-            "files",
-            list[str] | None,
-            typer.Argument(metavar="[JOB.yaml] [-- COMMAND...]", show_default=False),
-        ),
+        *arguments,
     ]
     for key, (metavar, text) in _FLAGS.items():
         kind = list[str] | None if key in _REPEATED else bool | None if key in _SWITCHES else str | None
         names = _flag(key) + (f"/--no{_flag(key)[1:]}" if key in _SWITCHES else "")
         option = typer.Option(names, metavar=metavar or None, help=text, rich_help_panel="The job")
-        parameters.append(parameter(key, kind, option))
+        parameters.append(_parameter(key, kind, option))
     own = list(inspect.signature(command).parameters.values())[1:]
     parameters += [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own]
     with_job.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -95,13 +116,16 @@ def _read(files: list[str], flags: dict[str, Any], command: list[str] | None) ->
     if len(files) > 1 or (files and files[0].endswith((".py", ".sh"))):
         words = ["python", *files] if files[0].endswith(".py") else files
         raise InvalidInputError(f"Put the command after --, as in `elastrain submit -- {shlex.join(words)}`.")
+    return Submission.read(files[0] if files else None, _given(flags, command), _flag)
+
+
+def _given(flags: dict[str, Any], command: list[str] | None) -> dict[str, Any]:
     if command:
         if flags["command"]:
             raise InvalidInputError("Give the command once: with --command, or after --.")
         is_a_line = len(command) == 1 and " " in command[0] and not Path(command[0][:255]).exists()
         flags["command"] = command[0] if is_a_line else command
-    flags = {key: value for key, value in flags.items() if value != []}
-    return Submission.read(files[0] if files else None, flags, _flag)
+    return {key: value for key, value in flags.items() if value not in (None, [])}
 
 
 def print_checked(submission: "Submission", as_json: bool) -> None:

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 _NARROWEST = 5
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def print_json(value: object) -> None:
@@ -34,6 +36,16 @@ def _as_json(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """No text in it is one that a spreadsheet would run as a formula."""
+    import csv
+
+    def cell(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, row) for row in (header, *rows))
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -43,6 +43,12 @@ JobIds = Annotated[
         metavar="ID...", show_default=False, help=f"{_HELP} Or a sweep.", autocompletion=_complete
     ),
 ]
+OptionalJobIds = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[ID...]", show_default=False, help=f"{_HELP} Or a sweep.", autocompletion=_complete
+    ),
+]
 
 
 def one_job(client: "Client", text: str) -> "Job":

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from elastrain.base import job_spec, tracing
-from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain.base.errors import ConflictError, InvalidInputError
 from elastrain.base.home import find_login
 from elastrain.base.job_status import JobStatus, NodeStatus, node_status
 from elastrain.base.rpc.wire import join_address, split_address
 from elastrain.base.units import is_sweep
+from elastrain.sdk import naming
 from elastrain.sdk.job import Job
 from elastrain.sdk.session import Session
 from elastrain.sdk.sweep import Sweep
@@ -26,6 +27,7 @@ from elastrain.v1.event_pb2 import Event
 if TYPE_CHECKING:
     from datetime import datetime
 
+    from elastrain.sdk.comparison import Comparison
     from elastrain.sdk.job_file import Submission
     from elastrain.sdk.leases import Leases
     from elastrain.sdk.usage import UsageRow
@@ -136,45 +138,108 @@ class Client:
         sweep_id = self._create(self._session.jobs.CreateSweep, request, request.spec, submission.workdir)
         return Sweep(self._session, sweep_id)
 
+    def submit_search(
+        self,
+        space: Mapping[str, Iterable[object]],
+        command: "str | Sequence[str] | Submission | None" = None,
+        *,
+        trials: int | None = None,
+        at_once: int | None = None,
+        by: str | None = None,
+        stop_early: str | None = None,
+        highest_is_best: bool | None = None,
+        min_reports: int | None = None,
+        job_file: str | os.PathLike[str] | None = None,
+        request_id: str | None = None,
+        **keys: object,
+    ) -> Sweep:
+        """A sweep whose values the cluster chooses from a `space`, such as `{"lr": "log:1e-5..1e-1"}`.
+
+        It optimises the metric `by`, or else the one that `stop_early` names, or else val_loss or loss.
+        """
+        from elastrain.base import search_space
+
+        submission = _submission(command, job_file, keys)
+        axes = [
+            search_space.read_axis(name, values)
+            if isinstance(values, str)
+            else search_space.choice_of(name, _texts_of(name, values))
+            for name, values in space.items()
+        ]
+        search = search_space.asked_for(axes, trials, at_once, by, stop_early, highest_is_best, min_reports)
+        request = job_service_pb2.CreateSearchRequest(
+            spec=submission.spec, search=search, request_id=request_id or ""
+        )
+        sweep_id = self._create(self._session.jobs.CreateSearch, request, request.spec, submission.workdir)
+        return Sweep(self._session, sweep_id)
+
     def _create(
         self, create: Callable[[Any], Any], request: Any, spec: job_pb2.JobSpec, workdir: Path
     ) -> str:
         request.request_id = request.request_id or os.urandom(16).hex()  # so that a retry makes no second job
         with tracing.span("client", "submit"):
-            spec.after[:] = dict.fromkeys(job_id for text in spec.after for job_id in self._ids_of(text))
+            naming.resolve_earlier_jobs(self._session, spec)
             request.validate_only = True  # a refusal should not come after a long upload
             self._session.call(create, request)
-            spec.workdir_digest = self._session.upload(workdir)
+            self._session.give_files(spec, workdir)
             request.validate_only = False
             return str(self._session.call(create, request).id)
 
-    def _ids_of(self, text: str) -> list[str]:
-        """For `after`, which takes what `wait` takes."""
-        try:
-            return [job.id for job in self.sweep(text).jobs()] if is_sweep(text) else [self.job(text).id]
-        except (NotFoundError, InvalidInputError) as error:
-            raise InvalidInputError(f"after: {error}") from None
-
     def job(self, job_id: str | int) -> Job:
         """By its id, or by the name of one of your jobs, or the start of that name."""
-        text = str(job_id)
-        if text.isascii() and text.isdecimal():
-            return Job(self._session, text)
-        candidates = self._session.list_jobs(
-            job_service_pb2.ListJobsRequest(user=self.whoami().name, name_prefix=text), 1000
-        )
-        return Job(self._session, _choose_by_name(text, candidates if text else []).id)
+        return Job(self._session, naming.id_of_job(self._session, str(job_id)))
 
     def sweep(self, sweep_id: str) -> Sweep:
         return Sweep(self._session, sweep_id)
 
     def jobs(
-        self, *, user: str = "", active: bool = False, limit: int | None = None, sweep: str = ""
+        self,
+        *,
+        user: str = "",
+        active: bool = False,
+        limit: int | None = None,
+        sweep: str = "",
+        state: str | Iterable[str] = (),
+        since: "datetime | None" = None,
+        tags: str | Iterable[str] = (),
     ) -> list[JobStatus]:
-        """Newest first."""
-        return self._session.list_jobs(
-            job_service_pb2.ListJobsRequest(user=user, active_only=active, sweep_id=sweep), limit
+        """Newest first: those in any such `state`, submitted `since` then, and with all of these `tags`."""
+        request = job_service_pb2.ListJobsRequest(
+            user=user,
+            active_only=active,
+            sweep_id=sweep,
+            states=map(_state, _listed(state)),
+            tags=_listed(tags),
         )
+        if since:
+            request.since_time.FromDatetime(since.astimezone())
+        return self._session.list_jobs(request, limit)
+
+    def compare(
+        self,
+        jobs: "Iterable[str | int | Job | JobStatus | Sweep]",
+        by: str | None = None,
+        *,
+        highest_first: bool | None = None,
+    ) -> "Comparison":
+        """Rank any jobs and sweeps, and find what differs: flags, settings, inputs, code and libraries."""
+        from elastrain.sdk.comparison import compare_jobs
+
+        texts = [str(getattr(each, "id", each)) for each in ([jobs] if isinstance(jobs, str) else jobs)]
+        found = [
+            job
+            for text in texts
+            for job in (self.sweep(text).jobs() if is_sweep(text) else [self.job(text).status()])
+        ]
+        return compare_jobs(self._session, found, by, highest_first)
+
+    def cancel_jobs_of(self, user: str) -> list[Job]:
+        """All of their jobs and searches that have not ended. Another user's need an admin."""
+        request = job_service_pb2.CancelUserJobsRequest(user=user)
+        return [
+            Job(self._session, each)
+            for each in self._session.call(self._session.jobs.CancelUserJobs, request).job_ids
+        ]
 
     def events(self, job_id: str | int | None = None, *, last: int | None = None) -> list[JobEvent]:
         """Oldest first: all of them, or the `last` ones, which can be 1,000 at most."""
@@ -205,16 +270,18 @@ class Client:
                 return
 
     def usage(
-        self, since: "datetime", until: "datetime", *, by: str = "total", user: str = ""
+        self, since: "datetime", until: "datetime", *, by: str | Iterable[str] = "total", user: str = ""
     ) -> "list[UsageRow]":
-        """A row for each user and each `day`, `week` or `month`, or for the `total`."""
-        from elastrain.base.periods import Period, boundaries
+        """`by` is a period (`day`, `week`, `month` or `total`), a split, or one of each.
+
+        The splits are `user`, which is the default, `job`, `tag`, `node` and `gpu-type`.
+        """
+        from elastrain.base.periods import boundaries, period_and_split
         from elastrain.sdk.usage import fetch_usage
 
-        if by not in list(Period):
-            raise InvalidInputError(f'by: "{by}" is none of {", ".join(Period)}.')
+        period, split = period_and_split(_listed(by))
         return fetch_usage(
-            self._session, boundaries(since.astimezone(), until.astimezone(), Period(by)), user
+            self._session, boundaries(since.astimezone(), until.astimezone(), period), user, split
         )
 
     @property
@@ -245,10 +312,29 @@ class Client:
         pages = self._session.pages(self._session.cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
         return [node_status(node) for page in pages for node in page.nodes]
 
-    def drain(self, node: str) -> NodeStatus:
+    def drain(self, node: str, *, reason: str = "") -> NodeStatus:
         """Start no more workers on the node, and move off it those jobs that lose no work by that."""
-        request = cluster_service_pb2.DrainNodeRequest(name=f"nodes/{node}")
+        request = cluster_service_pb2.DrainNodeRequest(name=f"nodes/{node}", reason=reason)
         return node_status(self._session.call(self._session.cluster.DrainNode, request))
+
+    def wait_until_drained(self, node: str, timeout: float | None = None) -> NodeStatus:
+        """Until no worker is left on it. Raises TimeoutError after `timeout` seconds."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            status = next((each for each in self.nodes() if each.name == node), None)
+            if status is None or not status.draining:
+                raise ConflictError(f"{node} is not draining, or no longer.")
+            if not status.booked_cpus:
+                return status
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"{node} is still draining.")
+            time.sleep(min(0.5, max(deadline - time.monotonic(), 0)))
+
+    def remove_node(self, node: str) -> None:
+        """Forget a node whose daemon has stopped. Its hours stay in the usage."""
+        self._session.call(
+            self._session.cluster.RemoveNode, cluster_service_pb2.RemoveNodeRequest(name=f"nodes/{node}")
+        )
 
     def undrain(self, node: str) -> NodeStatus:
         request = cluster_service_pb2.UndrainNodeRequest(name=f"nodes/{node}")
@@ -288,6 +374,9 @@ class Client:
     def set_weight(self, name: str, weight: float) -> User:
         return self._update_user(cluster_pb2.User(name=f"users/{name}", weight=weight), "weight")
 
+    def set_admin(self, name: str, admin: bool = True) -> User:
+        return self._update_user(cluster_pb2.User(name=f"users/{name}", admin=admin), "admin")
+
     def set_expiry(self, name: str, valid_seconds: float | None) -> User:
         """From now. None makes the token last until it is revoked."""
         return self._update_user(
@@ -313,10 +402,19 @@ def _submission(
         if job_file or keys:
             raise InvalidInputError("A Submission is complete. Give it no job file and no keys.")
         return command
-    if (after := keys.get("after")) is not None:
-        earlier = after if isinstance(after, list | tuple) else [after]
-        keys["after"] = [each.id if isinstance(each, Job | Sweep | JobStatus) else each for each in earlier]
-    return Submission.read(job_file, {"command": command, **keys})
+    return Submission.read(job_file, {"command": command, **naming.with_ids(keys)})
+
+
+def _listed(words: str | Iterable[str]) -> list[str]:
+    texts = [words] if isinstance(words, str) else words
+    return [word.strip() for text in texts for word in text.split(",") if word.strip()]
+
+
+def _state(name: str) -> "job_pb2.Job.State.ValueType":
+    states = {key.removeprefix("STATE_").lower(): value for key, value in job_pb2.Job.State.items() if value}
+    if name.lower() not in states:
+        raise InvalidInputError(f'state: "{name[:40]}" is none of {", ".join(states)}.')
+    return states[name.lower()]
 
 
 def _texts_of(axis: str, values: object) -> list[str]:
@@ -355,16 +453,3 @@ def _after(seconds: float | None) -> Timestamp | None:
     if seconds is not None and not 0 <= seconds <= job_spec.MAX_DURATION_SECONDS:
         raise InvalidInputError("A token can be valid for up to 3650d.")
     return None if seconds is None else Timestamp(seconds=int(time.time() + seconds))
-
-
-def _choose_by_name(text: str, candidates: list[JobStatus]) -> JobStatus:
-    """Among jobs whose names start with `text`, newest first. It never guesses between active ones."""
-    named = [job for job in candidates if job.name == text] or candidates
-    if not named:
-        raise NotFoundError(f'There is no job "{text[:40]}". Give an id, or the name of one of your jobs.')
-    if len(names := sorted({job.name for job in named})) > 1:
-        raise InvalidInputError(f'"{text}" could be {", ".join(names[:5])}. Type more of the name, or an id.')
-    if len(active := [job for job in named if not job.ended]) > 1:
-        ids = ", ".join(job.id for job in active[:10])
-        raise InvalidInputError(f'Several active jobs are called "{names[0]}": {ids}. Give an id.')
-    return (active or named)[0]

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from elastrain.base import job_spec
 from elastrain.base.errors import (
@@ -17,7 +18,7 @@ from elastrain.base.errors import (
 )
 from elastrain.base.job_status import JobStatus, job_status
 from elastrain.sdk.session import Session
-from elastrain.v1 import job_pb2, job_service_pb2
+from elastrain.v1 import history_service_pb2, job_pb2, job_service_pb2
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -108,21 +109,68 @@ class Job:
 
     def run_again(self, workers: int | str) -> "Job":
         """A new job of yours with the same files, settings and seed, at another size."""
-        from elastrain.base.readers.yaml_file import Value
-        from elastrain.sdk.job_file import read_workers
+        return self.rerun(workers=workers)
+
+    def rerun(self, *, from_checkpoint: bool = False, request_id: str | None = None, **keys: object) -> "Job":
+        """A new job with the same files, seed, settings and inputs, but for the job file's `keys` given here.
+
+        With `from_checkpoint` it goes on from this job's last checkpoint. The client's `on_remark` is first
+        told of all that could lead to another result.
+        """
+        request = self._rerun_request(from_checkpoint, keys, upload=True)
+        for sentence in self._session.call(self._stub.RerunJob, request).warnings:
+            self._session.remark(f"The result may differ. {sentence}")
+        request.validate_only, request.request_id = False, request_id or os.urandom(16).hex()
+        return Job(self._session, self._session.call(self._stub.RerunJob, request).job.id)
+
+    def check_rerun(self, *, from_checkpoint: bool = False, **keys: object) -> list[str]:
+        """Why such a rerun might end on another result, as sentences. It makes no job."""
+        request = self._rerun_request(from_checkpoint, keys, upload=False)
+        warnings = list(self._session.call(self._stub.RerunJob, request).warnings)
+        return warnings + ["It would get the files of workdir, which may differ."] * bool(keys.get("workdir"))
+
+    def _rerun_request(
+        self, from_checkpoint: bool, keys: dict[str, object], *, upload: bool
+    ) -> job_service_pb2.RerunJobRequest:
+        from elastrain.sdk import naming
+        from elastrain.sdk.job_file import as_values, change_spec
 
         original = self._get()
         if original.user != self._session.describe_cluster().user.id:
             raise PermissionDeniedError(f"Job {self.id} belongs to {original.user}, and so do its files.")
-        request = job_service_pb2.CreateJobRequest(job=original, request_id=os.urandom(16).hex())
-        spec = request.job.spec
-        spec.min_workers, spec.max_workers = read_workers(Value(str(workers), "workers"))
-        del spec.after[:]
-        for name in spec.secrets:  # the cluster gives no secret back
-            spec.secrets[name] = os.getenv(name, "")
-            if not spec.secrets[name]:
-                raise InvalidInputError(f"Job {self.id} had the secret {name}. Export it first.")
-        return Job(self._session, self._session.call(self._stub.CreateJob, request).id)
+        request = job_service_pb2.RerunJobRequest(
+            name=self._name, spec=original.spec, from_checkpoint=from_checkpoint, validate_only=True
+        )
+        del request.spec.after[:]
+        workdir = change_spec(request.spec, as_values(naming.with_ids(keys)))
+        naming.resolve_earlier_jobs(self._session, request.spec)
+        if workdir and upload:
+            self._session.give_files(request.spec, workdir)
+        return request
+
+    def tag(self, *tags: str, remove: Sequence[str] = ()) -> JobStatus:
+        """Add tags, or remove some. It works after the job has ended too."""
+        unwanted = [remove] if isinstance(remove, str) else remove
+        request = job_service_pb2.TagJobRequest(name=self._name, add=tags, remove=unwanted)
+        return job_status(self._session.call(self._stub.TagJob, request))
+
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each report, with `step`, `time` and the metrics. `pandas.DataFrame` takes the list.
+
+        A metric that is itself called `time` keeps that name, and the row's time is then `report_time`.
+        """
+        request = history_service_pb2.ListMetricRowsRequest(name=self._name, page_size=1000)
+        rows = [
+            row
+            for page in self._session.pages(self._session.history.ListMetricRows, request)
+            for row in page.rows
+        ]
+        time_key = "report_time" if any("time" in row.values for row in rows) else "time"
+        return [
+            {"step": row.step, time_key: row.create_time.ToDatetime(UTC).isoformat(timespec="milliseconds")}
+            | dict(sorted(row.values.items()))
+            for row in rows
+        ]
 
     def set_priority(self, priority: str) -> JobStatus:
         """`low`, `normal`, `high` or, from an admin, `urgent`."""

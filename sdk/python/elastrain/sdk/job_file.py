@@ -26,8 +26,16 @@ KEYS = (
     "name", "command", "workdir", "requirements", "env", "workers", "logical_workers", "resize", "seed",
     "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
     "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets", "resumable", "allow_cloud",
+    "inputs", "tags",
 )  # fmt: skip
 
+_REPLACED = {
+    "command": ("shell_command", "argv", "parameters"),
+    "gpu_memory": ("gpu_memory_bytes", "auto_gpu_memory"),
+    "logical_workers": ("logical_workers_defaulted",),
+    "gpu_types": ("gpu_types",),
+    "tags": ("tags",),
+}
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 _RESIZE_MODES = {"live": JobSpec.RESIZE_MODE_LIVE, "restart": JobSpec.RESIZE_MODE_RESTART}
 
@@ -63,9 +71,8 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
     """The job that a file describes, with `overrides` on top. A file's `workdir` is relative to the file."""
     from_file = read_yaml(job_file).mapping(KEYS) if job_file else {}
     values = {key: value for key, value in from_file.items() if value.content not in ("", "null", "~")}
-    if "env" in values and "env" in overrides:
-        env = Value(_env(values["env"]) | _env(overrides["env"]), values["env"].place)
-        overrides = {**overrides, "env": env}
+    for key in {"env", "inputs"} & values.keys() & overrides.keys():
+        overrides = {**overrides, key: Value(_env(values[key]) | _env(overrides[key]), values[key].place)}
     if "secrets" in values and "secrets" in overrides:
         both = Value([*values["secrets"].items(), *overrides["secrets"].items()], overrides["secrets"].place)
         overrides = {**overrides, "secrets": both}
@@ -89,6 +96,30 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
         if not workdir.is_dir():
             raise values["workdir"].error(f'"{workdir}" is not a folder.')
     return Submission(spec, workdir.resolve())
+
+
+def change_spec(spec: JobSpec, changes: Mapping[str, Value]) -> Path | None:
+    """For a rerun. Variables and inputs are added, and the rest replaced. Returns another workdir, if any."""
+    for key, value in changes.items():
+        for field in _REPLACED.get(key, ()):
+            spec.ClearField(field)  # type: ignore[arg-type]
+        try:
+            _set(spec, key, value)
+        except UnicodeError:
+            raise value.error("it holds bytes that are not UTF-8.") from None
+    for name in (name for name, value in spec.secrets.items() if not value):  # the cluster gives none back
+        spec.secrets[name] = os.getenv(name, "")
+        if not spec.secrets[name]:
+            raise InvalidInputError(f"The job had the secret {name}. Export it first.")
+    try:
+        job_spec.complete_new(spec)
+    except job_spec.SpecError as error:
+        raise error.at(changes[error.key].place if error.key in changes else "") from None
+    if "workdir" not in changes:
+        return None
+    if not (workdir := Path(changes["workdir"].text()).expanduser()).is_dir():
+        raise changes["workdir"].error(f'"{workdir}" is not a folder.')
+    return workdir.resolve()
 
 
 def as_values(options: Mapping[str, object], place_of: Callable[[str], str] = str) -> dict[str, Value]:
@@ -126,8 +157,8 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.shell_command = value.text()
         case "requirements":
             spec.requirements = value.text()
-        case "env":
-            spec.env.update({name: each.text() for name, each in _env(value).items()})
+        case "env" | "inputs":
+            getattr(spec, key).update({name: each.text() for name, each in _env(value).items()})
         case "workers":
             spec.min_workers, spec.max_workers = read_workers(value)
         case "data_workers":
@@ -150,7 +181,7 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.gpu_memory_bytes = value.parse(parse_size)
         case "memory":
             spec.memory_bytes = value.parse(parse_size)
-        case "gpu_types" | "after":
+        case "gpu_types" | "after" | "tags":
             getattr(spec, key).extend(_words(value))
         case "secrets":
             spec.secrets.update(_secrets(value))

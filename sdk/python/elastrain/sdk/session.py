@@ -11,8 +11,9 @@ from elastrain.base.job_status import JobStatus, job_status
 from elastrain.base.printable import plain
 from elastrain.base.rpc.connection import Connection, patiently
 from elastrain.base.units import format_duration
-from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_service_pb2
+from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
 from elastrain.v1.cluster_service_pb2_grpc import ClusterServiceStub
+from elastrain.v1.history_service_pb2_grpc import HistoryServiceStub
 from elastrain.v1.job_service_pb2_grpc import JobServiceStub
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Session:
         self.connection = Connection(*login)
         self.jobs = JobServiceStub(self.connection.channel)
         self.cluster = ClusterServiceStub(self.connection.channel)
+        self.history = HistoryServiceStub(self.connection.channel)
         self.remark = on_remark or _log_warning
         self.on_transfer: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
         self._retry_seconds = retry_seconds
@@ -72,6 +74,15 @@ class Session:
         from elastrain.base.blobs.transfer import Blobs
 
         return Blobs(self.connection, parent, self.on_transfer)
+
+    def give_files(self, spec: job_pb2.JobSpec, workdir: Path) -> None:
+        """Uploads them, and notes in the spec which they are and where they came from."""
+        from elastrain.sdk.files.git_state import git_state
+
+        spec.ClearField("git")
+        if state := git_state(workdir):
+            spec.git.CopyFrom(state)
+        spec.workdir_digest = self.upload(workdir)
 
     def upload(self, workdir: Path) -> str:
         """Returns the folder's digest."""

@@ -136,6 +136,7 @@ class Node(_message.Message):
     BOOKED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
     ADMINS_ONLY_FIELD_NUMBER: _builtins.int
+    DRAIN_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -159,6 +160,8 @@ class Node(_message.Message):
     """Output only. A leased VM, which runs only the jobs that are pinned to it."""
     admins_only: _builtins.bool
     """It cannot keep users apart, and so takes only admins' jobs."""
+    drain_reason: _builtins.str
+    """Output only. What the admin who drained it gave as the reason. Every user can see it."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     def __init__(
@@ -177,10 +180,11 @@ class Node(_message.Message):
         booked_memory_bytes: _builtins.int = ...,
         leased: _builtins.bool = ...,
         admins_only: _builtins.bool = ...,
+        drain_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "drain_reason", b"drain_reason", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from elastrain.v1 import cluster_pb2 as elastrain_dot_v1_dot_cluster__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"elastrain/v1/cluster_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a google/protobuf/field_mask.proto\"\x13\n\x11GetClusterRequest\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListNodesResponse\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x44rainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\"\n\x12UndrainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13GetJoinTokenRequest\"\x1a\n\tJoinToken\x12\r\n\x05token\x18\x01 \x01(\t\"F\n\x11\x43reateUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12 \n\x04user\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.User\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListUsersResponse\x12!\n\x05users\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"f\n\x11UpdateUserRequest\x12 \n\x04user\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.User\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"!\n\x11RevokeUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t2\x8d\x05\n\x0e\x43lusterService\x12\x44\n\nGetCluster\x12\x1f.elastrain.v1.GetClusterRequest\x1a\x15.elastrain.v1.Cluster\x12L\n\tListNodes\x12\x1e.elastrain.v1.ListNodesRequest\x1a\x1f.elastrain.v1.ListNodesResponse\x12?\n\tDrainNode\x12\x1e.elastrain.v1.DrainNodeRequest\x1a\x12.elastrain.v1.Node\x12\x43\n\x0bUndrainNode\x12 .elastrain.v1.UndrainNodeRequest\x1a\x12.elastrain.v1.Node\x12J\n\x0cGetJoinToken\x12!.elastrain.v1.GetJoinTokenRequest\x1a\x17.elastrain.v1.JoinToken\x12\x41\n\nCreateUser\x12\x1f.elastrain.v1.CreateUserRequest\x1a\x12.elastrain.v1.User\x12L\n\tListUsers\x12\x1e.elastrain.v1.ListUsersRequest\x1a\x1f.elastrain.v1.ListUsersResponse\x12\x41\n\nUpdateUser\x12\x1f.elastrain.v1.UpdateUserRequest\x1a\x12.elastrain.v1.User\x12\x41\n\nRevokeUser\x12\x1f.elastrain.v1.RevokeUserRequest\x1a\x12.elastrain.v1.Userb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"elastrain/v1/cluster_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a google/protobuf/field_mask.proto\"\x13\n\x11GetClusterRequest\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListNodesResponse\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"0\n\x10\x44rainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"!\n\x11RemoveNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12RemoveNodeResponse\"\"\n\x12UndrainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13GetJoinTokenRequest\"\x1a\n\tJoinToken\x12\r\n\x05token\x18\x01 \x01(\t\"F\n\x11\x43reateUserRequest\x12\x0f\n\x07user_id\x18\x01 \x01(\t\x12 \n\x04user\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.User\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListUsersResponse\x12!\n\x05users\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"f\n\x11UpdateUserRequest\x12 \n\x04user\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.User\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"!\n\x11RevokeUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t2\xde\x05\n\x0e\x43lusterService\x12\x44\n\nGetCluster\x12\x1f.elastrain.v1.GetClusterRequest\x1a\x15.elastrain.v1.Cluster\x12L\n\tListNodes\x12\x1e.elastrain.v1.ListNodesRequest\x1a\x1f.elastrain.v1.ListNodesResponse\x12?\n\tDrainNode\x12\x1e.elastrain.v1.DrainNodeRequest\x1a\x12.elastrain.v1.Node\x12\x43\n\x0bUndrainNode\x12 .elastrain.v1.UndrainNodeRequest\x1a\x12.elastrain.v1.Node\x12O\n\nRemoveNode\x12\x1f.elastrain.v1.RemoveNodeRequest\x1a .elastrain.v1.RemoveNodeResponse\x12J\n\x0cGetJoinToken\x12!.elastrain.v1.GetJoinTokenRequest\x1a\x17.elastrain.v1.JoinToken\x12\x41\n\nCreateUser\x12\x1f.elastrain.v1.CreateUserRequest\x1a\x12.elastrain.v1.User\x12L\n\tListUsers\x12\x1e.elastrain.v1.ListUsersRequest\x1a\x1f.elastrain.v1.ListUsersResponse\x12\x41\n\nUpdateUser\x12\x1f.elastrain.v1.UpdateUserRequest\x1a\x12.elastrain.v1.User\x12\x41\n\nRevokeUser\x12\x1f.elastrain.v1.RevokeUserRequest\x1a\x12.elastrain.v1.Userb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,23 +40,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTNODESRESPONSE']._serialized_start=194
   _globals['_LISTNODESRESPONSE']._serialized_end=273
   _globals['_DRAINNODEREQUEST']._serialized_start=275
-  _globals['_DRAINNODEREQUEST']._serialized_end=307
-  _globals['_UNDRAINNODEREQUEST']._serialized_start=309
-  _globals['_UNDRAINNODEREQUEST']._serialized_end=343
-  _globals['_GETJOINTOKENREQUEST']._serialized_start=345
-  _globals['_GETJOINTOKENREQUEST']._serialized_end=366
-  _globals['_JOINTOKEN']._serialized_start=368
-  _globals['_JOINTOKEN']._serialized_end=394
-  _globals['_CREATEUSERREQUEST']._serialized_start=396
-  _globals['_CREATEUSERREQUEST']._serialized_end=466
-  _globals['_LISTUSERSREQUEST']._serialized_start=468
-  _globals['_LISTUSERSREQUEST']._serialized_end=525
-  _globals['_LISTUSERSRESPONSE']._serialized_start=527
-  _globals['_LISTUSERSRESPONSE']._serialized_end=606
-  _globals['_UPDATEUSERREQUEST']._serialized_start=608
-  _globals['_UPDATEUSERREQUEST']._serialized_end=710
-  _globals['_REVOKEUSERREQUEST']._serialized_start=712
-  _globals['_REVOKEUSERREQUEST']._serialized_end=745
-  _globals['_CLUSTERSERVICE']._serialized_start=748
-  _globals['_CLUSTERSERVICE']._serialized_end=1401
+  _globals['_DRAINNODEREQUEST']._serialized_end=323
+  _globals['_REMOVENODEREQUEST']._serialized_start=325
+  _globals['_REMOVENODEREQUEST']._serialized_end=358
+  _globals['_REMOVENODERESPONSE']._serialized_start=360
+  _globals['_REMOVENODERESPONSE']._serialized_end=380
+  _globals['_UNDRAINNODEREQUEST']._serialized_start=382
+  _globals['_UNDRAINNODEREQUEST']._serialized_end=416
+  _globals['_GETJOINTOKENREQUEST']._serialized_start=418
+  _globals['_GETJOINTOKENREQUEST']._serialized_end=439
+  _globals['_JOINTOKEN']._serialized_start=441
+  _globals['_JOINTOKEN']._serialized_end=467
+  _globals['_CREATEUSERREQUEST']._serialized_start=469
+  _globals['_CREATEUSERREQUEST']._serialized_end=539
+  _globals['_LISTUSERSREQUEST']._serialized_start=541
+  _globals['_LISTUSERSREQUEST']._serialized_end=598
+  _globals['_LISTUSERSRESPONSE']._serialized_start=600
+  _globals['_LISTUSERSRESPONSE']._serialized_end=679
+  _globals['_UPDATEUSERREQUEST']._serialized_start=681
+  _globals['_UPDATEUSERREQUEST']._serialized_end=783
+  _globals['_REVOKEUSERREQUEST']._serialized_start=785
+  _globals['_REVOKEUSERREQUEST']._serialized_end=818
+  _globals['_CLUSTERSERVICE']._serialized_start=821
+  _globals['_CLUSTERSERVICE']._serialized_end=1555
 # @@protoc_insertion_point(module_scope)

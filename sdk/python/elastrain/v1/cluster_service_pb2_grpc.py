@@ -56,6 +56,11 @@ class ClusterServiceStub:
                 request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
                 _registered_method=True)
+        self.RemoveNode = channel.unary_unary(
+                '/elastrain.v1.ClusterService/RemoveNode',
+                request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeResponse.FromString,
+                _registered_method=True)
         self.GetJoinToken = channel.unary_unary(
                 '/elastrain.v1.ClusterService/GetJoinToken',
                 request_serializer=elastrain_dot_v1_dot_cluster__service__pb2.GetJoinTokenRequest.SerializeToString,
@@ -108,6 +113,13 @@ class ClusterServiceServicer:
 
     def UndrainNode(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -166,6 +178,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.UndrainNode,
                     request_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_cluster__pb2.Node.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeResponse.SerializeToString,
             ),
             'GetJoinToken': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJoinToken,
@@ -302,6 +319,33 @@ class ClusterService:
             '/elastrain.v1.ClusterService/UndrainNode',
             elastrain_dot_v1_dot_cluster__service__pb2.UndrainNodeRequest.SerializeToString,
             elastrain_dot_v1_dot_cluster__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.ClusterService/RemoveNode',
+            elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeRequest.SerializeToString,
+            elastrain_dot_v1_dot_cluster__service__pb2.RemoveNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class ClusterServiceStub:
     DrainNode: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.DrainNodeRequest, _cluster_pb2.Node]
     """Moves jobs off the node, and starts none there. It lasts through restarts of the node."""
     UndrainNode: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.UndrainNodeRequest, _cluster_pb2.Node]
+    RemoveNode: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNodeRequest, _cluster_service_pb2.RemoveNodeResponse]
+    """Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again."""
     GetJoinToken: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.GetJoinTokenRequest, _cluster_service_pb2.JoinToken]
     CreateUser: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.CreateUserRequest, _cluster_pb2.User]
     """Also gives a revoked user a new token."""
@@ -57,6 +59,8 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     DrainNode: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.DrainNodeRequest, _cluster_pb2.Node]  # type: ignore[assignment]
     """Moves jobs off the node, and starts none there. It lasts through restarts of the node."""
     UndrainNode: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.UndrainNodeRequest, _cluster_pb2.Node]  # type: ignore[assignment]
+    RemoveNode: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNodeRequest, _cluster_service_pb2.RemoveNodeResponse]  # type: ignore[assignment]
+    """Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again."""
     GetJoinToken: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.GetJoinTokenRequest, _cluster_service_pb2.JoinToken]  # type: ignore[assignment]
     CreateUser: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.CreateUserRequest, _cluster_pb2.User]  # type: ignore[assignment]
     """Also gives a revoked user a new token."""
@@ -96,6 +100,14 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_service_pb2.UndrainNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.Node, _abc.Awaitable[_cluster_pb2.Node]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveNode(
+        self,
+        request: _cluster_service_pb2.RemoveNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_service_pb2.RemoveNodeResponse, _abc.Awaitable[_cluster_service_pb2.RemoveNodeResponse]]:
+        """Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again."""
 
     @_abc_1.abstractmethod
     def GetJoinToken(

@@ -5,10 +5,12 @@ isort:skip_file
 
 from collections import abc as _abc
 from elastrain.v1 import job_pb2 as _job_pb2
+from elastrain.v1 import search_pb2 as _search_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -124,6 +126,234 @@ class Curve(_message.Message):
 Global___Curve: _TypeAlias = Curve  # noqa: Y015
 
 @_typing.final
+class ListMetricRowsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"jobs/{id}"."""
+    page_size: _builtins.int
+    """100 by default, 1000 at most."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListMetricRowsRequest: _TypeAlias = ListMetricRowsRequest  # noqa: Y015
+
+@_typing.final
+class ListMetricRowsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.MetricRow]: ...
+    def __init__(
+        self,
+        *,
+        rows: _abc.Iterable[_job_pb2.MetricRow] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListMetricRowsResponse: _TypeAlias = ListMetricRowsResponse  # noqa: Y015
+
+@_typing.final
+class CompareCurvesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    METRIC_FIELD_NUMBER: _builtins.int
+    metric: _builtins.str
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """50 at most."""
+
+    def __init__(
+        self,
+        *,
+        job_ids: _abc.Iterable[_builtins.str] | None = ...,
+        metric: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_ids", b"job_ids", "metric", b"metric"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareCurvesRequest: _TypeAlias = CompareCurvesRequest  # noqa: Y015
+
+@_typing.final
+class CompareCurvesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CurvesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Curve: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Curve | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CURVES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def curves(self) -> _containers.MessageMap[_builtins.str, Global___Curve]:
+        """By job id."""
+
+    def __init__(
+        self,
+        *,
+        curves: _abc.Mapping[_builtins.str, Global___Curve] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["curves", b"curves"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareCurvesResponse: _TypeAlias = CompareCurvesResponse  # noqa: Y015
+
+@_typing.final
+class CompareJobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    HIGHEST_FIRST_FIELD_NUMBER: _builtins.int
+    by: _builtins.str
+    """As in RankSweepRequest."""
+    highest_first: _builtins.bool
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """1000 at most."""
+
+    def __init__(
+        self,
+        *,
+        job_ids: _abc.Iterable[_builtins.str] | None = ...,
+        by: _builtins.str = ...,
+        highest_first: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first", "highest_first", b"highest_first"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first", "by", b"by", "highest_first", b"highest_first", "job_ids", b"job_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__highest_first: _TypeAlias = _typing.Literal["highest_first"]  # noqa: Y015
+    _WhichOneofArgType__highest_first: _TypeAlias = _typing.Literal["_highest_first", b"_highest_first"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__highest_first) -> _WhichOneofReturnType__highest_first | None: ...
+
+Global___CompareJobsRequest: _TypeAlias = CompareJobsRequest  # noqa: Y015
+
+@_typing.final
+class Comparison(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANKING_FIELD_NUMBER: _builtins.int
+    DIFFERENCES_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
+    left_out: _builtins.int
+    """How many more there are."""
+    @_builtins.property
+    def ranking(self) -> Global___Ranking: ...
+    @_builtins.property
+    def differences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Difference]:
+        """The first 50 of each kind."""
+
+    def __init__(
+        self,
+        *,
+        ranking: Global___Ranking | None = ...,
+        differences: _abc.Iterable[Global___Difference] | None = ...,
+        left_out: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ranking", b"ranking"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["differences", b"differences", "left_out", b"left_out", "ranking", b"ranking"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Comparison: _TypeAlias = Comparison  # noqa: Y015
+
+@_typing.final
+class Difference(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ValuesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"flag", "setting", "input", "code", "library" or "device"."""
+    name: _builtins.str
+    @_builtins.property
+    def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By job id. A job that has no such thing is left out."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        values: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Difference: _TypeAlias = Difference  # noqa: Y015
+
+@_typing.final
 class GetTimelineRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -233,10 +463,35 @@ Global___Hold: _TypeAlias = Hold  # noqa: Y015
 class GetUsageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Split:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _SplitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[GetUsageRequest._Split.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SPLIT_UNSPECIFIED: GetUsageRequest._Split.ValueType  # 0
+        """By user."""
+        SPLIT_JOB: GetUsageRequest._Split.ValueType  # 1
+        SPLIT_TAG: GetUsageRequest._Split.ValueType  # 2
+        """A job counts in full under each of its tags."""
+        SPLIT_NODE: GetUsageRequest._Split.ValueType  # 3
+        SPLIT_GPU_TYPE: GetUsageRequest._Split.ValueType  # 4
+
+    class Split(_Split, metaclass=_SplitEnumTypeWrapper): ...
+    SPLIT_UNSPECIFIED: GetUsageRequest.Split.ValueType  # 0
+    """By user."""
+    SPLIT_JOB: GetUsageRequest.Split.ValueType  # 1
+    SPLIT_TAG: GetUsageRequest.Split.ValueType  # 2
+    """A job counts in full under each of its tags."""
+    SPLIT_NODE: GetUsageRequest.Split.ValueType  # 3
+    SPLIT_GPU_TYPE: GetUsageRequest.Split.ValueType  # 4
+
     BOUNDARIES_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Only this user's."""
+    split: Global___GetUsageRequest.Split.ValueType
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedCompositeFieldContainer[_timestamp_pb2.Timestamp]:
         """Rising. Each period lasts from one to the next, so the caller chooses the calendar. From 2 to 1001."""
@@ -246,10 +501,11 @@ class GetUsageRequest(_message.Message):
         *,
         boundaries: _abc.Iterable[_timestamp_pb2.Timestamp] | None = ...,
         user: _builtins.str = ...,
+        split: Global___GetUsageRequest.Split.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "split", b"split", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +542,9 @@ class UsageRow(_message.Message):
     DEVICE_SECONDS_FIELD_NUMBER: _builtins.int
     DATA_WORKER_SECONDS_FIELD_NUMBER: _builtins.int
     JOB_COUNT_FIELD_NUMBER: _builtins.int
+    IDLE_DEVICE_SECONDS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    DISPLAY_NAME_FIELD_NUMBER: _builtins.int
     period: _builtins.int
     """From 0."""
     user: _builtins.str
@@ -293,6 +552,12 @@ class UsageRow(_message.Message):
     """On GPUs and CPU slots, from assignment until the processes are gone. A share counts as its fraction."""
     data_worker_seconds: _builtins.float
     job_count: _builtins.int
+    idle_device_seconds: _builtins.float
+    """The part of `device_seconds` in which a worker did not compute for 10 s or more, or had no process yet."""
+    group: _builtins.str
+    """The job's id, the tag, the node or the type of GPU. With the last three, `user` is empty."""
+    display_name: _builtins.str
+    """Of the job, when split by job."""
     def __init__(
         self,
         *,
@@ -301,10 +566,13 @@ class UsageRow(_message.Message):
         device_seconds: _builtins.float = ...,
         data_worker_seconds: _builtins.float = ...,
         job_count: _builtins.int = ...,
+        idle_device_seconds: _builtins.float = ...,
+        group: _builtins.str = ...,
+        display_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_worker_seconds", b"data_worker_seconds", "device_seconds", b"device_seconds", "job_count", b"job_count", "period", b"period", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_worker_seconds", b"data_worker_seconds", "device_seconds", b"device_seconds", "display_name", b"display_name", "group", b"group", "idle_device_seconds", b"idle_device_seconds", "job_count", b"job_count", "period", b"period", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -417,6 +685,8 @@ class SearchJobsRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     SWEEP_ID_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
+    SINCE_TIME_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """100 by default, 1000 at most."""
     page_token: _builtins.str
@@ -426,6 +696,9 @@ class SearchJobsRequest(_message.Message):
     """Each of these narrows the search, if it is set."""
     state: _job_pb2.Job.State.ValueType
     sweep_id: _builtins.str
+    tag: _builtins.str
+    @_builtins.property
+    def since_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -435,10 +708,12 @@ class SearchJobsRequest(_message.Message):
         user: _builtins.str = ...,
         state: _job_pb2.Job.State.ValueType = ...,
         sweep_id: _builtins.str = ...,
+        tag: _builtins.str = ...,
+        since_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since_time", b"since_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "query", b"query", "state", b"state", "sweep_id", b"sweep_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "query", b"query", "since_time", b"since_time", "state", b"state", "sweep_id", b"sweep_id", "tag", b"tag", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,6 +782,7 @@ class Ranking(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     BEST_JOB_ID_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
     by: _builtins.str
     """Empty if the caller sees no metric."""
     highest_first: _builtins.bool
@@ -524,6 +800,10 @@ class Ranking(_message.Message):
     def metrics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All that any job has, the most telling first."""
 
+    @_builtins.property
+    def search(self) -> _search_pb2.Search:
+        """Set if the sweep is a search."""
+
     def __init__(
         self,
         *,
@@ -533,10 +813,11 @@ class Ranking(_message.Message):
         metrics: _abc.Iterable[_builtins.str] | None = ...,
         best_job_id: _builtins.str = ...,
         summary: _builtins.str = ...,
+        search: _search_pb2.Search | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_job_id", b"best_job_id", "by", b"by", "highest_first", b"highest_first", "jobs", b"jobs", "metrics", b"metrics", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_job_id", b"best_job_id", "by", b"by", "highest_first", b"highest_first", "jobs", b"jobs", "metrics", b"metrics", "search", b"search", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

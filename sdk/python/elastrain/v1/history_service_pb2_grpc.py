@@ -40,6 +40,21 @@ class HistoryServiceStub:
                 request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Curves.FromString,
                 _registered_method=True)
+        self.ListMetricRows = channel.unary_unary(
+                '/elastrain.v1.HistoryService/ListMetricRows',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsResponse.FromString,
+                _registered_method=True)
+        self.CompareCurves = channel.unary_unary(
+                '/elastrain.v1.HistoryService/CompareCurves',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.CompareCurvesRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.CompareCurvesResponse.FromString,
+                _registered_method=True)
+        self.CompareJobs = channel.unary_unary(
+                '/elastrain.v1.HistoryService/CompareJobs',
+                request_serializer=elastrain_dot_v1_dot_history__service__pb2.CompareJobsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_history__service__pb2.Comparison.FromString,
+                _registered_method=True)
         self.GetTimeline = channel.unary_unary(
                 '/elastrain.v1.HistoryService/GetTimeline',
                 request_serializer=elastrain_dot_v1_dot_history__service__pb2.GetTimelineRequest.SerializeToString,
@@ -78,6 +93,27 @@ class HistoryServiceServicer:
 
     def GetCurves(self, request, context):
         """For the job's owner and for admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListMetricRows(self, request, context):
+        """Every row of a job's metrics, oldest first. For its owner and for admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareCurves(self, request, context):
+        """One metric of several jobs, thinned. For their owner and for admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareJobs(self, request, context):
+        """Any jobs, ranked, with what differs between them. For their owner and for admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +167,21 @@ def add_HistoryServiceServicer_to_server(servicer, server):
                     servicer.GetCurves,
                     request_deserializer=elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_history__service__pb2.Curves.SerializeToString,
+            ),
+            'ListMetricRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListMetricRows,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsResponse.SerializeToString,
+            ),
+            'CompareCurves': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareCurves,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.CompareCurvesRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.CompareCurvesResponse.SerializeToString,
+            ),
+            'CompareJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareJobs,
+                    request_deserializer=elastrain_dot_v1_dot_history__service__pb2.CompareJobsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_history__service__pb2.Comparison.SerializeToString,
             ),
             'GetTimeline': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTimeline,
@@ -191,6 +242,87 @@ class HistoryService:
             '/elastrain.v1.HistoryService/GetCurves',
             elastrain_dot_v1_dot_history__service__pb2.GetCurvesRequest.SerializeToString,
             elastrain_dot_v1_dot_history__service__pb2.Curves.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListMetricRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/ListMetricRows',
+            elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.ListMetricRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareCurves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/CompareCurves',
+            elastrain_dot_v1_dot_history__service__pb2.CompareCurvesRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.CompareCurvesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.HistoryService/CompareJobs',
+            elastrain_dot_v1_dot_history__service__pb2.CompareJobsRequest.SerializeToString,
+            elastrain_dot_v1_dot_history__service__pb2.Comparison.FromString,
             options,
             channel_credentials,
             insecure,

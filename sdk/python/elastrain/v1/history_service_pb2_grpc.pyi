@@ -35,6 +35,12 @@ class HistoryServiceStub:
     def __new__(cls, channel: _aio.Channel) -> HistoryServiceAsyncStub: ...
     GetCurves: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetCurvesRequest, _history_service_pb2.Curves]
     """For the job's owner and for admins."""
+    ListMetricRows: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.ListMetricRowsRequest, _history_service_pb2.ListMetricRowsResponse]
+    """Every row of a job's metrics, oldest first. For its owner and for admins."""
+    CompareCurves: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.CompareCurvesRequest, _history_service_pb2.CompareCurvesResponse]
+    """One metric of several jobs, thinned. For their owner and for admins."""
+    CompareJobs: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.CompareJobsRequest, _history_service_pb2.Comparison]
+    """Any jobs, ranked, with what differs between them. For their owner and for admins."""
     GetTimeline: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetTimelineRequest, _history_service_pb2.Timeline]
     """Who held which device."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_history_service_pb2.GetUsageRequest, _history_service_pb2.Usage]
@@ -54,6 +60,12 @@ class HistoryServiceAsyncStub(HistoryServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCurves: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetCurvesRequest, _history_service_pb2.Curves]  # type: ignore[assignment]
     """For the job's owner and for admins."""
+    ListMetricRows: _aio.UnaryUnaryMultiCallable[_history_service_pb2.ListMetricRowsRequest, _history_service_pb2.ListMetricRowsResponse]  # type: ignore[assignment]
+    """Every row of a job's metrics, oldest first. For its owner and for admins."""
+    CompareCurves: _aio.UnaryUnaryMultiCallable[_history_service_pb2.CompareCurvesRequest, _history_service_pb2.CompareCurvesResponse]  # type: ignore[assignment]
+    """One metric of several jobs, thinned. For their owner and for admins."""
+    CompareJobs: _aio.UnaryUnaryMultiCallable[_history_service_pb2.CompareJobsRequest, _history_service_pb2.Comparison]  # type: ignore[assignment]
+    """Any jobs, ranked, with what differs between them. For their owner and for admins."""
     GetTimeline: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetTimelineRequest, _history_service_pb2.Timeline]  # type: ignore[assignment]
     """Who held which device."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_history_service_pb2.GetUsageRequest, _history_service_pb2.Usage]  # type: ignore[assignment]
@@ -76,6 +88,30 @@ class HistoryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_history_service_pb2.Curves, _abc.Awaitable[_history_service_pb2.Curves]]:
         """For the job's owner and for admins."""
+
+    @_abc_1.abstractmethod
+    def ListMetricRows(
+        self,
+        request: _history_service_pb2.ListMetricRowsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.ListMetricRowsResponse, _abc.Awaitable[_history_service_pb2.ListMetricRowsResponse]]:
+        """Every row of a job's metrics, oldest first. For its owner and for admins."""
+
+    @_abc_1.abstractmethod
+    def CompareCurves(
+        self,
+        request: _history_service_pb2.CompareCurvesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.CompareCurvesResponse, _abc.Awaitable[_history_service_pb2.CompareCurvesResponse]]:
+        """One metric of several jobs, thinned. For their owner and for admins."""
+
+    @_abc_1.abstractmethod
+    def CompareJobs(
+        self,
+        request: _history_service_pb2.CompareJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_service_pb2.Comparison, _abc.Awaitable[_history_service_pb2.Comparison]]:
+        """Any jobs, ranked, with what differs between them. For their owner and for admins."""
 
     @_abc_1.abstractmethod
     def GetTimeline(

@@ -131,6 +131,26 @@ class JobSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DISPLAY_NAME_FIELD_NUMBER: _builtins.int
     SHELL_COMMAND_FIELD_NUMBER: _builtins.int
     ARGV_FIELD_NUMBER: _builtins.int
@@ -163,6 +183,9 @@ class JobSpec(_message.Message):
     LOGICAL_WORKERS_DEFAULTED_FIELD_NUMBER: _builtins.int
     ALLOW_CLOUD_FIELD_NUMBER: _builtins.int
     SEED_WAS_GIVEN_FIELD_NUMBER: _builtins.int
+    TAGS_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    GIT_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -217,7 +240,7 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Ids of jobs that must succeed first."""
+        """Ids of jobs that must succeed first. A sweep's id waits until all its jobs have ended, and one succeeded."""
 
     @_builtins.property
     def checkpoint_interval(self) -> _duration_pb2.Duration:
@@ -230,6 +253,20 @@ class JobSpec(_message.Message):
     @_builtins.property
     def parameters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What tells the jobs of a sweep apart. CreateSweep sets it."""
+
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Words to find it by. Every user can see them."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Outputs of its owner's other jobs, by the name under which it sees them. A source is "job:41",
+        "best:sweep-20", "best:sweep-20:METRIC" or "all:sweep-20", and then maybe "/PATH". Each implies `after`.
+        """
+
+    @_builtins.property
+    def git(self) -> Global___GitState:
+        """Where its files came from, as its client says. Unset outside a git repository."""
 
     def __init__(
         self,
@@ -266,10 +303,13 @@ class JobSpec(_message.Message):
         logical_workers_defaulted: _builtins.bool = ...,
         allow_cloud: _builtins.bool = ...,
         seed_was_given: _builtins.bool = ...,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+        inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        git: Global___GitState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "git", b"git", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -285,6 +325,197 @@ class JobSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class GitState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMIT_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    CLEAN_FIELD_NUMBER: _builtins.int
+    commit: _builtins.str
+    branch: _builtins.str
+    clean: _builtins.bool
+    """No file was changed or untracked. Unset: it is not known."""
+    def __init__(
+        self,
+        *,
+        commit: _builtins.str = ...,
+        branch: _builtins.str = ...,
+        clean: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clean", b"_clean", "clean", b"clean"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clean", b"_clean", "branch", b"branch", "clean", b"clean", "commit", b"commit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__clean: _TypeAlias = _typing.Literal["clean"]  # noqa: Y015
+    _WhichOneofArgType__clean: _TypeAlias = _typing.Literal["_clean", b"_clean"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clean) -> _WhichOneofReturnType__clean | None: ...
+
+Global___GitState: _TypeAlias = GitState  # noqa: Y015
+
+@_typing.final
+class Provenance(_message.Message):
+    """What a job's result came from, beside its spec."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___InputOrigin: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___InputOrigin | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LibrariesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DEVICE_TYPES_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    RERUN_OF_FIELD_NUMBER: _builtins.int
+    FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
+    LIBRARIES_FIELD_NUMBER: _builtins.int
+    rerun_of: _builtins.str
+    """The id of the job that this one repeats."""
+    from_checkpoint: _builtins.bool
+    """It began at that job's last checkpoint."""
+    @_builtins.property
+    def device_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The types of device that it has run on."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.MessageMap[_builtins.str, Global___InputOrigin]:
+        """The jobs that each input was taken from. It is settled at the job's first start."""
+
+    @_builtins.property
+    def libraries(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Versions by name, at its latest start. Only GetJob and WaitJob fill this in."""
+
+    def __init__(
+        self,
+        *,
+        device_types: _abc.Iterable[_builtins.str] | None = ...,
+        inputs: _abc.Mapping[_builtins.str, Global___InputOrigin] | None = ...,
+        rerun_of: _builtins.str = ...,
+        from_checkpoint: _builtins.bool = ...,
+        libraries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_types", b"device_types", "from_checkpoint", b"from_checkpoint", "inputs", b"inputs", "libraries", b"libraries", "rerun_of", b"rerun_of"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Provenance: _TypeAlias = Provenance  # noqa: Y015
+
+@_typing.final
+class InputOrigin(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Over the names and contents of its files."""
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        job_ids: _abc.Iterable[_builtins.str] | None = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "job_ids", b"job_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputOrigin: _TypeAlias = InputOrigin  # noqa: Y015
+
+@_typing.final
+class MetricRow(_message.Message):
+    """Metrics that a job reported together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ValuesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STEP_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """Unset, in a row from a node: the step after that of the row before."""
+    @_builtins.property
+    def values(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When the job manager got it."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int | None = ...,
+        values: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "create_time", b"create_time", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "create_time", b"create_time", "step", b"step", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
+
+Global___MetricRow: _TypeAlias = MetricRow  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
@@ -377,6 +608,8 @@ class Job(_message.Message):
     SILENT_NODES_FIELD_NUMBER: _builtins.int
     OUT_OF_TIME_FIELD_NUMBER: _builtins.int
     INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
+    PROVENANCE_FIELD_NUMBER: _builtins.int
+    STOPPED_EARLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"jobs/{id}"."""
     id: _builtins.str
@@ -422,6 +655,8 @@ class Job(_message.Message):
     """It failed at its time limit, and can be resumed with a longer one."""
     inexact_resume_reason: _builtins.str
     """Why only an inexact resume could follow a pause. Empty: a resume would be exact."""
+    stopped_early: _builtins.bool
+    """Its search cancelled it, because other trials did better. That is no failure."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -464,6 +699,10 @@ class Job(_message.Message):
     def silent_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes that fell silent while they ran it. A copy may live on there until they return."""
 
+    @_builtins.property
+    def provenance(self) -> Global___Provenance:
+        """For its owner and for admins."""
+
     def __init__(
         self,
         *,
@@ -505,10 +744,12 @@ class Job(_message.Message):
         silent_nodes: _abc.Iterable[_builtins.str] | None = ...,
         out_of_time: _builtins.bool = ...,
         inexact_resume_reason: _builtins.str = ...,
+        provenance: Global___Provenance | None = ...,
+        stopped_early: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "provenance", b"provenance", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "provenance", b"provenance", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "stopped_early", b"stopped_early", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -25,60 +25,76 @@ _sym_db = _symbol_database.Default()
 from elastrain.v1 import event_pb2 as elastrain_dot_v1_dot_event__pb2
 from elastrain.v1 import folder_pb2 as elastrain_dot_v1_dot_folder__pb2
 from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
+from elastrain.v1 import search_pb2 as elastrain_dot_v1_dot_search__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"2\n\x05Sweep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07job_ids\x18\x03 \x03(\t\")\n\tSweepAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x8b\x01\n\x12\x43reateSweepRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12%\n\x04\x61xes\x18\x02 \x03(\x0b\x32\x17.elastrain.v1.SweepAxis\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"\"\n\x12\x43\x61ncelSweepRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x82\x01\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\x12\x10\n\x08sweep_id\x18\x05 \x01(\t\x12\x13\n\x0bname_prefix\x18\x06 \x01(\t\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\".\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"`\n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07inexact\x18\x02 \x01(\x08\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"V\n\x14PrioritizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x08priority\x18\x02 \x01(\x0e\x32\x1e.elastrain.v1.JobSpec.Priority\"\xb7\x01\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x17\n\ntail_lines\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bworker_rank\x18\x05 \x01(\x05\x12\x13\n\x0b\x64\x61ta_worker\x18\x06 \x01(\x05\x12\x12\n\ntail_bytes\x18\x07 \x01(\x03\x12\x0b\n\x03run\x18\x08 \x01(\x05\x42\r\n\x0b_tail_lines\"P\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x11next_offset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\".\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"1\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"^\n\x0fSavedCheckpoint\x12#\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x14.elastrain.v1.Folder\x12\x18\n\x10manifest_digests\x18\x02 \x03(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\"\x1f\n\x0f\x43leanJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x95\x01\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\x03\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06newest\x18\x06 \x01(\x08\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xd1\x08\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x44\n\x0b\x43reateSweep\x12 .elastrain.v1.CreateSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x44\n\x0b\x43\x61ncelSweep\x12 .elastrain.v1.CancelSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12\x46\n\rPrioritizeJob\x12\".elastrain.v1.PrioritizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12R\n\rGetCheckpoint\x12\".elastrain.v1.GetCheckpointRequest\x1a\x1d.elastrain.v1.SavedCheckpoint\x12<\n\x08\x43leanJob\x12\x1d.elastrain.v1.CleanJobRequest\x1a\x11.elastrain.v1.Job\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lastrain/v1/job_service.proto\x12\x0c\x65lastrain.v1\x1a\x18\x65lastrain/v1/event.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x19\x65lastrain/v1/search.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"]\n\x10\x43reateJobRequest\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"X\n\x05Sweep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07job_ids\x18\x03 \x03(\t\x12$\n\x06search\x18\x04 \x01(\x0b\x32\x14.elastrain.v1.Search\"\x8b\x01\n\x13\x43reateSearchRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12$\n\x06search\x18\x02 \x01(\x0b\x32\x14.elastrain.v1.Search\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"\x1f\n\x0fGetSweepRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x88\x01\n\x0fRerunJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12\x17\n\x0f\x66rom_checkpoint\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x15\n\rvalidate_only\x18\x05 \x01(\x08\"D\n\x10RerunJobResponse\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x10\n\x08warnings\x18\x02 \x03(\t\":\n\rTagJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x61\x64\x64\x18\x02 \x03(\t\x12\x0e\n\x06remove\x18\x03 \x03(\t\"%\n\x15\x43\x61ncelUserJobsRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\")\n\x16\x43\x61ncelUserJobsResponse\x12\x0f\n\x07job_ids\x18\x01 \x03(\t\")\n\tSweepAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\x8b\x01\n\x12\x43reateSweepRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12%\n\x04\x61xes\x18\x02 \x03(\x0b\x32\x17.elastrain.v1.SweepAxis\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"\"\n\x12\x43\x61ncelSweepRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xe9\x01\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x13\n\x0b\x61\x63tive_only\x18\x04 \x01(\x08\x12\x10\n\x08sweep_id\x18\x05 \x01(\t\x12\x13\n\x0bname_prefix\x18\x06 \x01(\t\x12\'\n\x06states\x18\x07 \x03(\x0e\x32\x17.elastrain.v1.Job.State\x12.\n\nsince_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04tags\x18\t \x03(\t\"L\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.elastrain.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"X\n\x0eWaitJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\".\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"`\n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07inexact\x18\x02 \x01(\x08\x12-\n\ntime_limit\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"X\n\x10ResizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x0c\n\x04\x65tag\x18\x04 \x01(\t\"V\n\x14PrioritizeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x08priority\x18\x02 \x01(\x0e\x32\x1e.elastrain.v1.JobSpec.Priority\"\xb7\x01\n\x0eReadLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x17\n\ntail_lines\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bworker_rank\x18\x05 \x01(\x05\x12\x13\n\x0b\x64\x61ta_worker\x18\x06 \x01(\x05\x12\x12\n\ntail_bytes\x18\x07 \x01(\x03\x12\x0b\n\x03run\x18\x08 \x01(\x05\x42\r\n\x0b_tail_lines\"P\n\x0fReadLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x19\n\x11next_offset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\".\n\x11GetOutputsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"1\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\x05\"^\n\x0fSavedCheckpoint\x12#\n\x05\x66iles\x18\x01 \x01(\x0b\x32\x14.elastrain.v1.Folder\x12\x18\n\x10manifest_digests\x18\x02 \x03(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\"\x1f\n\x0f\x43leanJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x95\x01\n\x11ListEventsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x10\n\x08\x61\x66ter_id\x18\x04 \x01(\x03\x12\'\n\x04wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06newest\x18\x06 \x01(\x08\"R\n\x12ListEventsResponse\x12#\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x13.elastrain.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xbb\x0b\n\nJobService\x12>\n\tCreateJob\x12\x1e.elastrain.v1.CreateJobRequest\x1a\x11.elastrain.v1.Job\x12\x44\n\x0b\x43reateSweep\x12 .elastrain.v1.CreateSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x46\n\x0c\x43reateSearch\x12!.elastrain.v1.CreateSearchRequest\x1a\x13.elastrain.v1.Sweep\x12>\n\x08GetSweep\x12\x1d.elastrain.v1.GetSweepRequest\x1a\x13.elastrain.v1.Sweep\x12\x44\n\x0b\x43\x61ncelSweep\x12 .elastrain.v1.CancelSweepRequest\x1a\x13.elastrain.v1.Sweep\x12I\n\x08RerunJob\x12\x1d.elastrain.v1.RerunJobRequest\x1a\x1e.elastrain.v1.RerunJobResponse\x12\x38\n\x06TagJob\x12\x1b.elastrain.v1.TagJobRequest\x1a\x11.elastrain.v1.Job\x12[\n\x0e\x43\x61ncelUserJobs\x12#.elastrain.v1.CancelUserJobsRequest\x1a$.elastrain.v1.CancelUserJobsResponse\x12\x38\n\x06GetJob\x12\x1b.elastrain.v1.GetJobRequest\x1a\x11.elastrain.v1.Job\x12I\n\x08ListJobs\x12\x1d.elastrain.v1.ListJobsRequest\x1a\x1e.elastrain.v1.ListJobsResponse\x12:\n\x07WaitJob\x12\x1c.elastrain.v1.WaitJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tCancelJob\x12\x1e.elastrain.v1.CancelJobRequest\x1a\x11.elastrain.v1.Job\x12<\n\x08PauseJob\x12\x1d.elastrain.v1.PauseJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResumeJob\x12\x1e.elastrain.v1.ResumeJobRequest\x1a\x11.elastrain.v1.Job\x12>\n\tResizeJob\x12\x1e.elastrain.v1.ResizeJobRequest\x1a\x11.elastrain.v1.Job\x12\x46\n\rPrioritizeJob\x12\".elastrain.v1.PrioritizeJobRequest\x1a\x11.elastrain.v1.Job\x12H\n\x07ReadLog\x12\x1c.elastrain.v1.ReadLogRequest\x1a\x1d.elastrain.v1.ReadLogResponse0\x01\x12\x43\n\nGetOutputs\x12\x1f.elastrain.v1.GetOutputsRequest\x1a\x14.elastrain.v1.Folder\x12R\n\rGetCheckpoint\x12\".elastrain.v1.GetCheckpointRequest\x1a\x1d.elastrain.v1.SavedCheckpoint\x12<\n\x08\x43leanJob\x12\x1d.elastrain.v1.CleanJobRequest\x1a\x11.elastrain.v1.Job\x12O\n\nListEvents\x12\x1f.elastrain.v1.ListEventsRequest\x1a .elastrain.v1.ListEventsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'elastrain.v1.job_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CREATEJOBREQUEST']._serialized_start=157
-  _globals['_CREATEJOBREQUEST']._serialized_end=250
-  _globals['_SWEEP']._serialized_start=252
-  _globals['_SWEEP']._serialized_end=302
-  _globals['_SWEEPAXIS']._serialized_start=304
-  _globals['_SWEEPAXIS']._serialized_end=345
-  _globals['_CREATESWEEPREQUEST']._serialized_start=348
-  _globals['_CREATESWEEPREQUEST']._serialized_end=487
-  _globals['_CANCELSWEEPREQUEST']._serialized_start=489
-  _globals['_CANCELSWEEPREQUEST']._serialized_end=523
-  _globals['_GETJOBREQUEST']._serialized_start=525
-  _globals['_GETJOBREQUEST']._serialized_end=554
-  _globals['_LISTJOBSREQUEST']._serialized_start=557
-  _globals['_LISTJOBSREQUEST']._serialized_end=687
-  _globals['_LISTJOBSRESPONSE']._serialized_start=689
-  _globals['_LISTJOBSRESPONSE']._serialized_end=765
-  _globals['_WAITJOBREQUEST']._serialized_start=767
-  _globals['_WAITJOBREQUEST']._serialized_end=855
-  _globals['_CANCELJOBREQUEST']._serialized_start=857
-  _globals['_CANCELJOBREQUEST']._serialized_end=889
-  _globals['_PAUSEJOBREQUEST']._serialized_start=891
-  _globals['_PAUSEJOBREQUEST']._serialized_end=937
-  _globals['_RESUMEJOBREQUEST']._serialized_start=939
-  _globals['_RESUMEJOBREQUEST']._serialized_end=1035
-  _globals['_RESIZEJOBREQUEST']._serialized_start=1037
-  _globals['_RESIZEJOBREQUEST']._serialized_end=1125
-  _globals['_PRIORITIZEJOBREQUEST']._serialized_start=1127
-  _globals['_PRIORITIZEJOBREQUEST']._serialized_end=1213
-  _globals['_READLOGREQUEST']._serialized_start=1216
-  _globals['_READLOGREQUEST']._serialized_end=1399
-  _globals['_READLOGRESPONSE']._serialized_start=1401
-  _globals['_READLOGRESPONSE']._serialized_end=1481
-  _globals['_GETOUTPUTSREQUEST']._serialized_start=1483
-  _globals['_GETOUTPUTSREQUEST']._serialized_end=1529
-  _globals['_GETCHECKPOINTREQUEST']._serialized_start=1531
-  _globals['_GETCHECKPOINTREQUEST']._serialized_end=1580
-  _globals['_SAVEDCHECKPOINT']._serialized_start=1582
-  _globals['_SAVEDCHECKPOINT']._serialized_end=1676
-  _globals['_CLEANJOBREQUEST']._serialized_start=1678
-  _globals['_CLEANJOBREQUEST']._serialized_end=1709
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1712
-  _globals['_LISTEVENTSREQUEST']._serialized_end=1861
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=1863
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=1945
-  _globals['_JOBSERVICE']._serialized_start=1948
-  _globals['_JOBSERVICE']._serialized_end=3053
+  _globals['_CREATEJOBREQUEST']._serialized_start=217
+  _globals['_CREATEJOBREQUEST']._serialized_end=310
+  _globals['_SWEEP']._serialized_start=312
+  _globals['_SWEEP']._serialized_end=400
+  _globals['_CREATESEARCHREQUEST']._serialized_start=403
+  _globals['_CREATESEARCHREQUEST']._serialized_end=542
+  _globals['_GETSWEEPREQUEST']._serialized_start=544
+  _globals['_GETSWEEPREQUEST']._serialized_end=575
+  _globals['_RERUNJOBREQUEST']._serialized_start=578
+  _globals['_RERUNJOBREQUEST']._serialized_end=714
+  _globals['_RERUNJOBRESPONSE']._serialized_start=716
+  _globals['_RERUNJOBRESPONSE']._serialized_end=784
+  _globals['_TAGJOBREQUEST']._serialized_start=786
+  _globals['_TAGJOBREQUEST']._serialized_end=844
+  _globals['_CANCELUSERJOBSREQUEST']._serialized_start=846
+  _globals['_CANCELUSERJOBSREQUEST']._serialized_end=883
+  _globals['_CANCELUSERJOBSRESPONSE']._serialized_start=885
+  _globals['_CANCELUSERJOBSRESPONSE']._serialized_end=926
+  _globals['_SWEEPAXIS']._serialized_start=928
+  _globals['_SWEEPAXIS']._serialized_end=969
+  _globals['_CREATESWEEPREQUEST']._serialized_start=972
+  _globals['_CREATESWEEPREQUEST']._serialized_end=1111
+  _globals['_CANCELSWEEPREQUEST']._serialized_start=1113
+  _globals['_CANCELSWEEPREQUEST']._serialized_end=1147
+  _globals['_GETJOBREQUEST']._serialized_start=1149
+  _globals['_GETJOBREQUEST']._serialized_end=1178
+  _globals['_LISTJOBSREQUEST']._serialized_start=1181
+  _globals['_LISTJOBSREQUEST']._serialized_end=1414
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1416
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1492
+  _globals['_WAITJOBREQUEST']._serialized_start=1494
+  _globals['_WAITJOBREQUEST']._serialized_end=1582
+  _globals['_CANCELJOBREQUEST']._serialized_start=1584
+  _globals['_CANCELJOBREQUEST']._serialized_end=1616
+  _globals['_PAUSEJOBREQUEST']._serialized_start=1618
+  _globals['_PAUSEJOBREQUEST']._serialized_end=1664
+  _globals['_RESUMEJOBREQUEST']._serialized_start=1666
+  _globals['_RESUMEJOBREQUEST']._serialized_end=1762
+  _globals['_RESIZEJOBREQUEST']._serialized_start=1764
+  _globals['_RESIZEJOBREQUEST']._serialized_end=1852
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_start=1854
+  _globals['_PRIORITIZEJOBREQUEST']._serialized_end=1940
+  _globals['_READLOGREQUEST']._serialized_start=1943
+  _globals['_READLOGREQUEST']._serialized_end=2126
+  _globals['_READLOGRESPONSE']._serialized_start=2128
+  _globals['_READLOGRESPONSE']._serialized_end=2208
+  _globals['_GETOUTPUTSREQUEST']._serialized_start=2210
+  _globals['_GETOUTPUTSREQUEST']._serialized_end=2256
+  _globals['_GETCHECKPOINTREQUEST']._serialized_start=2258
+  _globals['_GETCHECKPOINTREQUEST']._serialized_end=2307
+  _globals['_SAVEDCHECKPOINT']._serialized_start=2309
+  _globals['_SAVEDCHECKPOINT']._serialized_end=2403
+  _globals['_CLEANJOBREQUEST']._serialized_start=2405
+  _globals['_CLEANJOBREQUEST']._serialized_end=2436
+  _globals['_LISTEVENTSREQUEST']._serialized_start=2439
+  _globals['_LISTEVENTSREQUEST']._serialized_end=2588
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=2590
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=2672
+  _globals['_JOBSERVICE']._serialized_start=2675
+  _globals['_JOBSERVICE']._serialized_end=4142
 # @@protoc_insertion_point(module_scope)

@@ -47,10 +47,35 @@ class JobServiceStub:
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.CreateSweepRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
                 _registered_method=True)
+        self.CreateSearch = channel.unary_unary(
+                '/elastrain.v1.JobService/CreateSearch',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.CreateSearchRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.GetSweep = channel.unary_unary(
+                '/elastrain.v1.JobService/GetSweep',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.GetSweepRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+                _registered_method=True)
         self.CancelSweep = channel.unary_unary(
                 '/elastrain.v1.JobService/CancelSweep',
                 request_serializer=elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.RerunJob = channel.unary_unary(
+                '/elastrain.v1.JobService/RerunJob',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.RerunJobRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.RerunJobResponse.FromString,
+                _registered_method=True)
+        self.TagJob = channel.unary_unary(
+                '/elastrain.v1.JobService/TagJob',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.TagJobRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__pb2.Job.FromString,
+                _registered_method=True)
+        self.CancelUserJobs = channel.unary_unary(
+                '/elastrain.v1.JobService/CancelUserJobs',
+                request_serializer=elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsResponse.FromString,
                 _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/elastrain.v1.JobService/GetJob',
@@ -138,8 +163,41 @@ class JobServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateSearch(self, request, context):
+        """A sweep with its first trials. The job manager makes the others, also after a restart.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSweep(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelSweep(self, request, context):
-        """Cancels those of its jobs that have not ended.
+        """Cancels those of its jobs that have not ended. A search makes no more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RerunJob(self, request, context):
+        """A new job with the files, seed, settings and inputs of one of the caller's own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TagJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelUserJobs(self, request, context):
+        """All of a user's jobs and searches that have not ended. For that user and for admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,10 +304,35 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CreateSweepRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
             ),
+            'CreateSearch': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSearch,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CreateSearchRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
+            ),
+            'GetSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSweep,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.GetSweepRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
+            ),
             'CancelSweep': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelSweep,
                     request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_job__service__pb2.Sweep.SerializeToString,
+            ),
+            'RerunJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RerunJob,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.RerunJobRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.RerunJobResponse.SerializeToString,
+            ),
+            'TagJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.TagJob,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.TagJobRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__pb2.Job.SerializeToString,
+            ),
+            'CancelUserJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelUserJobs,
+                    request_deserializer=elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsResponse.SerializeToString,
             ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
@@ -383,6 +466,60 @@ class JobService:
             _registered_method=True)
 
     @staticmethod
+    def CreateSearch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/CreateSearch',
+            elastrain_dot_v1_dot_job__service__pb2.CreateSearchRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/GetSweep',
+            elastrain_dot_v1_dot_job__service__pb2.GetSweepRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CancelSweep(request,
             target,
             options=(),
@@ -399,6 +536,87 @@ class JobService:
             '/elastrain.v1.JobService/CancelSweep',
             elastrain_dot_v1_dot_job__service__pb2.CancelSweepRequest.SerializeToString,
             elastrain_dot_v1_dot_job__service__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RerunJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/RerunJob',
+            elastrain_dot_v1_dot_job__service__pb2.RerunJobRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.RerunJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TagJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/TagJob',
+            elastrain_dot_v1_dot_job__service__pb2.TagJobRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelUserJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.JobService/CancelUserJobs',
+            elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsRequest.SerializeToString,
+            elastrain_dot_v1_dot_job__service__pb2.CancelUserJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

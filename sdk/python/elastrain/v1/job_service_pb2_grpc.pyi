@@ -41,8 +41,16 @@ class JobServiceStub:
     """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
     seed, unless the spec has one.
     """
+    CreateSearch: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CreateSearchRequest, _job_service_pb2.Sweep]
+    """A sweep with its first trials. The job manager makes the others, also after a restart."""
+    GetSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetSweepRequest, _job_service_pb2.Sweep]
     CancelSweep: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]
-    """Cancels those of its jobs that have not ended."""
+    """Cancels those of its jobs that have not ended. A search makes no more."""
+    RerunJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.RerunJobRequest, _job_service_pb2.RerunJobResponse]
+    """A new job with the files, seed, settings and inputs of one of the caller's own."""
+    TagJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.TagJobRequest, _job_pb2.Job]
+    CancelUserJobs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.CancelUserJobsRequest, _job_service_pb2.CancelUserJobsResponse]
+    """All of a user's jobs and searches that have not ended. For that user and for admins."""
     GetJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]
     ListJobs: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListJobsRequest, _job_service_pb2.ListJobsResponse]
     """Newest first."""
@@ -79,8 +87,16 @@ class JobServiceAsyncStub(JobServiceStub):
     """One job for each combination of the values, from one upload. All are made, or none. Each draws its own
     seed, unless the spec has one.
     """
+    CreateSearch: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CreateSearchRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
+    """A sweep with its first trials. The job manager makes the others, also after a restart."""
+    GetSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
     CancelSweep: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CancelSweepRequest, _job_service_pb2.Sweep]  # type: ignore[assignment]
-    """Cancels those of its jobs that have not ended."""
+    """Cancels those of its jobs that have not ended. A search makes no more."""
+    RerunJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.RerunJobRequest, _job_service_pb2.RerunJobResponse]  # type: ignore[assignment]
+    """A new job with the files, seed, settings and inputs of one of the caller's own."""
+    TagJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.TagJobRequest, _job_pb2.Job]  # type: ignore[assignment]
+    CancelUserJobs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.CancelUserJobsRequest, _job_service_pb2.CancelUserJobsResponse]  # type: ignore[assignment]
+    """All of a user's jobs and searches that have not ended. For that user and for admins."""
     GetJob: _aio.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_pb2.Job]  # type: ignore[assignment]
     ListJobs: _aio.UnaryUnaryMultiCallable[_job_service_pb2.ListJobsRequest, _job_service_pb2.ListJobsResponse]  # type: ignore[assignment]
     """Newest first."""
@@ -128,12 +144,50 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def CreateSearch(
+        self,
+        request: _job_service_pb2.CreateSearchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]:
+        """A sweep with its first trials. The job manager makes the others, also after a restart."""
+
+    @_abc_1.abstractmethod
+    def GetSweep(
+        self,
+        request: _job_service_pb2.GetSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]: ...
+
+    @_abc_1.abstractmethod
     def CancelSweep(
         self,
         request: _job_service_pb2.CancelSweepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_job_service_pb2.Sweep, _abc.Awaitable[_job_service_pb2.Sweep]]:
-        """Cancels those of its jobs that have not ended."""
+        """Cancels those of its jobs that have not ended. A search makes no more."""
+
+    @_abc_1.abstractmethod
+    def RerunJob(
+        self,
+        request: _job_service_pb2.RerunJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.RerunJobResponse, _abc.Awaitable[_job_service_pb2.RerunJobResponse]]:
+        """A new job with the files, seed, settings and inputs of one of the caller's own."""
+
+    @_abc_1.abstractmethod
+    def TagJob(
+        self,
+        request: _job_service_pb2.TagJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.Job, _abc.Awaitable[_job_pb2.Job]]: ...
+
+    @_abc_1.abstractmethod
+    def CancelUserJobs(
+        self,
+        request: _job_service_pb2.CancelUserJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_service_pb2.CancelUserJobsResponse, _abc.Awaitable[_job_service_pb2.CancelUserJobsResponse]]:
+        """All of a user's jobs and searches that have not ended. For that user and for admins."""
 
     @_abc_1.abstractmethod
     def GetJob(

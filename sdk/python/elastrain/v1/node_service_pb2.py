@@ -28,7 +28,7 @@ from elastrain.v1 import job_pb2 as elastrain_dot_v1_dot_job__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/node_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"y\n\x13RegisterNodeRequest\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Node\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12+\n\x07samples\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"9\n\x14RegisterNodeResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"B\n\x16WaitAssignmentsRequest\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\x1a\n\x0eomit_unchanged\x18\x02 \x01(\x08\x42\x02\x18\x01\"\x9a\x01\n\x17WaitAssignmentsResponse\x12-\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x18.elastrain.v1.Assignment\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x11\n\tunchanged\x18\x03 \x01(\x08\x12/\n\x0cnode_timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8c\x05\n\nAssignment\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.elastrain.v1.Device\x12\x0c\n\x04stop\x18\x07 \x01(\x08\x12\r\n\x05token\x18\x08 \x01(\t\x12\x14\n\x0cgroup_secret\x18\t \x01(\t\x12!\n\x05peers\x18\n \x03(\x0b\x32\x12.elastrain.v1.Peer\x12\x16\n\x0e\x63\x61rried_digest\x18\x0b \x01(\t\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12\x13\n\x0bgrant_bytes\x18\r \x01(\x03\x12\x11\n\tcap_bytes\x18\x0e \x01(\x03\x12\x13\n\x0b\x64\x61ta_worker\x18\x0f \x01(\x08\x12\x17\n\x0foutputs_request\x18\x10 \x01(\x05\x12\x1a\n\x12\x63heckpoint_digests\x18\x11 \x03(\t\x12\x11\n\tabandoned\x18\x12 \x01(\x08\x12-\n\x05\x66\x65nce\x18\x13 \x01(\x0e\x32\x1e.elastrain.v1.Assignment.Fence\x12\x17\n\x0fstores_progress\x18\x14 \x01(\x08\x12\x1a\n\x12may_resume_inexact\x18\x15 \x01(\x08\x12\x19\n\x11log_backlog_bytes\x18\x16 \x01(\x03\x12\x15\n\ruser_is_admin\x18\x17 \x01(\x08\x12\x13\n\x0bhas_started\x18\x18 \x01(\x08\"@\n\x05\x46\x65nce\x12\x15\n\x11\x46\x45NCE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x46\x45NCE_FREEZE\x10\x01\x12\x0e\n\nFENCE_KILL\x10\x02\"L\n\x0bWorkerFiles\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.FolderEntry\x12\x11\n\tinherited\x18\x64 \x03(\x05\"#\n\x04Peer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\r\n\x05ports\x18\x02 \x03(\x05\"\xe7\x01\n\x13ReportWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\"\n\x04peer\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.PeerH\x00\x12\r\n\x03pid\x18\x03 \x01(\x05H\x00\x12(\n\x04\x65xit\x18\x04 \x01(\x0b\x32\x18.elastrain.v1.WorkerExitH\x00\x12-\n\x07outputs\x18\x05 \x01(\x0b\x32\x1a.elastrain.v1.OutputsSoFarH\x00\x12\x13\n\tlaunching\x18\x06 \x01(\x08H\x00\x12\x12\n\x08left_out\x18\x07 \x01(\tH\x00\x42\x08\n\x06report\"5\n\x0cOutputsSoFar\x12\x0f\n\x07request\x18\x01 \x01(\x05\x12\x14\n\x0c\x66iles_digest\x18\x02 \x01(\t\"\xc8\x01\n\nWorkerExit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\x12\x0c\n\x04lost\x18\x03 \x01(\x08\x12\x12\n\nnode_error\x18\x04 \x01(\t\x12\x14\n\x0c\x66iles_digest\x18\x05 \x01(\t\x12\x15\n\roverrun_bytes\x18\x06 \x01(\x03\x12\x15\n\rout_of_memory\x18\x07 \x01(\x08\x12\x0e\n\x06\x64\x61mage\x18\x08 \x01(\t\x12\x0e\n\x06unsent\x18\t \x01(\t\x12\x15\n\rcause_of_loss\x18\n \x01(\t\"\x16\n\x14ReportWorkerResponse\"\\\n\x10\x41ppendLogRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x11\n\tafter_gap\x18\x04 \x01(\x08\"\'\n\x11\x41ppendLogResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\"C\n\x14ReportSamplesRequest\x12+\n\x07samples\x18\x01 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"\x17\n\x15ReportSamplesResponse2\xc3\x03\n\x0bNodeService\x12U\n\x0cRegisterNode\x12!.elastrain.v1.RegisterNodeRequest\x1a\".elastrain.v1.RegisterNodeResponse\x12^\n\x0fWaitAssignments\x12$.elastrain.v1.WaitAssignmentsRequest\x1a%.elastrain.v1.WaitAssignmentsResponse\x12U\n\x0cReportWorker\x12!.elastrain.v1.ReportWorkerRequest\x1a\".elastrain.v1.ReportWorkerResponse\x12L\n\tAppendLog\x12\x1e.elastrain.v1.AppendLogRequest\x1a\x1f.elastrain.v1.AppendLogResponse\x12X\n\rReportSamples\x12\".elastrain.v1.ReportSamplesRequest\x1a#.elastrain.v1.ReportSamplesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x65lastrain/v1/node_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x19\x65lastrain/v1/folder.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\"y\n\x13RegisterNodeRequest\x12 \n\x04node\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Node\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12+\n\x07samples\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"9\n\x14RegisterNodeResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"B\n\x16WaitAssignmentsRequest\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\x1a\n\x0eomit_unchanged\x18\x02 \x01(\x08\x42\x02\x18\x01\"\x9a\x01\n\x17WaitAssignmentsResponse\x12-\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x18.elastrain.v1.Assignment\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x11\n\tunchanged\x18\x03 \x01(\x08\x12/\n\x0cnode_timeout\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8c\x05\n\nAssignment\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.elastrain.v1.JobSpec\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x14.elastrain.v1.Device\x12\x0c\n\x04stop\x18\x07 \x01(\x08\x12\r\n\x05token\x18\x08 \x01(\t\x12\x14\n\x0cgroup_secret\x18\t \x01(\t\x12!\n\x05peers\x18\n \x03(\x0b\x32\x12.elastrain.v1.Peer\x12\x16\n\x0e\x63\x61rried_digest\x18\x0b \x01(\t\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12\x13\n\x0bgrant_bytes\x18\r \x01(\x03\x12\x11\n\tcap_bytes\x18\x0e \x01(\x03\x12\x13\n\x0b\x64\x61ta_worker\x18\x0f \x01(\x08\x12\x17\n\x0foutputs_request\x18\x10 \x01(\x05\x12\x1a\n\x12\x63heckpoint_digests\x18\x11 \x03(\t\x12\x11\n\tabandoned\x18\x12 \x01(\x08\x12-\n\x05\x66\x65nce\x18\x13 \x01(\x0e\x32\x1e.elastrain.v1.Assignment.Fence\x12\x17\n\x0fstores_progress\x18\x14 \x01(\x08\x12\x1a\n\x12may_resume_inexact\x18\x15 \x01(\x08\x12\x19\n\x11log_backlog_bytes\x18\x16 \x01(\x03\x12\x15\n\ruser_is_admin\x18\x17 \x01(\x08\x12\x13\n\x0bhas_started\x18\x18 \x01(\x08\"@\n\x05\x46\x65nce\x12\x15\n\x11\x46\x45NCE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x46\x45NCE_FREEZE\x10\x01\x12\x0e\n\nFENCE_KILL\x10\x02\"L\n\x0bWorkerFiles\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.elastrain.v1.FolderEntry\x12\x11\n\tinherited\x18\x64 \x03(\x05\"#\n\x04Peer\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\r\n\x05ports\x18\x02 \x03(\x05\"\x93\x02\n\x13ReportWorkerRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\"\n\x04peer\x18\x02 \x01(\x0b\x32\x12.elastrain.v1.PeerH\x00\x12\r\n\x03pid\x18\x03 \x01(\x05H\x00\x12(\n\x04\x65xit\x18\x04 \x01(\x0b\x32\x18.elastrain.v1.WorkerExitH\x00\x12-\n\x07outputs\x18\x05 \x01(\x0b\x32\x1a.elastrain.v1.OutputsSoFarH\x00\x12\x13\n\tlaunching\x18\x06 \x01(\x08H\x00\x12\x12\n\x08left_out\x18\x07 \x01(\tH\x00\x12*\n\tlibraries\x18\x14 \x01(\x0b\x32\x17.elastrain.v1.LibrariesB\x08\n\x06report\"\xd2\x01\n\tLibraries\x12\x34\n\x07of_node\x18\x01 \x03(\x0b\x32#.elastrain.v1.Libraries.OfNodeEntry\x12\x32\n\x06of_job\x18\x02 \x03(\x0b\x32\".elastrain.v1.Libraries.OfJobEntry\x1a-\n\x0bOfNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nOfJobEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x16ReportLibrariesRequest\x12*\n\tlibraries\x18\x01 \x01(\x0b\x32\x17.elastrain.v1.Libraries\"\x19\n\x17ReportLibrariesResponse\"w\n\x14\x41ppendMetricsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12%\n\x04rows\x18\x02 \x03(\x0b\x32\x17.elastrain.v1.MetricRow\x12\x14\n\x0cline_numbers\x18\x03 \x03(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x17\n\x15\x41ppendMetricsResponse\"%\n\x10GetInputsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\"|\n\x06Inputs\x12.\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x1f.elastrain.v1.Inputs.FilesEntry\x1a\x42\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.elastrain.v1.Folder:\x02\x38\x01\"5\n\x0cOutputsSoFar\x12\x0f\n\x07request\x18\x01 \x01(\x05\x12\x14\n\x0c\x66iles_digest\x18\x02 \x01(\t\"\xc8\x01\n\nWorkerExit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\x12\x0c\n\x04lost\x18\x03 \x01(\x08\x12\x12\n\nnode_error\x18\x04 \x01(\t\x12\x14\n\x0c\x66iles_digest\x18\x05 \x01(\t\x12\x15\n\roverrun_bytes\x18\x06 \x01(\x03\x12\x15\n\rout_of_memory\x18\x07 \x01(\x08\x12\x0e\n\x06\x64\x61mage\x18\x08 \x01(\t\x12\x0e\n\x06unsent\x18\t \x01(\t\x12\x15\n\rcause_of_loss\x18\n \x01(\t\"\x16\n\x14ReportWorkerResponse\"\\\n\x10\x41ppendLogRequest\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x11\n\tafter_gap\x18\x04 \x01(\x08\"\'\n\x11\x41ppendLogResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\"C\n\x14ReportSamplesRequest\x12+\n\x07samples\x18\x01 \x03(\x0b\x32\x1a.elastrain.v1.DeviceSample\"\x17\n\x15ReportSamplesResponse2\xc0\x05\n\x0bNodeService\x12U\n\x0cRegisterNode\x12!.elastrain.v1.RegisterNodeRequest\x1a\".elastrain.v1.RegisterNodeResponse\x12^\n\x0fWaitAssignments\x12$.elastrain.v1.WaitAssignmentsRequest\x1a%.elastrain.v1.WaitAssignmentsResponse\x12U\n\x0cReportWorker\x12!.elastrain.v1.ReportWorkerRequest\x1a\".elastrain.v1.ReportWorkerResponse\x12L\n\tAppendLog\x12\x1e.elastrain.v1.AppendLogRequest\x1a\x1f.elastrain.v1.AppendLogResponse\x12X\n\rReportSamples\x12\".elastrain.v1.ReportSamplesRequest\x1a#.elastrain.v1.ReportSamplesResponse\x12^\n\x0fReportLibraries\x12$.elastrain.v1.ReportLibrariesRequest\x1a%.elastrain.v1.ReportLibrariesResponse\x12X\n\rAppendMetrics\x12\".elastrain.v1.AppendMetricsRequest\x1a#.elastrain.v1.AppendMetricsResponse\x12\x41\n\tGetInputs\x12\x1e.elastrain.v1.GetInputsRequest\x1a\x14.elastrain.v1.Inputsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WAITASSIGNMENTSREQUEST'].fields_by_name['omit_unchanged']._loaded_options = None
   _globals['_WAITASSIGNMENTSREQUEST'].fields_by_name['omit_unchanged']._serialized_options = b'\030\001'
+  _globals['_LIBRARIES_OFNODEENTRY']._loaded_options = None
+  _globals['_LIBRARIES_OFNODEENTRY']._serialized_options = b'8\001'
+  _globals['_LIBRARIES_OFJOBENTRY']._loaded_options = None
+  _globals['_LIBRARIES_OFJOBENTRY']._serialized_options = b'8\001'
+  _globals['_INPUTS_FILESENTRY']._loaded_options = None
+  _globals['_INPUTS_FILESENTRY']._serialized_options = b'8\001'
   _globals['_REGISTERNODEREQUEST']._serialized_start=160
   _globals['_REGISTERNODEREQUEST']._serialized_end=281
   _globals['_REGISTERNODERESPONSE']._serialized_start=283
@@ -54,21 +60,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PEER']._serialized_start=1300
   _globals['_PEER']._serialized_end=1335
   _globals['_REPORTWORKERREQUEST']._serialized_start=1338
-  _globals['_REPORTWORKERREQUEST']._serialized_end=1569
-  _globals['_OUTPUTSSOFAR']._serialized_start=1571
-  _globals['_OUTPUTSSOFAR']._serialized_end=1624
-  _globals['_WORKEREXIT']._serialized_start=1627
-  _globals['_WORKEREXIT']._serialized_end=1827
-  _globals['_REPORTWORKERRESPONSE']._serialized_start=1829
-  _globals['_REPORTWORKERRESPONSE']._serialized_end=1851
-  _globals['_APPENDLOGREQUEST']._serialized_start=1853
-  _globals['_APPENDLOGREQUEST']._serialized_end=1945
-  _globals['_APPENDLOGRESPONSE']._serialized_start=1947
-  _globals['_APPENDLOGRESPONSE']._serialized_end=1986
-  _globals['_REPORTSAMPLESREQUEST']._serialized_start=1988
-  _globals['_REPORTSAMPLESREQUEST']._serialized_end=2055
-  _globals['_REPORTSAMPLESRESPONSE']._serialized_start=2057
-  _globals['_REPORTSAMPLESRESPONSE']._serialized_end=2080
-  _globals['_NODESERVICE']._serialized_start=2083
-  _globals['_NODESERVICE']._serialized_end=2534
+  _globals['_REPORTWORKERREQUEST']._serialized_end=1613
+  _globals['_LIBRARIES']._serialized_start=1616
+  _globals['_LIBRARIES']._serialized_end=1826
+  _globals['_LIBRARIES_OFNODEENTRY']._serialized_start=1735
+  _globals['_LIBRARIES_OFNODEENTRY']._serialized_end=1780
+  _globals['_LIBRARIES_OFJOBENTRY']._serialized_start=1782
+  _globals['_LIBRARIES_OFJOBENTRY']._serialized_end=1826
+  _globals['_REPORTLIBRARIESREQUEST']._serialized_start=1828
+  _globals['_REPORTLIBRARIESREQUEST']._serialized_end=1896
+  _globals['_REPORTLIBRARIESRESPONSE']._serialized_start=1898
+  _globals['_REPORTLIBRARIESRESPONSE']._serialized_end=1923
+  _globals['_APPENDMETRICSREQUEST']._serialized_start=1925
+  _globals['_APPENDMETRICSREQUEST']._serialized_end=2044
+  _globals['_APPENDMETRICSRESPONSE']._serialized_start=2046
+  _globals['_APPENDMETRICSRESPONSE']._serialized_end=2069
+  _globals['_GETINPUTSREQUEST']._serialized_start=2071
+  _globals['_GETINPUTSREQUEST']._serialized_end=2108
+  _globals['_INPUTS']._serialized_start=2110
+  _globals['_INPUTS']._serialized_end=2234
+  _globals['_INPUTS_FILESENTRY']._serialized_start=2168
+  _globals['_INPUTS_FILESENTRY']._serialized_end=2234
+  _globals['_OUTPUTSSOFAR']._serialized_start=2236
+  _globals['_OUTPUTSSOFAR']._serialized_end=2289
+  _globals['_WORKEREXIT']._serialized_start=2292
+  _globals['_WORKEREXIT']._serialized_end=2492
+  _globals['_REPORTWORKERRESPONSE']._serialized_start=2494
+  _globals['_REPORTWORKERRESPONSE']._serialized_end=2516
+  _globals['_APPENDLOGREQUEST']._serialized_start=2518
+  _globals['_APPENDLOGREQUEST']._serialized_end=2610
+  _globals['_APPENDLOGRESPONSE']._serialized_start=2612
+  _globals['_APPENDLOGRESPONSE']._serialized_end=2651
+  _globals['_REPORTSAMPLESREQUEST']._serialized_start=2653
+  _globals['_REPORTSAMPLESREQUEST']._serialized_end=2720
+  _globals['_REPORTSAMPLESRESPONSE']._serialized_start=2722
+  _globals['_REPORTSAMPLESRESPONSE']._serialized_end=2745
+  _globals['_NODESERVICE']._serialized_start=2748
+  _globals['_NODESERVICE']._serialized_end=3452
 # @@protoc_insertion_point(module_scope)

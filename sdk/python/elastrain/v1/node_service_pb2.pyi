@@ -345,6 +345,7 @@ class ReportWorkerRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     LAUNCHING_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
+    LIBRARIES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     pid: _builtins.int
     """The process has started."""
@@ -362,6 +363,10 @@ class ReportWorkerRequest(_message.Message):
 
     @_builtins.property
     def outputs(self) -> Global___OutputsSoFar: ...
+    @_builtins.property
+    def libraries(self) -> Global___Libraries:
+        """With `launching`."""
+
     def __init__(
         self,
         *,
@@ -372,16 +377,232 @@ class ReportWorkerRequest(_message.Message):
         outputs: Global___OutputsSoFar | None = ...,
         launching: _builtins.bool = ...,
         left_out: _builtins.str = ...,
+        libraries: Global___Libraries | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 
 Global___ReportWorkerRequest: _TypeAlias = ReportWorkerRequest  # noqa: Y015
+
+@_typing.final
+class Libraries(_message.Message):
+    """Versions by name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class OfNodeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class OfJobEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OF_NODE_FIELD_NUMBER: _builtins.int
+    OF_JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def of_node(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What every job on the node finds."""
+
+    @_builtins.property
+    def of_job(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What was installed for this job, on top of those."""
+
+    def __init__(
+        self,
+        *,
+        of_node: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        of_job: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["of_job", b"of_job", "of_node", b"of_node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Libraries: _TypeAlias = Libraries  # noqa: Y015
+
+@_typing.final
+class ReportLibrariesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIBRARIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def libraries(self) -> Global___Libraries: ...
+    def __init__(
+        self,
+        *,
+        libraries: Global___Libraries | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["libraries", b"libraries"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["libraries", b"libraries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportLibrariesRequest: _TypeAlias = ReportLibrariesRequest  # noqa: Y015
+
+@_typing.final
+class ReportLibrariesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportLibrariesResponse: _TypeAlias = ReportLibrariesResponse  # noqa: Y015
+
+@_typing.final
+class AppendMetricsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    LINE_NUMBERS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.int
+    problem: _builtins.str
+    """A sentence about the first line that could not be read."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.MetricRow]: ...
+    @_builtins.property
+    def line_numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each row, the number of its line in the file."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.int = ...,
+        rows: _abc.Iterable[_job_pb2.MetricRow] | None = ...,
+        line_numbers: _abc.Iterable[_builtins.int] | None = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["line_numbers", b"line_numbers", "problem", b"problem", "rows", b"rows", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AppendMetricsRequest: _TypeAlias = AppendMetricsRequest  # noqa: Y015
+
+@_typing.final
+class AppendMetricsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AppendMetricsResponse: _TypeAlias = AppendMetricsResponse  # noqa: Y015
+
+@_typing.final
+class GetInputsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.int
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetInputsRequest: _TypeAlias = GetInputsRequest  # noqa: Y015
+
+@_typing.final
+class Inputs(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _folder_pb2.Folder: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _folder_pb2.Folder | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.MessageMap[_builtins.str, _folder_pb2.Folder]:
+        """By the id of the job that has the blobs. Each path begins with an input's name."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Mapping[_builtins.str, _folder_pb2.Folder] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Inputs: _TypeAlias = Inputs  # noqa: Y015
 
 @_typing.final
 class OutputsSoFar(_message.Message):

@@ -60,6 +60,21 @@ class NodeServiceStub:
                 request_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.SerializeToString,
                 response_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.FromString,
                 _registered_method=True)
+        self.ReportLibraries = channel.unary_unary(
+                '/elastrain.v1.NodeService/ReportLibraries',
+                request_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesResponse.FromString,
+                _registered_method=True)
+        self.AppendMetrics = channel.unary_unary(
+                '/elastrain.v1.NodeService/AppendMetrics',
+                request_serializer=elastrain_dot_v1_dot_node__service__pb2.AppendMetricsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_node__service__pb2.AppendMetricsResponse.FromString,
+                _registered_method=True)
+        self.GetInputs = channel.unary_unary(
+                '/elastrain.v1.NodeService/GetInputs',
+                request_serializer=elastrain_dot_v1_dot_node__service__pb2.GetInputsRequest.SerializeToString,
+                response_deserializer=elastrain_dot_v1_dot_node__service__pb2.Inputs.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
@@ -98,6 +113,27 @@ class NodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportLibraries(self, request, context):
+        """Once it has joined, and whenever they change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AppendMetrics(self, request, context):
+        """What a chief has appended to $ELASTRAIN_METRICS_FILE. Rows that are stored already are passed over.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetInputs(self, request, context):
+        """The files of a worker's inputs. The node may then read the blobs of the jobs that made them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -125,6 +161,21 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.ReportSamples,
                     request_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.FromString,
                     response_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.SerializeToString,
+            ),
+            'ReportLibraries': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportLibraries,
+                    request_deserializer=elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesResponse.SerializeToString,
+            ),
+            'AppendMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.AppendMetrics,
+                    request_deserializer=elastrain_dot_v1_dot_node__service__pb2.AppendMetricsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_node__service__pb2.AppendMetricsResponse.SerializeToString,
+            ),
+            'GetInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetInputs,
+                    request_deserializer=elastrain_dot_v1_dot_node__service__pb2.GetInputsRequest.FromString,
+                    response_serializer=elastrain_dot_v1_dot_node__service__pb2.Inputs.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -263,6 +314,87 @@ class NodeService:
             '/elastrain.v1.NodeService/ReportSamples',
             elastrain_dot_v1_dot_node__service__pb2.ReportSamplesRequest.SerializeToString,
             elastrain_dot_v1_dot_node__service__pb2.ReportSamplesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportLibraries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.NodeService/ReportLibraries',
+            elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesRequest.SerializeToString,
+            elastrain_dot_v1_dot_node__service__pb2.ReportLibrariesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AppendMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.NodeService/AppendMetrics',
+            elastrain_dot_v1_dot_node__service__pb2.AppendMetricsRequest.SerializeToString,
+            elastrain_dot_v1_dot_node__service__pb2.AppendMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastrain.v1.NodeService/GetInputs',
+            elastrain_dot_v1_dot_node__service__pb2.GetInputsRequest.SerializeToString,
+            elastrain_dot_v1_dot_node__service__pb2.Inputs.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,12 @@ class NodeServiceStub:
     """Every report can be repeated safely."""
     AppendLog: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.AppendLogRequest, _node_service_pb2.AppendLogResponse]
     ReportSamples: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.ReportSamplesRequest, _node_service_pb2.ReportSamplesResponse]
+    ReportLibraries: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.ReportLibrariesRequest, _node_service_pb2.ReportLibrariesResponse]
+    """Once it has joined, and whenever they change."""
+    AppendMetrics: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.AppendMetricsRequest, _node_service_pb2.AppendMetricsResponse]
+    """What a chief has appended to $ELASTRAIN_METRICS_FILE. Rows that are stored already are passed over."""
+    GetInputs: _grpc.UnaryUnaryMultiCallable[_node_service_pb2.GetInputsRequest, _node_service_pb2.Inputs]
+    """The files of a worker's inputs. The node may then read the blobs of the jobs that made them."""
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -53,6 +59,12 @@ class NodeServiceAsyncStub(NodeServiceStub):
     """Every report can be repeated safely."""
     AppendLog: _aio.UnaryUnaryMultiCallable[_node_service_pb2.AppendLogRequest, _node_service_pb2.AppendLogResponse]  # type: ignore[assignment]
     ReportSamples: _aio.UnaryUnaryMultiCallable[_node_service_pb2.ReportSamplesRequest, _node_service_pb2.ReportSamplesResponse]  # type: ignore[assignment]
+    ReportLibraries: _aio.UnaryUnaryMultiCallable[_node_service_pb2.ReportLibrariesRequest, _node_service_pb2.ReportLibrariesResponse]  # type: ignore[assignment]
+    """Once it has joined, and whenever they change."""
+    AppendMetrics: _aio.UnaryUnaryMultiCallable[_node_service_pb2.AppendMetricsRequest, _node_service_pb2.AppendMetricsResponse]  # type: ignore[assignment]
+    """What a chief has appended to $ELASTRAIN_METRICS_FILE. Rows that are stored already are passed over."""
+    GetInputs: _aio.UnaryUnaryMultiCallable[_node_service_pb2.GetInputsRequest, _node_service_pb2.Inputs]  # type: ignore[assignment]
+    """The files of a worker's inputs. The node may then read the blobs of the jobs that made them."""
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """For node daemons. RegisterNode takes the join token; the others take the token that it returns."""
@@ -93,5 +105,29 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _node_service_pb2.ReportSamplesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_node_service_pb2.ReportSamplesResponse, _abc.Awaitable[_node_service_pb2.ReportSamplesResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ReportLibraries(
+        self,
+        request: _node_service_pb2.ReportLibrariesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_service_pb2.ReportLibrariesResponse, _abc.Awaitable[_node_service_pb2.ReportLibrariesResponse]]:
+        """Once it has joined, and whenever they change."""
+
+    @_abc_1.abstractmethod
+    def AppendMetrics(
+        self,
+        request: _node_service_pb2.AppendMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_service_pb2.AppendMetricsResponse, _abc.Awaitable[_node_service_pb2.AppendMetricsResponse]]:
+        """What a chief has appended to $ELASTRAIN_METRICS_FILE. Rows that are stored already are passed over."""
+
+    @_abc_1.abstractmethod
+    def GetInputs(
+        self,
+        request: _node_service_pb2.GetInputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_service_pb2.Inputs, _abc.Awaitable[_node_service_pb2.Inputs]]:
+        """The files of a worker's inputs. The node may then read the blobs of the jobs that made them."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

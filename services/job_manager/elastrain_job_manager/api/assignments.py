@@ -71,6 +71,9 @@ def _add_carried_files(tx: Transaction, job: JobRecord, worker: WorkerRecord, to
     left = [each for each in left if each.files_digest]
     to.carried_digest = next((each.files_digest for each in reversed(left) if each.rank == worker.rank), "")
     to.checkpoint_digests.extend(each.files_digest for each in runs.last_generation(left))
+    if not left and job.carried_digest and job.provenance.get("from_checkpoint"):  # another job's, at first
+        to.carried_digest = job.carried_digest if worker.is_chief else ""
+        to.checkpoint_digests.append(job.carried_digest)
 
 
 def _abandoned(tx: Transaction, job: JobRecord, worker: WorkerRecord) -> pb.Assignment:

@@ -9,6 +9,7 @@ from elastrain_job_manager.api import names
 from elastrain_job_manager.auth.access import Caller, Kind
 from elastrain_job_manager.auth.limits import Storage
 from elastrain_job_manager.domain import runs
+from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore, IncomingBlob
 from elastrain_job_manager.store.files.disk_space import describe_failure
@@ -90,4 +91,10 @@ def _allowed_parent(tx: Transaction, parent: str, caller: Caller, writing: bool)
         own = [w for w in job.everyone if w.id == caller.worker_id or w.node == caller.name]
         allowed = any(runs.keeps_files(job, worker) or not writing for worker in own)
         allowed |= caller.kind is Kind.NODE and any(each["node"] == caller.name for each in job.awaited)
+        if caller.kind is Kind.NODE and not (allowed or writing):
+            allowed = any(_is_an_input(job, other) for other in tx.jobs_on(caller.name))
     return f"jobs/{job.id}" if allowed else None
+
+
+def _is_an_input(job: JobRecord, of: JobRecord) -> bool:
+    return any(str(job.id) in origin["job_ids"] for origin in of.provenance.get("inputs", {}).values())

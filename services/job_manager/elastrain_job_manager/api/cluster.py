@@ -13,8 +13,9 @@ from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.api import names
 from elastrain_job_manager.auth.access import Access, Caller, hash_token
 from elastrain_job_manager.domain import views
-from elastrain_job_manager.domain.records import UserRecord
+from elastrain_job_manager.domain.records import NodeRecord, UserRecord
 from elastrain_job_manager.domain.samples import Samples
+from elastrain_job_manager.loops.upkeep import lose_workers
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 from elastrain_kit.bus import Bus, NatsBus
@@ -60,10 +61,25 @@ class ClusterApi:
         return pb.ListNodesResponse(nodes=nodes, next_page_token=token)
 
     async def DrainNode(self, request: pb.DrainNodeRequest, caller: Caller) -> Node:
-        return await self._database.write(lambda tx: _set_draining(tx, request.name, True, caller))
+        reason = names.printable(request.reason.strip(), "reason")
+        return await self._database.write(lambda tx: _set_draining(tx, request.name, True, caller, reason))
 
     async def UndrainNode(self, request: pb.UndrainNodeRequest, caller: Caller) -> Node:
         return await self._database.write(lambda tx: _set_draining(tx, request.name, False, caller))
+
+    async def RemoveNode(self, request: pb.RemoveNodeRequest, caller: Caller) -> pb.RemoveNodeResponse:
+        def remove(tx: Transaction) -> None:
+            node = _existing_node(tx, request.name)
+            if node.online:  # its daemon would only join again
+                raise ConflictError(
+                    f"{node.name} is online. Drain it, stop its daemon, and remove it once it shows as lost."
+                )
+            lose_workers(tx, node.name)
+            tx.save_node(replace(node, removed=True))
+            tx.add_event(Event.TYPE_NODE_CHANGED, f"{caller.name} removed {node.name}.")
+
+        await self._database.write(remove)
+        return pb.RemoveNodeResponse()
 
     async def GetJoinToken(self, request: pb.GetJoinTokenRequest, caller: Caller) -> pb.JoinToken:
         return pb.JoinToken(token=self._access.tokens.join)
@@ -103,22 +119,29 @@ class ClusterApi:
 
     async def UpdateUser(self, request: pb.UpdateUserRequest, caller: Caller) -> User:
         paths = set(request.update_mask.paths)
-        if not paths or paths - {"quota", "weight", "expire_time"}:
-            raise InvalidInputError('update_mask must name some of "quota", "weight" and "expire_time".')
+        if not paths or paths - {"quota", "weight", "admin", "expire_time"}:
+            raise InvalidInputError(
+                'update_mask must name some of "quota", "weight", "admin" and "expire_time".'
+            )
 
         def update(user: UserRecord) -> UserRecord:
             if "expire_time" in paths and user.name == FIRST_ADMIN:
                 raise ConflictError(
                     "The first admin's token cannot expire, or nobody might be left to renew it."
                 )
+            if "admin" in paths and user.name == FIRST_ADMIN and not request.user.admin:
+                raise ConflictError("The first admin stays one, or nobody might be left to make another.")
             return replace(
                 user,
+                admin=request.user.admin if "admin" in paths else user.admin,
                 quota=_quota(request.user) if "quota" in paths else user.quota,
                 weight=_weight(request.user) if "weight" in paths else user.weight,
                 expires_at=_expiry(request.user) if "expire_time" in paths else user.expires_at,
             )
 
-        return await self._change(request.user.name, update, f"{caller.name} changed")
+        role = "made an admin of" if request.user.admin else "took an admin's rights from"
+        deed = role if "admin" in paths else "changed"
+        return await self._change(request.user.name, update, f"{caller.name} {deed}")
 
     async def RevokeUser(self, request: pb.RevokeUserRequest, caller: Caller) -> User:
         if request.name.removeprefix("users/") == FIRST_ADMIN:
@@ -140,17 +163,21 @@ class ClusterApi:
         return views.user(await self._database.write(run))
 
 
-def _set_draining(tx: Transaction, name: str, draining: bool, caller: Caller) -> Node:
-    name = name.removeprefix("nodes/")
-    node = tx.node(name)
+def _set_draining(tx: Transaction, name: str, draining: bool, caller: Caller, reason: str = "") -> Node:
+    node = _existing_node(tx, name)
+    reason = reason or node.drain_reason if draining else ""
+    if (node.draining, node.drain_reason) != (draining, reason):
+        tx.save_node(node := replace(node, draining=draining, drain_reason=reason))
+        deed = f"{caller.name} {'drained' if draining else 'undrained'} {node.name}"
+        tx.add_event(Event.TYPE_NODE_CHANGED, f"{deed}: {reason}" if reason else f"{deed}.")
+    return views.nodes_with_grants([node], tx.jobs_on(node.name), Samples())[0]
+
+
+def _existing_node(tx: Transaction, name: str) -> NodeRecord:
+    node = tx.node(name := name.removeprefix("nodes/"))
     if node is None or (node.leased and node.draining and not node.online):
         raise NotFoundError(f'There is no node "{name[:80]}". `elastrain nodes` lists them.')
-    if node.draining != draining:
-        tx.save_node(node := replace(node, draining=draining))
-        tx.add_event(
-            Event.TYPE_NODE_CHANGED, f"{caller.name} {'drained' if draining else 'undrained'} {name}."
-        )
-    return views.nodes_with_grants([node], tx.jobs_on(name), Samples())[0]
+    return node
 
 
 def _existing(tx: Transaction, name: str) -> UserRecord:

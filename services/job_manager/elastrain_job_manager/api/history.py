@@ -4,19 +4,18 @@ import itertools
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from elastrain.base.errors import InvalidInputError, NotFoundError
-from elastrain.base.job_status import job_status
-from elastrain.base.ranking import rank
+from elastrain.base.errors import InvalidInputError
 from elastrain.v1 import history_service_pb2 as pb
-from elastrain.v1.job_pb2 import Job, JobSpec
+from elastrain.v1.job_pb2 import Job
 from elastrain_job_manager.api import names, summaries
+from elastrain_job_manager.api.comparisons import Comparisons
 from elastrain_job_manager.api.search import Search
+from elastrain_job_manager.api.usage import read_usage
 from elastrain_job_manager.auth.access import Caller
 from elastrain_job_manager.domain import views
 from elastrain_job_manager.domain.records import JobRecord, State
 from elastrain_job_manager.domain.size_limit import size_limit
-from elastrain_job_manager.store import history
-from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store import history, metric_rows
 from elastrain_job_manager.store.transaction import Transaction
 
 MAX_TIMELINE_WORKERS = 20_000
@@ -25,18 +24,15 @@ OVERVIEW_JOBS = 20
 MAX_QUERY_CHARACTERS = 500
 
 _DEFAULT_SPAN_SECONDS = 3600
-_STATES = {Job.State.Value(f"STATE_{state.upper()}"): state for state in State}
 
 
-class HistoryApi:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class HistoryApi(Comparisons):
     async def GetCurves(self, request: pb.GetCurvesRequest, caller: Caller) -> pb.Curves:
         def read(tx: Transaction) -> pb.Curves:
             job = tx.job(names.job_id(request.name))
             caller.require_owner(job)
-            return summaries.curves(history.points_of(tx, job), job.step, history.charted_metrics(job))
+            rows = metric_rows.thinned(tx, job, history.MAX_POINTS)
+            return summaries.curves(history.points_of(tx, job), job.step, history.charted_metrics(job), rows)
 
         return await self._database.read(read)
 
@@ -51,11 +47,10 @@ class HistoryApi:
             raise InvalidInputError("boundaries: each must be later than the one before.")
 
         def read(tx: Transaction) -> pb.Usage:
-            user = _checked(request.user, "user")
+            user = names.printable(request.user, "user")
             if user and not tx.user(user):
                 raise InvalidInputError(f'There is no user "{user}". `elastrain users list` shows them.')
-            stays = history.stays(tx, boundaries[0], min(boundaries[-1], tx.now), user=user)
-            return pb.Usage(rows=summaries.usage(stays, boundaries) if boundaries[0] < tx.now else [])
+            return read_usage(tx, request, boundaries)
 
         return await self._database.read(read)
 
@@ -74,31 +69,20 @@ class HistoryApi:
 
     async def SearchJobs(self, request: pb.SearchJobsRequest, caller: Caller) -> pb.SearchJobsResponse:
         size, before = names.page_size(request.page_size), names.id_in_token(request.page_token)
-        if request.state and request.state not in _STATES:
-            raise InvalidInputError(f"state: {request.state} is not a job's state.")
+        states, tags = [request.state] * bool(request.state), [request.tag] * bool(request.tag)
+        narrowing = names.narrowing(states, request.since_time, tags)
         if len(query := request.query.strip()) > MAX_QUERY_CHARACTERS:
             raise InvalidInputError(f"query: give up to {MAX_QUERY_CHARACTERS} characters.")
         wanted = Search(query).finds if query else None
         equal = {
-            "user": _checked(request.user, "user"),
-            "sweep_id": _checked(request.sweep_id, "sweep_id"),
-            "state": _STATES.get(request.state, ""),
+            "user": names.printable(request.user, "user"),
+            "sweep_id": names.printable(request.sweep_id, "sweep_id"),
         }
 
         def read(tx: Transaction) -> pb.SearchJobsResponse:
-            found = history.search_jobs(tx, size + 1, before, wanted, **equal)
+            found = history.search_jobs(tx, size + 1, before, wanted, narrowing=narrowing, **equal)
             ids, token = names.page(found, size, lambda job_id: job_id)
             return pb.SearchJobsResponse(jobs=_shown(tx, list(ids), caller), next_page_token=token)
-
-        return await self._database.read(read)
-
-    async def RankSweep(self, request: pb.RankSweepRequest, caller: Caller) -> pb.Ranking:
-        sweep_id = _checked(request.name.removeprefix("sweeps/"), "name")
-
-        def read(tx: Transaction) -> pb.Ranking:
-            if not (jobs := tx.jobs_of_sweep(sweep_id) if sweep_id else []):
-                raise NotFoundError(f'There is no sweep "{sweep_id[:40]}".')
-            return _ranking([_as_seen_by(caller, job) for job in jobs], request)
 
         return await self._database.read(read)
 
@@ -109,34 +93,6 @@ class HistoryApi:
             return size_limit(job.spec, owner.quota if owner else None, tx.nodes())
 
         return await self._database.read(read)
-
-
-def _ranking(jobs: list[Job], request: pb.RankSweepRequest) -> pb.Ranking:
-    highest_first = request.highest_first if request.HasField("highest_first") else None
-    ranking = rank(map(job_status, jobs), request.by, highest_first)
-    with_id = {job.id: job for job in jobs}
-    return pb.Ranking(
-        jobs=[_in_brief(with_id[job.id]) for job in ranking.jobs],
-        by=ranking.by or "",
-        highest_first=ranking.highest_first,
-        metrics=ranking.metrics,
-        best_job_id=ranking.best.id if ranking.best else "",
-        summary=ranking.summary,
-    )
-
-
-def _in_brief(job: Job) -> Job:
-    """A thousand whole jobs, each with its environment and its traceback, would not fit a reply."""
-    return Job(
-        id=job.id,
-        user=job.user,
-        spec=JobSpec(display_name=job.spec.display_name, parameters=job.spec.parameters),
-        state=job.state,
-        reason=job.reason,
-        step=job.step,
-        last_step=job.last_step,
-        metrics=job.metrics,
-    )
 
 
 def _timeline(tx: Transaction, request: pb.GetTimelineRequest) -> pb.Timeline:
@@ -192,12 +148,6 @@ def _shown(tx: Transaction, job_ids: list[int], caller: Caller) -> list[Job]:
 
 def _as_seen_by(caller: Caller, job: JobRecord) -> Job:
     return views.owners_job(job) if caller.owns(job) else views.public_job(job)
-
-
-def _checked(text: str, field: str) -> str:
-    if len(text) > 200 or not text.isprintable():  # PostgreSQL cannot even compare a NUL
-        raise InvalidInputError(f"{field}: give up to 200 printable characters.")
-    return text
 
 
 def _seconds(time: Timestamp) -> float:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 
-from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain.base.errors import InvalidInputError, NotFoundError, PermissionDeniedError
 from elastrain.base.rpc.wire import StaleEtagError
+from elastrain.base.sweep import MAX_JOBS
 from elastrain.v1 import job_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import Job, JobSpec
 from elastrain_job_manager.api import names
 from elastrain_job_manager.api.job_files import JobFiles
-from elastrain_job_manager.api.submissions import Submissions, require_right_to
+from elastrain_job_manager.api.reruns import Reruns
+from elastrain_job_manager.api.submissions import require_right_to
 from elastrain_job_manager.auth.access import Caller, Kind
 from elastrain_job_manager.auth.limits import Storage
 from elastrain_job_manager.domain import lifecycle, memory, pausing, runs, views
 from elastrain_job_manager.domain.records import ENDED, JobRecord, State
+from elastrain_job_manager.store import history, libraries, searches
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
@@ -25,7 +28,7 @@ MAX_WAIT_SECONDS = 20
 _FIRST_SAVE_SECONDS = 2.0
 
 
-class JobApi(Submissions, JobFiles):
+class JobApi(Reruns, JobFiles):
     def __init__(
         self,
         database: Database,
@@ -35,28 +38,34 @@ class JobApi(Submissions, JobFiles):
         storage: Storage,
         jobs_per_user: int,
     ) -> None:
-        Submissions.__init__(self, database, blobs, storage, jobs_per_user)
+        Reruns.__init__(self, database, blobs, storage, jobs_per_user)
         JobFiles.__init__(self, database, blobs, job_blobs, logs, storage)
 
     async def GetJob(self, request: pb.GetJobRequest, caller: Caller) -> Job:
-        return _as_seen_by(caller, await self._database.read(lambda tx: tx.job(names.job_id(request.name))))
+        return await self._database.read(lambda tx: _in_full(tx, caller, tx.job(names.job_id(request.name))))
 
     async def WaitJob(self, request: pb.WaitJobRequest, caller: Caller) -> Job:
         job_id = names.job_id(request.name)
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else MAX_WAIT_SECONDS
-        job = await self._database.read_when(
+        return await self._database.read_when(
             job_topic(job_id),
-            lambda tx: tx.job(job_id),
-            lambda job: str(job.version) != request.etag,
+            lambda tx: _in_full(tx, caller, tx.job(job_id)),
+            lambda job: job.etag != request.etag,
             min(seconds, MAX_WAIT_SECONDS),
         )
-        return _as_seen_by(caller, job)
 
     async def ListJobs(self, request: pb.ListJobsRequest, caller: Caller) -> pb.ListJobsResponse:
         size, before = names.page_size(request.page_size), names.id_in_token(request.page_token)
+        narrowing = names.narrowing(request.states, request.since_time, request.tags)
         found = await self._database.read(
             lambda tx: tx.page_of_jobs(
-                before, size + 1, request.user, request.active_only, request.sweep_id, request.name_prefix
+                before,
+                size + 1,
+                request.user,
+                request.active_only,
+                request.sweep_id,
+                request.name_prefix,
+                narrowing,
             )
         )
         jobs, token = names.page(found, size, lambda job: job.id)
@@ -67,19 +76,60 @@ class JobApi(Submissions, JobFiles):
             request.name, caller, lambda job, now: lifecycle.cancel(job, caller.name, now)
         )
 
+    async def GetSweep(self, request: pb.GetSweepRequest, caller: Caller) -> pb.Sweep:
+        def read(tx: Transaction) -> pb.Sweep:
+            sweep_id = names.printable(request.name.removeprefix("sweeps/"), "name")
+            if not (ids := history.search_jobs(tx, MAX_JOBS, sweep_id=sweep_id) if sweep_id else []):
+                raise NotFoundError(f'There is no sweep "{sweep_id[:40]}".')
+            search = views.search(searches.find(tx, sweep_id), is_for_owner=caller.owns(tx.job(ids[0])))
+            return pb.Sweep(
+                name=f"sweeps/{sweep_id}", id=sweep_id, job_ids=map(str, ids[::-1]), search=search
+            )
+
+        return await self._database.read(read)
+
     async def CancelSweep(self, request: pb.CancelSweepRequest, caller: Caller) -> pb.Sweep:
-        def cancel(tx: Transaction) -> list[JobRecord]:
+        def cancel(tx: Transaction) -> pb.Sweep:
             sweep_id = request.name.removeprefix("sweeps/")
             if not (jobs := tx.jobs_of_sweep(sweep_id) if sweep_id else []):
                 raise NotFoundError(f'There is no sweep "{sweep_id[:40]}".')
-            for job in jobs:
-                caller.require_owner(job)
-                if job.state not in ENDED:
-                    with tx.changing(job):
-                        lifecycle.cancel(job, caller.name, tx.now)
+            caller.require_owner(jobs[0])
+            record = searches.find(tx, sweep_id)
+            if record and tx.states_of([sweep_id])[sweep_id] not in ENDED:
+                searches.close(tx, record, f"Cancelled by {caller.name}.")
+            _cancel_all(tx, jobs, caller)
+            return views.sweep(jobs, record.search if record else None)
+
+        return await self._database.write(cancel)
+
+    async def CancelUserJobs(
+        self, request: pb.CancelUserJobsRequest, caller: Caller
+    ) -> pb.CancelUserJobsResponse:
+        user = names.printable(request.user, "user")
+
+        def cancel(tx: Transaction) -> list[JobRecord]:
+            if not tx.user(user):
+                raise NotFoundError(f'There is no user "{user[:80]}".')
+            if caller.kind is not Kind.ADMIN and caller.name != user:
+                raise PermissionDeniedError(f"Only {user} and admins can cancel the jobs of {user}.")
+            for record in (each for each in searches.unfinished(tx) if each.user == user):
+                searches.close(tx, record, f"Cancelled by {caller.name}.")
+            jobs = tx.page_of_jobs(None, tx.count_unended_jobs(user), user, active_only=True)[::-1]
+            _cancel_all(tx, jobs, caller)
             return jobs
 
-        return views.sweep(await self._database.write(cancel))
+        return pb.CancelUserJobsResponse(job_ids=[str(job.id) for job in await self._database.write(cancel)])
+
+    async def TagJob(self, request: pb.TagJobRequest, caller: Caller) -> Job:
+        def tag(tx: Transaction) -> JobRecord:
+            with tx.changing(tx.job(names.job_id(request.name))) as job:
+                caller.require_owner(job)
+                before = list(job.spec.tags)
+                lifecycle.retag(job, request.add, request.remove)
+                tx.copy_tags(job, before)
+            return job
+
+        return views.owners_job(await self._database.write(tag))
 
     async def PauseJob(self, request: pb.PauseJobRequest, caller: Caller) -> Job:
         job_id = names.job_id(request.name)
@@ -148,6 +198,20 @@ class JobApi(Submissions, JobFiles):
         found = await self._database.read_when(OUTBOX_TOPIC, query, bool, seconds)
         events, token = names.page(found, size, lambda event: event.id)
         return pb.ListEventsResponse(events=events, next_page_token=token)
+
+
+def _cancel_all(tx: Transaction, jobs: list[JobRecord], caller: Caller) -> None:
+    for job in jobs:
+        if job.state not in ENDED:
+            with tx.changing(job):
+                lifecycle.cancel(job, caller.name, tx.now)
+
+
+def _in_full(tx: Transaction, caller: Caller, record: JobRecord) -> Job:
+    job = _as_seen_by(caller, record)
+    if caller.owns(record):
+        job.provenance.libraries.update(libraries.read(tx, record.provenance.get("libraries", "")))
+    return job
 
 
 def _as_seen_by(caller: Caller, job: JobRecord) -> Job:

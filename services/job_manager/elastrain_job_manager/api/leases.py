@@ -10,12 +10,13 @@ from elastrain.v1 import lease_service_pb2 as pb
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.api import lease_changes, names
 from elastrain_job_manager.api.lease_queue import waiting_jobs
-from elastrain_job_manager.api.submissions import MAX_REQUEST_ID_CHARACTERS, accepted, new_job
+from elastrain_job_manager.api.submissions import MAX_REQUEST_ID_CHARACTERS, accepted
 from elastrain_job_manager.auth.access import Access, Caller, Kind
 from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store import leases as store
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
+from elastrain_job_manager.store.pipelines import new_job
 from elastrain_job_manager.store.transaction import Transaction
 
 MAX_PAGE_SIZE = 20

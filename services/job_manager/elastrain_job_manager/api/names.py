@@ -1,15 +1,22 @@
-"""Resource names and pages, as requests give them."""
+"""Resource names, filters and pages, as requests give them."""
 
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from elastrain.base.errors import InvalidInputError, NotFoundError
+from elastrain.base.job_spec import MAX_TAGS
+from elastrain.v1.job_pb2 import Job
+from elastrain_job_manager.domain.records import State
+from elastrain_job_manager.store.transaction import Narrowing
 
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}")
+_STATES: dict[int, State] = {Job.State.Value(f"STATE_{state.upper()}"): state for state in State}
 
 
 def job_id(name: str) -> int:
@@ -43,3 +50,21 @@ def id_in_token(page_token: str) -> int | None:
 def page(items: Sequence[T], size: int, key: Callable[[T], object]) -> tuple[Sequence[T], str]:
     """The first `size` items, and the token for the rest if there are more."""
     return items[:size], str(key(items[size - 1])) if len(items) > size else ""
+
+
+def printable(text: str, field: str) -> str:
+    if len(text) > 200 or not text.isprintable():  # PostgreSQL cannot even compare a NUL
+        raise InvalidInputError(f"{field}: give up to 200 printable characters.")
+    return text
+
+
+def narrowing(states: Sequence[int], since: Timestamp, tags: Sequence[str]) -> Narrowing:
+    for state in set(states) - _STATES.keys():
+        raise InvalidInputError(f"state: {state} is not a job's state.")
+    if len(tags) > MAX_TAGS:
+        raise InvalidInputError(f"tags: give up to {MAX_TAGS}.")
+    return Narrowing(
+        {_STATES[state] for state in states},
+        since.seconds + since.nanos / 1e9 or None,
+        [printable(tag, "tag") for tag in tags],
+    )

@@ -11,6 +11,7 @@ from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.api import names
 from elastrain_job_manager.api.assignments import assignments_of
+from elastrain_job_manager.api.worker_files import WorkerFileCalls, own_worker
 from elastrain_job_manager.auth.access import Access, Caller
 from elastrain_job_manager.auth.limits import Storage
 from elastrain_job_manager.domain import exits, late_results, lifecycle, memory, pausing
@@ -19,8 +20,9 @@ from elastrain_job_manager.domain.records import JobRecord, NodeRecord, WorkerRe
 from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.loops.upkeep import Liveness, expect_results, lose_workers
 from elastrain_job_manager.settings import Settings
-from elastrain_job_manager.store import checkpoints, leases
+from elastrain_job_manager.store import checkpoints, leases, libraries
 from elastrain_job_manager.store.database import Database
+from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.disk_space import describe_failure
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.files.log_store import LogStore
@@ -31,11 +33,12 @@ from elastrain_kit.carried import has_checkpoint
 _SHORT_LOG_BYTES = 32 * 1024**2  # never cut, so its owner's storage need not be counted
 
 
-class NodeApi:
+class NodeApi(WorkerFileCalls):
     def __init__(
         self,
         database: Database,
         access: Access,
+        blobs: BlobStore,
         job_blobs: JobBlobs,
         logs: LogStore,
         storage: Storage,
@@ -44,7 +47,7 @@ class NodeApi:
         bus: Bus,
         settings: Settings,
     ) -> None:
-        self._database = database
+        super().__init__(database, blobs)
         self._access = access
         self._job_blobs = job_blobs
         self._logs = logs
@@ -87,7 +90,13 @@ class NodeApi:
             )
             expect_results(tx, name)
             tx.save_node(
-                replace(node, draining=bool(known and known.draining), leased=leases.is_leased(tx, name))
+                replace(
+                    node,
+                    libraries_digest=known.libraries_digest if known else "",
+                    draining=bool(known and known.draining),
+                    drain_reason=known.drain_reason if known else "",
+                    leased=leases.is_leased(tx, name),
+                )
             )
             tx.add_event(Event.TYPE_NODE_JOINED, f"{name} joined with {count_of(len(devices), 'device')}.")
 
@@ -141,7 +150,7 @@ class NodeApi:
         return pb.ReportWorkerResponse()
 
     async def _report_with_files(self, request: pb.ReportWorkerRequest, caller: Caller, digest: str) -> None:
-        job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
+        job, worker = await self._database.read(lambda tx: own_worker(tx, caller, request.worker_id))
         entries = (await asyncio.to_thread(self._job_blobs.read, job.id, digest)).entries
         digests = {digest, *(entry.digest for entry in entries if entry.digest)}
 
@@ -157,7 +166,7 @@ class NodeApi:
     def _apply(
         self, tx: Transaction, request: pb.ReportWorkerRequest, caller: Caller, *, has_saved: bool
     ) -> JobRecord:
-        job, worker = _own_worker(tx, caller, request.worker_id)
+        job, worker = own_worker(tx, caller, request.worker_id)
         with tx.changing(job):
             match request.WhichOneof("report"):
                 case "exit" if worker.ended_at and not request.exit.unsent:
@@ -171,6 +180,7 @@ class NodeApi:
                     }
                 case "launching":
                     job.has_run = True
+                    _record_provenance(tx, job, worker, request.libraries)
                 case "left_out":
                     pausing.mark_inexact(job, job.step, request.left_out[:MAX_REASON_CHARACTERS])
                 case "pid":
@@ -209,8 +219,14 @@ class NodeApi:
             self._lost_devices[caller.name] = lost
         return pb.ReportSamplesResponse()
 
+    async def ReportLibraries(
+        self, request: pb.ReportLibrariesRequest, caller: Caller
+    ) -> pb.ReportLibrariesResponse:
+        await self._database.write(lambda tx: _note_libraries(tx, caller.name, request.libraries))
+        return pb.ReportLibrariesResponse()
+
     async def AppendLog(self, request: pb.AppendLogRequest, caller: Caller) -> pb.AppendLogResponse:
-        job, worker = await self._database.read(lambda tx: _own_worker(tx, caller, request.worker_id))
+        job, worker = await self._database.read(lambda tx: own_worker(tx, caller, request.worker_id))
         offset, data = request.offset_bytes, request.data
         may_grow = offset < _SHORT_LOG_BYTES or await self._storage.has_room(job.user, len(data))
         try:
@@ -223,6 +239,20 @@ class NodeApi:
             ) from None
         self._database.notify(job_topic(job.id))
         return pb.AppendLogResponse(size_bytes=size)
+
+
+def _record_provenance(tx: Transaction, job: JobRecord, worker: WorkerRecord, found: pb.Libraries) -> None:
+    known = job.provenance
+    known["device_types"] = sorted({*known.get("device_types", []), worker.device_type} - {""})
+    if found.of_node:
+        known["libraries"] = libraries.save(tx, {**found.of_node, **found.of_job})
+        known["node_libraries"] = libraries.save(tx, found.of_node)
+
+
+def _note_libraries(tx: Transaction, name: str, found: pb.Libraries) -> None:
+    digest, node = libraries.save(tx, found.of_node), tx.node(name)
+    if node and node.libraries_digest != digest:
+        tx.save_node(replace(node, libraries_digest=digest))
 
 
 def _mark_lost_devices(tx: Transaction, name: str, lost: set[str]) -> None:
@@ -241,17 +271,3 @@ def _mark_lost_devices(tx: Transaction, name: str, lost: set[str]) -> None:
             with tx.changing(job):
                 reason = f"Its device on {name} was lost, so it moves to another."
                 lifecycle.stop_workers(job, [worker.id for worker in hit], reason, tx.now)
-
-
-def _own_worker(tx: Transaction, caller: Caller, worker_id: int) -> tuple[JobRecord, WorkerRecord]:
-    """Present or awaited."""
-    if job_id := tx.job_id_of_worker(worker_id):
-        job = tx.job(job_id)
-        worker = job.worker(worker_id)
-        if worker and worker.node == caller.name:
-            return job, worker
-    for job_id, awaited in tx.awaited_on(caller.name).items():
-        for worker in awaited:
-            if worker.id == worker_id:
-                return tx.job(job_id), worker
-    raise NotFoundError(f"Worker {worker_id} is not, or no longer, assigned to {caller.name}.")

@@ -1,14 +1,14 @@
-"""Curves, the timeline, usage and shares, as pure functions of what is stored."""
+"""Curves, the timeline and shares, as pure functions of what is stored."""
 
-import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from elastrain.v1.history_service_pb2 import Curve, Curves, UsageRow
-from elastrain_job_manager.domain.records import DATA_RANK, UserRecord
+from elastrain.v1.history_service_pb2 import Curve, Curves
+from elastrain_job_manager.domain.records import UserRecord
 from elastrain_job_manager.store.history import MAX_CURVES, Point, Stay
+from elastrain_job_manager.store.metric_rows import StoredRow
 
 _COLUMNS = 240
 """The timeline tells this many short holds apart on one device,"""
@@ -18,15 +18,23 @@ _STEPS_OF_A_SPEED = 10
 """Reports fall anywhere within a step, so a mean over fewer would jump up and down."""
 
 
-def curves(points: Sequence[Point], step: int, metrics: Mapping[str, str]) -> Curves:
+def curves(
+    points: Sequence[Point],
+    step: int,
+    metrics: Mapping[str, str],
+    rows: Sequence[StoredRow] = (),
+    only: str = "",
+) -> Curves:
     """`step` and `metrics` are the job's latest, which thinning may have passed over."""
     result = Curves()
     reports = {point.step: point.metrics for point in points}
     if step >= max(reports, default=1):
         reports[step] = dict(metrics)
-    for at_step, values in reports.items():
+    for row in rows:
+        reports[row.step] = row.metrics | reports.get(row.step, {})
+    for at_step, values in sorted(reports.items()):
         for name, value in values.items():
-            if name in result.metrics or len(result.metrics) < 2 * MAX_CURVES:
+            if name == only if only else name in result.metrics or len(result.metrics) < 2 * MAX_CURVES:
                 _extend(result.metrics[name], at_step, float(value))
     for point in points:
         if point.input_wait is not None:
@@ -80,23 +88,6 @@ def bars(stays: Iterable[Stay], start: float, end: float) -> list[Bar]:
             if is_short:
                 of_column[column] = result[-1]
     return result
-
-
-def usage(stays: Iterable[Stay], boundaries: Sequence[float]) -> list[UsageRow]:
-    """The stays must lie within the boundaries."""
-    rows: dict[tuple[int, str], UsageRow] = defaultdict(UsageRow)
-    job_ids = defaultdict(set)
-    for stay in stays:
-        first = bisect.bisect_right(boundaries, stay.start) - 1
-        for period in range(first, bisect.bisect_left(boundaries, stay.end)):
-            seconds = max(min(stay.end, boundaries[period + 1]) - max(stay.start, boundaries[period]), 0)
-            row = rows[period, stay.user]
-            row.device_seconds += seconds * len(stay.device_ids) * stay.share
-            row.data_worker_seconds += seconds if stay.rank == DATA_RANK else 0
-            job_ids[period, stay.user].add(stay.job_id)
-    for key, row in rows.items():
-        row.period, row.user, row.job_count = *key, len(job_ids[key])
-    return [rows[key] for key in sorted(rows)]
 
 
 def shares(users: Sequence[UserRecord], devices: float) -> dict[str, float]:

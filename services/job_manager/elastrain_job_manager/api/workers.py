@@ -3,10 +3,10 @@
 from elastrain.base.errors import PermissionDeniedError
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain_job_manager.auth.access import Caller
-from elastrain_job_manager.domain import lifecycle, pace, pausing, progress
+from elastrain_job_manager.domain import lifecycle, pace, pausing, progress, reports
 from elastrain_job_manager.domain.records import JobRecord, State, staying
 from elastrain_job_manager.domain.stopping import warn
-from elastrain_job_manager.store import checkpoints, history
+from elastrain_job_manager.store import checkpoints, history, metric_rows
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.transaction import Transaction
@@ -25,7 +25,9 @@ class WorkerApi:
             with tx.changing(_job_led_by(tx, caller)) as job:
                 nodes = filter(None, map(tx.node, {worker.node for worker in job.workers}))
                 pace.measure(job, request, {d.id: d.type for node in nodes for d in node.devices}, tx.now)
+                before = job.metrics, job.fit_returned
                 progress.apply_report(job, request, tx.now)
+                metric_rows.add(tx, job, caller.worker_id, reports.rows_of_fit(job, *before))
             history.record_point(tx, job)
             return _group(tx, job)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from elastrain.base import job_spec
-from elastrain.base.errors import ConflictError
-from elastrain.base.units import count_of, format_duration, format_range, format_size
+from elastrain.base.errors import ConflictError, InvalidInputError
+from elastrain.base.units import count_of, format_duration, format_range, format_size, is_sweep
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.scheduling_service_pb2 import Placement, Regrant
@@ -67,6 +67,19 @@ def cancel(job: JobRecord, by: str, now: float) -> None:
     if State.CANCELLED not in (job.state, job.next_state):
         _require_not_ended(job, "cancelled")
         stop(job, State.CANCELLED, f"Cancelled by {by}.", now)
+
+
+def stop_early(job: JobRecord, now: float) -> None:
+    if job.state not in ENDED and job.next_state not in ENDED:
+        reason = "Its search stopped it early, since other trials did better."
+        stop(job, State.CANCELLED, reason, now, StopCause.STOPPED_EARLY)
+
+
+def retag(job: JobRecord, add: Collection[str], remove: Collection[str]) -> None:
+    tags = sorted({*job.spec.tags, *add} - set(remove))
+    if problem := job_spec.problem_with_tags(tags):
+        raise InvalidInputError(f"tags: {problem}")
+    job.spec.tags[:] = tags
 
 
 def resize(job: JobRecord, low: int, high: int) -> None:
@@ -277,7 +290,15 @@ def has_news_of_earlier_jobs(job: JobRecord, states: Mapping[str, str]) -> bool:
 
 
 def _waiting_for(job_ids: Sequence[str]) -> str:
-    return f"Waits for job {', '.join(job_ids)} to succeed."
+    sweeps, jobs = list(filter(is_sweep, job_ids)), [each for each in job_ids if not is_sweep(each)]
+    waits = [f"job {', '.join(jobs)} to succeed"] * bool(jobs) + [f"{', '.join(sweeps)} to end"] * bool(
+        sweeps
+    )
+    return f"Waits for {', and for '.join(waits)}."
+
+
+def called(job_or_sweep_id: str) -> str:
+    return job_or_sweep_id if is_sweep(job_or_sweep_id) else f"job {job_or_sweep_id}"
 
 
 def follow_earlier_jobs(job: JobRecord, states: Mapping[str, str], now: float) -> None:
@@ -287,5 +308,7 @@ def follow_earlier_jobs(job: JobRecord, states: Mapping[str, str], now: float) -
     job.reason = _waiting_for(awaited)
     for job_id in awaited:
         if states[job_id] in ENDED:
-            stop(job, State.FAILED, f"It was to follow job {job_id}, which ended as {states[job_id]}.", now)
+            stop(
+                job, State.FAILED, f"It was to follow {called(job_id)}, which ended as {states[job_id]}.", now
+            )
             return

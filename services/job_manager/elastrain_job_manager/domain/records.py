@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
+from elastrain.v1.search_pb2 import Search
 
 
 class State(StrEnum):
@@ -31,6 +32,23 @@ class StopCause(StrEnum):
     INTERRUPTED = "interrupted"  # by the cluster, through no fault of the job's
     OUT_OF_TIME = "out_of_time"
     HELD = "held"
+    STOPPED_EARLY = "stopped_early"  # by its search
+
+
+class InputOrigin(TypedDict):
+    job_ids: list[str]
+    digest: str
+
+
+class Provenance(TypedDict, total=False):
+    device_types: list[str]
+    libraries: str
+    """The digest of a set of libraries: all that it had at its latest start."""
+    node_libraries: str
+    """Likewise, those of its node alone."""
+    inputs: dict[str, InputOrigin]
+    rerun_of: str
+    from_checkpoint: bool
 
 
 class Awaited(TypedDict):
@@ -82,6 +100,9 @@ class WorkerRecord:
     is_awaited: bool = False
     late_files_digest: str = ""
     """What it had made by the time that its node returned, when its run had gone on without it."""
+    metric_lines: int = 0
+    """How far its file of metrics has been stored."""
+    device_type: str = ""  # given by the store, since a node's cards can be replaced
 
     @property
     def is_chief(self) -> bool:
@@ -185,6 +206,12 @@ class JobRecord:
     """The fields of an Input message."""
     no_data_workers_reason: str = ""
 
+    # What its program reports, with `elastrain.report` or in its file of metrics.
+    reported: dict[str, str] = field(default_factory=dict)
+    """The latest value of each."""
+    reported_step: int = 0
+    report_count: int = 0
+    provenance: Provenance = field(default_factory=lambda: Provenance())
     # Restart mode.
     restart: dict[str, Any] | None = None
 
@@ -206,6 +233,11 @@ class JobRecord:
     @property
     def display_name(self) -> str:
         return self.spec.display_name
+
+    @property
+    def latest_metrics(self) -> dict[str, float]:
+        """Those of a fit call count, since they are of the weights that it has kept."""
+        return {name: float(value) for name, value in (self.reported | self.metrics).items()}
 
     @functools.cached_property
     def follows_others(self) -> bool:
@@ -241,6 +273,18 @@ class NodeRecord:
     memory_bytes: int = 0
     leased: bool = False
     admins_only: bool = False
+    drain_reason: str = ""
+    removed: bool = False
+    libraries_digest: str = ""
+
+
+@dataclass
+class SearchRecord:
+    sweep_id: str
+    user: str
+    spec: JobSpec
+    """What its trials are made from."""
+    search: Search
 
 
 @dataclass(frozen=True)

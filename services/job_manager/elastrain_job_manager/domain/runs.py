@@ -49,6 +49,7 @@ def _begin_run(job: JobRecord) -> None:
     job.run, job.has_run, job.restart = job.run + 1, False, None
     job.fit_index = job.step = job.last_step = job.kills = 0
     job.metrics, job.weights_sha256, job.input, job.pace_window = {}, "", None, None
+    job.reported, job.reported_step, job.report_count = {}, 0, 0
     job.inexact_since_step, job.inexact_resume_reason, job.checkpoint_error = None, "", ""
     job.announce(Event.TYPE_JOB_CHANGED, f"Run {job.run} starts from the top, with empty folders.")
 

@@ -6,12 +6,15 @@ from elastrain.base import job_spec
 from elastrain.v1.cluster_pb2 import Node, User
 from elastrain.v1.job_pb2 import Input, Job, Worker
 from elastrain.v1.job_service_pb2 import Sweep
+from elastrain.v1.search_pb2 import Search
 from elastrain_job_manager.domain import lifecycle, pace, pausing, runs
 from elastrain_job_manager.domain.exits import NODE_FAILED, last_line
 from elastrain_job_manager.domain.plans import Bookings
 from elastrain_job_manager.domain.records import (
     JobRecord,
     NodeRecord,
+    Provenance,
+    SearchRecord,
     State,
     StopCause,
     UserRecord,
@@ -29,6 +32,8 @@ _PRIVATE_SPEC_FIELDS = (
     "seed",
     "secrets",
     "parameters",
+    "inputs",
+    "git",
 )
 
 
@@ -53,6 +58,7 @@ def public_job(record: JobRecord) -> Job:
         inexact_since_step=record.inexact_since_step,
         held=record.stop_cause == StopCause.HELD and record.state == State.PAUSED,
         out_of_time=record.stop_cause == StopCause.OUT_OF_TIME and record.state == State.FAILED,
+        stopped_early=record.stop_cause == StopCause.STOPPED_EARLY and record.state == State.CANCELLED,
         run=record.run,
         pause_loses_work=runs.stop_loses_work(record),
         pause_requested=bool(record.pause_requested_by),
@@ -123,13 +129,24 @@ def owners_job(record: JobRecord) -> Job:
     job.spec.secrets.update(dict.fromkeys(record.spec.secrets, ""))
     if record.input:
         job.input.cut = f"{record.input['cut']} {record.no_data_workers_reason}".strip()
-    job.metrics.update({name: float(value) for name, value in record.metrics.items()})
+    job.metrics.update(record.latest_metrics)
+    job.step = record.step or record.reported_step
+    _add_provenance(job, record.provenance)
     job.weights_sha256 = record.weights_sha256
     job.error_output = record.error_output
     job.checkpoint_error = record.checkpoint_error
     job.inexact_resume_reason = record.inexact_resume_reason
     job.reason = _owners_reason(record, job.reason)
     return job
+
+
+def _add_provenance(job: Job, known: Provenance) -> None:
+    job.provenance.device_types.extend(known.get("device_types", []))
+    job.provenance.rerun_of = known.get("rerun_of", "")
+    job.provenance.from_checkpoint = known.get("from_checkpoint", False)
+    for name, origin in known.get("inputs", {}).items():
+        job.provenance.inputs[name].job_ids.extend(origin["job_ids"])
+        job.provenance.inputs[name].digest = origin["digest"]
 
 
 def _owners_reason(record: JobRecord, public: str) -> str:
@@ -176,9 +193,24 @@ def _why_one_process(record: JobRecord) -> str:
     )
 
 
-def sweep(jobs: Sequence[JobRecord]) -> Sweep:
+def search(record: SearchRecord | None, *, is_for_owner: bool) -> Search | None:
+    if record is None or is_for_owner:
+        return record.search if record else None
+    whole = record.search
+    return Search(
+        trials=whole.trials,
+        at_once=whole.at_once,
+        made_trials=whole.made_trials,
+        closed=whole.closed,
+        reason=whole.reason,
+    )
+
+
+def sweep(jobs: Sequence[JobRecord], its_search: Search | None = None) -> Sweep:
     sweep_id = jobs[0].sweep_id
-    return Sweep(name=f"sweeps/{sweep_id}", id=sweep_id, job_ids=[str(job.id) for job in jobs])
+    return Sweep(
+        name=f"sweeps/{sweep_id}", id=sweep_id, job_ids=[str(job.id) for job in jobs], search=its_search
+    )
 
 
 def nodes_with_grants(
@@ -200,6 +232,7 @@ def nodes_with_grants(
             admins_only=record.admins_only,
             cores=record.cores,
             draining=record.draining,
+            drain_reason=record.drain_reason,
         )
         for record in records
         if record.online or not (record.leased and record.draining)  # or else it has been released

@@ -11,6 +11,7 @@ from elastrain.base.units import format_duration
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.domain.records import ENDED, JobRecord
 from elastrain_job_manager.domain.stopping import erase_secrets
+from elastrain_job_manager.store import pipelines
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.log_store import LogStore
@@ -43,7 +44,8 @@ class Expiry:
         if keep_seconds:
             cause = f"Its files expired after {format_duration(keep_seconds)}, as set with --keep-files."
             for job_id in await self._database.read(lambda tx: tx.ids_kept_for(keep_seconds)):
-                await self.delete_files_of(job_id, cause)
+                with contextlib.suppress(ConflictError):  # another job needs them: a later round tries again
+                    await self.delete_files_of(job_id, cause)
         for user in await self._database.read(Transaction.users):
             await self.delete_unused_uploads(user.name, time.time() - _UNCLAIMED_SECONDS)
 
@@ -58,6 +60,10 @@ class Expiry:
 
         if (job := await self._database.read(lambda tx: tx.job(job_id))).state not in ENDED:
             raise ConflictError(f"Job {job_id} is {job.state}, and still needs its files. Cancel it first.")
+        if takers := await self._database.read(lambda tx: pipelines.jobs_that_need(tx, job)):
+            raise ConflictError(
+                f"The outputs of job {job_id} are an input of job {takers[-1]}. Wait for that, or cancel it."
+            )
         # Files first, since a full disk takes no commit.
         await asyncio.to_thread(self._logs.delete, job_id)
         await asyncio.to_thread(shutil.rmtree, self._blobs.folder(f"jobs/{job_id}"), ignore_errors=True)

@@ -14,6 +14,8 @@ from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager.domain import exits, late_joiners, late_results, lifecycle
 from elastrain_job_manager.domain.records import JobRecord, State, WorkerRecord, WorkerState, staying
 from elastrain_job_manager.domain.samples import Samples
+from elastrain_job_manager.loops.idle_time import IdleTime
+from elastrain_job_manager.store import pipelines
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
 from elastrain_kit import recent_use
@@ -127,6 +129,7 @@ class _Upkeep:
         self._before_fit = Stopwatches()  # by chief
         self._silence = Stopwatches()  # by worker
         self._joining = Stopwatches()  # by worker
+        self._idle_time = IdleTime(samples, idle_seconds)
 
     def excuse_silence(self) -> None:
         self._silence = Stopwatches()
@@ -144,6 +147,7 @@ class _Upkeep:
         def tend(tx: Transaction) -> None:
             _give_up_nodes(tx, silent, self._timeout_seconds)
             _sample_use(tx, holding)
+            self._idle_time.record(tx, holding)
             tx.count_against_time_limits(counted)
             states = tx.states_of(job_id for job in followers for job_id in job.spec.after)
             due = [job for job in holding if self._is_due(job, counted.get(job.id, 0.0))]
@@ -151,7 +155,7 @@ class _Upkeep:
             for job in tx.jobs_by_id({job.id for job in due}):
                 with tx.changing(job):
                     self._tend(job, tx.now)
-                    lifecycle.follow_earlier_jobs(job, tx.states_of(job.spec.after), tx.now)
+                    pipelines.follow_earlier_jobs(tx, job)
 
         await self._database.write(tend)
 

@@ -52,6 +52,10 @@ def digests_of_job(tx: Transaction, job_id: int) -> set[str]:
     return _digests(tx, checkpoints.c.job_id == job_id)
 
 
+def digests_of_manifest(tx: Transaction, job_id: int, digest: str) -> set[str]:
+    return _digests(tx, (checkpoints.c.job_id == job_id) & (checkpoints.c.manifest_digest == digest))
+
+
 def _insert(
     tx: Transaction, job: JobRecord, checkpoint: Checkpoint, digests: Collection[str], worker_id: int | None
 ) -> None:

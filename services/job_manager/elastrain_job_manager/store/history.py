@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.domain.records import JobRecord, State
-from elastrain_job_manager.store.schema import jobs, metadata, workers
-from elastrain_job_manager.store.transaction import Transaction
+from elastrain_job_manager.store.schema import job_tags, jobs, metadata, workers
+from elastrain_job_manager.store.transaction import ANY_JOB, Narrowing, Transaction
 
 MAX_POINTS = 500
 MAX_CURVES = 24
@@ -65,6 +65,9 @@ class Stay(NamedTuple):
     rank: int
     start: float
     end: float
+    worker_id: int = 0
+    node: str = ""
+    device_type: str = ""
 
 
 def record_point(tx: Transaction, job: JobRecord) -> None:
@@ -113,9 +116,10 @@ def stays(
     """Of the workers that lived between `start` and `end`, cut to that span."""
     ended_at, devices = workers.c.ended_at, sa.cast(workers.c.device_ids, sa.Text)
     parsed = functools.cache(json.loads)  # the same few lists come again and again
+    identity = (workers.c.id, workers.c.node, workers.c.device_type)
     share_rank_start = (workers.c.share, workers.c.rank, workers.c.created_at)
     query = (
-        sa.select(workers.c.job_id, jobs.c.user, devices, *share_rank_start, ended_at)
+        sa.select(workers.c.job_id, jobs.c.user, devices, *share_rank_start, ended_at, *identity)
         .join_from(workers, jobs)
         .where(sa.or_(ended_at.is_(None), ended_at > start), workers.c.created_at < end)
         .execution_options(yield_per=_ROWS_AT_ONCE)
@@ -124,8 +128,10 @@ def stays(
         query = query.where(jobs.c.user == user)
     if newest:
         query = query.order_by(sa.func.coalesce(ended_at, tx.now).desc()).limit(newest)
-    for job_id, owner, ids, share, rank, began, ended in tx.run(query):
-        yield Stay(job_id, owner, parsed(ids), share, rank, max(began, start), min(ended or tx.now, end))
+    for job_id, owner, ids, share, rank, began, ended, *rest in tx.run(query):
+        yield Stay(
+            job_id, owner, parsed(ids), share, rank, max(began, start), min(ended or tx.now, end), *rest
+        )
 
 
 def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
@@ -135,6 +141,13 @@ def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
         query = sa.select(jobs.c.id, jobs.c.spec).where(jobs.c.id.in_(ids[first : first + _ROWS_AT_ONCE]))
         names |= {job_id: JobSpec.FromString(spec).display_name for job_id, spec in tx.run(query)}
     return names
+
+
+def tags_of_jobs(tx: Transaction) -> dict[int, list[str]]:
+    tags: dict[int, list[str]] = {}
+    for tag, job_id in tx.run(sa.select(job_tags.c.tag, job_tags.c.job_id)):
+        tags.setdefault(job_id, []).append(tag)
+    return tags
 
 
 def count_jobs(tx: Transaction, state: State) -> Counter[str]:
@@ -171,13 +184,15 @@ def search_jobs(
     size: int,
     before_id: int | None = None,
     wanted: Callable[[int, str, str, str], bool] | None = None,
+    *,
+    narrowing: Narrowing = ANY_JOB,
     **equal: str,
 ) -> list[int]:
     """Ids, newest first. `equal` names columns, and an empty value matches any.
 
     `wanted` takes a job's id, name, user and sweep.
     """
-    query = sa.select(jobs.c.id).order_by(jobs.c.id.desc())
+    query = sa.select(jobs.c.id).where(*narrowing.conditions()).order_by(jobs.c.id.desc())
     query = query.filter_by(**{column: value for column, value in equal.items() if value})
     if before_id is not None:
         query = query.where(jobs.c.id < before_id)

@@ -33,6 +33,9 @@ nodes = sa.Table(
     sa.Column("memory_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("leased", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("admins_only", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("drain_reason", sa.Text, nullable=False, server_default=""),
+    sa.Column("removed", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("libraries_digest", sa.Text, nullable=False, server_default=""),
 )
 
 jobs = sa.Table(
@@ -104,6 +107,10 @@ jobs = sa.Table(
     sa.Column("inexact_resume_reason", sa.Text, nullable=False, server_default=""),
     sa.Column("inexact_generation", sa.Integer),
     sa.Column("inexact_since_step", sa.BigInteger),
+    sa.Column("reported", sa.JSON, nullable=False, server_default="{}"),
+    sa.Column("reported_step", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("report_count", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("provenance", sa.JSON, nullable=False, server_default="{}"),
     sa.Index("ix_jobs_held_since", "held_since"),
     sa.Index("ix_jobs_sweep_id", "sweep_id"),
     sa.Index("ix_jobs_memory_key", "memory_key"),
@@ -139,6 +146,8 @@ workers = sa.Table(
     sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
     sa.Column("is_awaited", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("late_files_digest", sa.Text, nullable=False, server_default=""),
+    sa.Column("metric_lines", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("device_type", sa.Text, nullable=False, server_default=""),
     sa.Index("ix_workers_present", "ended_at", "node"),
     sa.Index("ix_workers_awaited", "is_awaited", "node"),
     sqlite_autoincrement=True,
@@ -170,5 +179,66 @@ events = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("published", sa.Boolean, nullable=False, index=True),
     sa.Column("owners_detail", sa.Text, nullable=False, server_default=""),
+    sqlite_autoincrement=True,
+)
+
+metric_rows = sa.Table(
+    "metric_rows",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("job_id", _ID, sa.ForeignKey("jobs.id"), nullable=False),
+    sa.Column("run", sa.Integer, nullable=False),
+    sa.Column("worker_id", sa.BigInteger, nullable=False),
+    sa.Column("step", sa.BigInteger, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("series", sa.BigInteger, nullable=False),  # equal for rows with the same names
+    sa.Column("metrics", sa.JSON, nullable=False),  # values as text, since JSON has no NaN
+    sa.Index("ix_metric_rows_of_job", "job_id", "id"),
+    sa.Index("ix_metric_rows_of_step", "job_id", "step"),
+    sqlite_autoincrement=True,
+)
+
+# Thousands of jobs have the same libraries, so each set is stored once.
+library_sets = sa.Table(
+    "library_sets",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("versions", sa.JSON, nullable=False),
+)
+
+# This and the next are copies from jobs' specs, to search by.
+job_tags = sa.Table(
+    "job_tags",
+    metadata,
+    sa.Column("tag", sa.Text, primary_key=True),
+    sa.Column("job_id", _ID, sa.ForeignKey("jobs.id"), primary_key=True),
+)
+
+job_inputs = sa.Table(
+    "job_inputs",
+    metadata,
+    sa.Column("origin", sa.Text, primary_key=True),  # a job's or a sweep's id
+    sa.Column("job_id", _ID, sa.ForeignKey("jobs.id"), primary_key=True),
+)
+
+searches = sa.Table(
+    "searches",
+    metadata,
+    sa.Column("sweep_id", sa.Text, primary_key=True),
+    sa.Column("user", sa.Text, sa.ForeignKey("users.name"), nullable=False),
+    sa.Column("spec", sa.LargeBinary, nullable=False),  # the JobSpec message that trials are made from
+    sa.Column("search", sa.LargeBinary, nullable=False),  # a Search message
+    sa.Column("closed", sa.Boolean, nullable=False),
+)
+
+idle_spans = sa.Table(
+    "idle_spans",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("worker_id", _ID, sa.ForeignKey("workers.id"), nullable=False),
+    sa.Column("began_at", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, nullable=False),
+    sa.Index("ix_idle_spans_of_worker", "worker_id"),
+    sa.Index("ix_idle_spans_by_end", "ended_at"),
     sqlite_autoincrement=True,
 )

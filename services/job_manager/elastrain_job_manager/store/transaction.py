@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from elastrain.base.errors import NotFoundError
+from elastrain.base.input_source import parse_source
+from elastrain.base.units import is_sweep
 from elastrain.v1.cluster_pb2 import Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
+from elastrain.v1.search_pb2 import Search
 from elastrain_job_manager.domain.records import (
     ENDED,
     JobRecord,
@@ -21,15 +24,26 @@ from elastrain_job_manager.domain.records import (
     UserRecord,
     WorkerRecord,
 )
-from elastrain_job_manager.store.schema import events, jobs, nodes, users, workers
+from elastrain_job_manager.store.schema import (
+    events,
+    job_inputs,
+    job_tags,
+    jobs,
+    nodes,
+    searches,
+    users,
+    workers,
+)
 from elastrain_job_manager.store.secrets_key import NO_KEYS, Keyring
 
 OUTBOX_TOPIC = "outbox"
 IDENTITIES_TOPIC = "users and nodes"
+SEARCHES_TOPIC = "searches"
 
 # Too frequent to change the etag.
 _PROGRESS_COLUMNS = {
     "step", "last_step", "metrics", "chief_address", "speeds", "pace_window", "queue_place", "input",
+    "reported", "reported_step", "report_count",
 }  # fmt: skip
 # What a node is told about a worker depends on these.
 _ASSIGNMENT_COLUMNS = {"resumable", "fit_returned", "inexact_resume_reason", "carried_digest", "awaited"}
@@ -76,6 +90,25 @@ class Note(NamedTuple):
     why: str
     """Empty: as before."""
     place: int
+
+
+class Narrowing(NamedTuple):
+    """Each that is set leaves fewer jobs in a list."""
+
+    states: Collection[str] = ()
+    since: float | None = None
+    tags: Collection[str] = ()
+
+    def conditions(self) -> Iterator[sa.ColumnElement[bool]]:
+        if self.states:
+            yield jobs.c.state.in_(self.states)
+        if self.since is not None:
+            yield jobs.c.created_at >= self.since
+        for tag in self.tags:
+            yield jobs.c.id.in_(sa.select(job_tags.c.job_id).filter_by(tag=tag))
+
+
+ANY_JOB = Narrowing()
 
 
 class Transaction:
@@ -181,7 +214,8 @@ class Transaction:
 
     def workdirs_in_use(self, user: str) -> set[str]:
         specs = self.run(sa.select(jobs.c.spec).filter_by(user=user, files_expired=False)).scalars()
-        return {JobSpec.FromString(spec).workdir_digest for spec in specs} - {""}
+        to_come = self.run(sa.select(searches.c.spec).filter_by(user=user, closed=False)).scalars()
+        return {JobSpec.FromString(spec).workdir_digest for spec in (*specs, *to_come)} - {""}
 
     def count_jobs_by_state(self) -> dict[str, int]:
         return dict(self.run(sa.select(jobs.c.state, sa.func.count()).group_by(jobs.c.state)).all())
@@ -198,8 +232,9 @@ class Transaction:
         active_only: bool,
         sweep_id: str = "",
         prefix: str = "",
+        narrowing: Narrowing = ANY_JOB,
     ) -> list[JobRecord]:
-        query = jobs.select().order_by(jobs.c.id.desc()).limit(size)
+        query = jobs.select().where(*narrowing.conditions()).order_by(jobs.c.id.desc()).limit(size)
         if sweep_id:
             query = query.where(jobs.c.sweep_id == sweep_id)
         if prefix:
@@ -212,12 +247,26 @@ class Transaction:
             query = query.where(jobs.c.state.not_in(ENDED))
         return self._jobs(query)
 
-    def states_of(self, job_ids: Iterable[str]) -> dict[str, str]:
-        wanted = {int(job_id) for job_id in job_ids}
-        if not wanted:
-            return {}
-        rows = self.run(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(wanted)))
-        return {str(job_id): state for job_id, state in rows}
+    def states_of(self, ids: Iterable[str]) -> dict[str, str]:
+        """Of jobs and of sweeps, as `after` names them."""
+        unique = set(ids)
+        states = {each: state for each in unique if is_sweep(each) and (state := self._state_of_sweep(each))}
+        if wanted := {int(each) for each in unique if not is_sweep(each)}:
+            rows = self.run(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(wanted)))
+            states |= {str(job_id): state for job_id, state in rows}
+        return states
+
+    def _state_of_sweep(self, sweep_id: str) -> str | None:
+        states = set(self.run(sa.select(jobs.c.state).filter_by(sweep_id=sweep_id).distinct()).scalars())
+        if not states:
+            return None
+        query = sa.select(searches.c.search).filter_by(sweep_id=sweep_id)
+        search = Search.FromString(stored) if (stored := self.run(query).scalar()) else Search(closed=True)
+        if not (search.closed and states.issubset(ENDED)):
+            return State.RUNNING
+        if search.reason:  # what was to follow its best trial must not go on with the best of a few
+            return State.CANCELLED
+        return next(state for state in ENDED if state in states)
 
     def job_id_of_worker(self, worker_id: int) -> int | None:
         """None for a worker that has ended."""
@@ -247,6 +296,15 @@ class Transaction:
         job.id = self.insert(_ADD_JOB, _columns_of(job))
         self.changed_jobs.add(job.id)
         self._add_events_of(job)
+        self.copy_tags(job, [])
+        for origin in {parse_source(text).origin for text in job.spec.inputs.values()}:
+            self.run(job_inputs.insert(), {"origin": origin, "job_id": job.id})
+
+    def copy_tags(self, job: JobRecord, before: Collection[str]) -> None:
+        for tag in set(before) - set(job.spec.tags):
+            self.run(job_tags.delete().filter_by(tag=tag, job_id=job.id))
+        for tag in set(job.spec.tags) - set(before):
+            self.run(job_tags.insert(), {"tag": tag, "job_id": job.id})
 
     @contextlib.contextmanager
     def changing(self, job: JobRecord) -> Iterator[JobRecord]:
@@ -258,6 +316,8 @@ class Transaction:
         everyone = job.ended_workers + job.everyone
         changed_workers = [worker for worker in everyone if worker != workers_before.get(worker.id)]
         for worker in changed_workers:
+            if not worker.id and worker.device_ids:
+                worker.device_type = self._type_of(worker)
             values = {name: getattr(worker, name) for name in _WORKER_FIELDS if name != "id"}
             if worker.id:
                 self.run(workers.update().where(workers.c.id == worker.id), values)
@@ -271,8 +331,14 @@ class Transaction:
         if changed:
             self.run(_CHANGE_JOB, changed | {"job": job.id})
             self.changed_jobs.add(job.id)
+        if job.sweep_id and changed.keys() & {"state", "next_state", "report_count"}:
+            self.topics.add(SEARCHES_TOPIC)
         job.ended_workers.clear()
         self._add_events_of(job)
+
+    def _type_of(self, worker: WorkerRecord) -> str:
+        devices = node.devices if (node := self.node(worker.node)) else []
+        return next((device.type for device in devices if device.id in worker.device_ids), "")
 
     def _jobs(self, query: sa.Select[Any], **values: object) -> list[JobRecord]:
         result = self.run(query, values)
@@ -307,10 +373,14 @@ class Transaction:
         return [UserRecord(**row._mapping) for row in _by_name(self.run(users.select().where(condition)))]
 
     def node(self, name: str) -> NodeRecord | None:
-        return next(iter(self._nodes(nodes.c.name == name)), None)
+        return next(iter(self._nodes((nodes.c.name == name) & ~nodes.c.removed)), None)
 
     def nodes(self, names: Collection[str] | None = None) -> list[NodeRecord]:
-        return self._nodes(sa.true() if names is None else nodes.c.name.in_(names))
+        return self._nodes((sa.true() if names is None else nodes.c.name.in_(names)) & ~nodes.c.removed)
+
+    def nodes_ever(self) -> list[NodeRecord]:
+        """With those that have been removed."""
+        return self._nodes(sa.true())
 
     def save_node(self, node: NodeRecord) -> None:
         self._upsert(nodes, vars(node) | {"devices": Node(devices=node.devices).SerializeToString()})

@@ -11,7 +11,7 @@ from elastrain.base import job_spec
 from elastrain.base.rpc.wire import join_address
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import Assignment
-from elastrain_kit.job_folders import JobFolders
+from elastrain_kit.job_folders import METRICS_FILE, JobFolders
 from elastrain_node_daemon.devices.capacity import memory_bytes
 from elastrain_runtime import hook
 
@@ -46,6 +46,7 @@ def environment_of(
         "ELASTRAIN_JOB_ID": assignment.job_id,
         "ELASTRAIN_OUTPUT_DIR": str(folders.output),
         "ELASTRAIN_CHECKPOINT_DIR": str(folders.checkpoint),
+        "ELASTRAIN_METRICS_FILE": str(folders.root / METRICS_FILE),
         "ELASTRAIN_CHIEF": "1" if assignment.rank == 0 else "0",
         "ELASTRAIN_SEED": str(spec.seed),
     }

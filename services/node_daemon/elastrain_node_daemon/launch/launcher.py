@@ -72,7 +72,7 @@ class Launcher:
         inherited = self.inheritance.for_jobs() | self._of_its_account(owner, tree)
         env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
         caches = [self._cache_of(owner)] if installed else []
-        walls = self.isolation.walls_for(owner, tree.job_root, *caches)
+        walls = self.isolation.walls_for(owner, tree.job_root, *caches).showing(tree.inputs)
         tree.start(command, env, folders.work, self.grace_seconds, walls)
 
     def _of_its_account(self, owner: Owner, tree: ProcessTree) -> dict[str, str]:

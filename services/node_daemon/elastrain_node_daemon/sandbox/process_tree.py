@@ -36,6 +36,11 @@ class ProcessTree:
         return self._folder if (self._folder / "uploaded.json").exists() else self._folder / "job"
 
     @property
+    def inputs(self) -> Path:
+        """What the job may only read."""
+        return self._folder / "inputs"
+
+    @property
     def keeper_pid(self) -> int:
         """0 unless the keeper lives."""
         return int(self._read("started.json").get("keeper", 0)) if self.is_alive() else 0

@@ -6,7 +6,7 @@ import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,6 +27,12 @@ class Walls:
     own_processes: bool = False
     """It sees no process but its own. This needs mounts."""
     umask: int | None = None
+
+    def showing(self, folder: Path) -> "Walls":
+        """With a hidden folder made readable, if it exists. Without mounts, its modes have to do."""
+        if not (self.mounts and folder.exists()):
+            return self
+        return replace(self, mounts=[*self.mounts, Mount("read", str(folder), str(folder))])
 
 
 NO_WALLS = Walls()

@@ -61,7 +61,9 @@ class Store:
             database = Database(self.path)
             request = getattr(pb, f"{method}Request")(**fields)
             try:
-                return await getattr(api.HistoryApi(database), method)(request, Caller(Kind.USER, "ann"))
+                return await getattr(api.HistoryApi(database, None), method)(
+                    request, Caller(Kind.USER, "ann")
+                )
             finally:
                 await database.close()
 

@@ -51,7 +51,7 @@ def test_a_bad_span_is_refused(since, cause):
 
 
 def test_csv_holds_no_formula(capsys):
-    _print_csv([UsageRow("a", "b", '=1+1,"x"', 0.00001, 0.0, 1)])
+    _print_csv([UsageRow("a", "b", '=1+1,"x"', 0.00001, 0.0, 1)], ["user"])
     (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
     assert (row["user"], row["gpu_hours"]) == ('\'=1+1,"x"', "0.000010")
 

@@ -22,6 +22,8 @@ type ClusterServiceClient interface {
 	// Moves jobs off the node, and starts none there. It lasts through restarts of the node.
 	DrainNode(ctx context.Context, in *DrainNodeRequest, opts ...grpc.CallOption) (*Node, error)
 	UndrainNode(ctx context.Context, in *UndrainNodeRequest, opts ...grpc.CallOption) (*Node, error)
+	// Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again.
+	RemoveNode(ctx context.Context, in *RemoveNodeRequest, opts ...grpc.CallOption) (*RemoveNodeResponse, error)
 	GetJoinToken(ctx context.Context, in *GetJoinTokenRequest, opts ...grpc.CallOption) (*JoinToken, error)
 	// Also gives a revoked user a new token.
 	CreateUser(ctx context.Context, in *CreateUserRequest, opts ...grpc.CallOption) (*User, error)
@@ -69,6 +71,15 @@ func (c *clusterServiceClient) DrainNode(ctx context.Context, in *DrainNodeReque
 func (c *clusterServiceClient) UndrainNode(ctx context.Context, in *UndrainNodeRequest, opts ...grpc.CallOption) (*Node, error) {
 	out := new(Node)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.ClusterService/UndrainNode", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *clusterServiceClient) RemoveNode(ctx context.Context, in *RemoveNodeRequest, opts ...grpc.CallOption) (*RemoveNodeResponse, error) {
+	out := new(RemoveNodeResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.ClusterService/RemoveNode", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -129,6 +140,8 @@ type ClusterServiceServer interface {
 	// Moves jobs off the node, and starts none there. It lasts through restarts of the node.
 	DrainNode(context.Context, *DrainNodeRequest) (*Node, error)
 	UndrainNode(context.Context, *UndrainNodeRequest) (*Node, error)
+	// Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again.
+	RemoveNode(context.Context, *RemoveNodeRequest) (*RemoveNodeResponse, error)
 	GetJoinToken(context.Context, *GetJoinTokenRequest) (*JoinToken, error)
 	// Also gives a revoked user a new token.
 	CreateUser(context.Context, *CreateUserRequest) (*User, error)
@@ -154,6 +167,9 @@ func (UnimplementedClusterServiceServer) DrainNode(context.Context, *DrainNodeRe
 }
 func (UnimplementedClusterServiceServer) UndrainNode(context.Context, *UndrainNodeRequest) (*Node, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method UndrainNode not implemented")
+}
+func (UnimplementedClusterServiceServer) RemoveNode(context.Context, *RemoveNodeRequest) (*RemoveNodeResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RemoveNode not implemented")
 }
 func (UnimplementedClusterServiceServer) GetJoinToken(context.Context, *GetJoinTokenRequest) (*JoinToken, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetJoinToken not implemented")
@@ -251,6 +267,24 @@ func _ClusterService_UndrainNode_Handler(srv interface{}, ctx context.Context, d
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ClusterServiceServer).UndrainNode(ctx, req.(*UndrainNodeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ClusterService_RemoveNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveNodeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ClusterServiceServer).RemoveNode(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.ClusterService/RemoveNode",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ClusterServiceServer).RemoveNode(ctx, req.(*RemoveNodeRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -364,6 +398,10 @@ var _ClusterService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UndrainNode",
 			Handler:    _ClusterService_UndrainNode_Handler,
+		},
+		{
+			MethodName: "RemoveNode",
+			Handler:    _ClusterService_RemoveNode_Handler,
 		},
 		{
 			MethodName: "GetJoinToken",

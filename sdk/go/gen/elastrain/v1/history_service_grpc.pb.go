@@ -19,6 +19,12 @@ const _ = grpc.SupportPackageIsVersion7
 type HistoryServiceClient interface {
 	// For the job's owner and for admins.
 	GetCurves(ctx context.Context, in *GetCurvesRequest, opts ...grpc.CallOption) (*Curves, error)
+	// Every row of a job's metrics, oldest first. For its owner and for admins.
+	ListMetricRows(ctx context.Context, in *ListMetricRowsRequest, opts ...grpc.CallOption) (*ListMetricRowsResponse, error)
+	// One metric of several jobs, thinned. For their owner and for admins.
+	CompareCurves(ctx context.Context, in *CompareCurvesRequest, opts ...grpc.CallOption) (*CompareCurvesResponse, error)
+	// Any jobs, ranked, with what differs between them. For their owner and for admins.
+	CompareJobs(ctx context.Context, in *CompareJobsRequest, opts ...grpc.CallOption) (*Comparison, error)
 	// Who held which device.
 	GetTimeline(ctx context.Context, in *GetTimelineRequest, opts ...grpc.CallOption) (*Timeline, error)
 	// For how long each user held devices.
@@ -43,6 +49,33 @@ func NewHistoryServiceClient(cc grpc.ClientConnInterface) HistoryServiceClient {
 func (c *historyServiceClient) GetCurves(ctx context.Context, in *GetCurvesRequest, opts ...grpc.CallOption) (*Curves, error) {
 	out := new(Curves)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/GetCurves", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *historyServiceClient) ListMetricRows(ctx context.Context, in *ListMetricRowsRequest, opts ...grpc.CallOption) (*ListMetricRowsResponse, error) {
+	out := new(ListMetricRowsResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/ListMetricRows", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *historyServiceClient) CompareCurves(ctx context.Context, in *CompareCurvesRequest, opts ...grpc.CallOption) (*CompareCurvesResponse, error) {
+	out := new(CompareCurvesResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/CompareCurves", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *historyServiceClient) CompareJobs(ctx context.Context, in *CompareJobsRequest, opts ...grpc.CallOption) (*Comparison, error) {
+	out := new(Comparison)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.HistoryService/CompareJobs", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -109,6 +142,12 @@ func (c *historyServiceClient) GetSizeLimit(ctx context.Context, in *GetSizeLimi
 type HistoryServiceServer interface {
 	// For the job's owner and for admins.
 	GetCurves(context.Context, *GetCurvesRequest) (*Curves, error)
+	// Every row of a job's metrics, oldest first. For its owner and for admins.
+	ListMetricRows(context.Context, *ListMetricRowsRequest) (*ListMetricRowsResponse, error)
+	// One metric of several jobs, thinned. For their owner and for admins.
+	CompareCurves(context.Context, *CompareCurvesRequest) (*CompareCurvesResponse, error)
+	// Any jobs, ranked, with what differs between them. For their owner and for admins.
+	CompareJobs(context.Context, *CompareJobsRequest) (*Comparison, error)
 	// Who held which device.
 	GetTimeline(context.Context, *GetTimelineRequest) (*Timeline, error)
 	// For how long each user held devices.
@@ -129,6 +168,15 @@ type UnimplementedHistoryServiceServer struct {
 
 func (UnimplementedHistoryServiceServer) GetCurves(context.Context, *GetCurvesRequest) (*Curves, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetCurves not implemented")
+}
+func (UnimplementedHistoryServiceServer) ListMetricRows(context.Context, *ListMetricRowsRequest) (*ListMetricRowsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListMetricRows not implemented")
+}
+func (UnimplementedHistoryServiceServer) CompareCurves(context.Context, *CompareCurvesRequest) (*CompareCurvesResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CompareCurves not implemented")
+}
+func (UnimplementedHistoryServiceServer) CompareJobs(context.Context, *CompareJobsRequest) (*Comparison, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CompareJobs not implemented")
 }
 func (UnimplementedHistoryServiceServer) GetTimeline(context.Context, *GetTimelineRequest) (*Timeline, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetTimeline not implemented")
@@ -175,6 +223,60 @@ func _HistoryService_GetCurves_Handler(srv interface{}, ctx context.Context, dec
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(HistoryServiceServer).GetCurves(ctx, req.(*GetCurvesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _HistoryService_ListMetricRows_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListMetricRowsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HistoryServiceServer).ListMetricRows(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.HistoryService/ListMetricRows",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HistoryServiceServer).ListMetricRows(ctx, req.(*ListMetricRowsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _HistoryService_CompareCurves_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CompareCurvesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HistoryServiceServer).CompareCurves(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.HistoryService/CompareCurves",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HistoryServiceServer).CompareCurves(ctx, req.(*CompareCurvesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _HistoryService_CompareJobs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CompareJobsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HistoryServiceServer).CompareJobs(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.HistoryService/CompareJobs",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HistoryServiceServer).CompareJobs(ctx, req.(*CompareJobsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -294,6 +396,18 @@ var _HistoryService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetCurves",
 			Handler:    _HistoryService_GetCurves_Handler,
+		},
+		{
+			MethodName: "ListMetricRows",
+			Handler:    _HistoryService_ListMetricRows_Handler,
+		},
+		{
+			MethodName: "CompareCurves",
+			Handler:    _HistoryService_CompareCurves_Handler,
+		},
+		{
+			MethodName: "CompareJobs",
+			Handler:    _HistoryService_CompareJobs_Handler,
 		},
 		{
 			MethodName: "GetTimeline",

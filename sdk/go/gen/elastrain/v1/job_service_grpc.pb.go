@@ -22,8 +22,16 @@ type JobServiceClient interface {
 	// One job for each combination of the values, from one upload. All are made, or none. Each draws its own
 	// seed, unless the spec has one.
 	CreateSweep(ctx context.Context, in *CreateSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
-	// Cancels those of its jobs that have not ended.
+	// A sweep with its first trials. The job manager makes the others, also after a restart.
+	CreateSearch(ctx context.Context, in *CreateSearchRequest, opts ...grpc.CallOption) (*Sweep, error)
+	GetSweep(ctx context.Context, in *GetSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
+	// Cancels those of its jobs that have not ended. A search makes no more.
 	CancelSweep(ctx context.Context, in *CancelSweepRequest, opts ...grpc.CallOption) (*Sweep, error)
+	// A new job with the files, seed, settings and inputs of one of the caller's own.
+	RerunJob(ctx context.Context, in *RerunJobRequest, opts ...grpc.CallOption) (*RerunJobResponse, error)
+	TagJob(ctx context.Context, in *TagJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// All of a user's jobs and searches that have not ended. For that user and for admins.
+	CancelUserJobs(ctx context.Context, in *CancelUserJobsRequest, opts ...grpc.CallOption) (*CancelUserJobsResponse, error)
 	GetJob(ctx context.Context, in *GetJobRequest, opts ...grpc.CallOption) (*Job, error)
 	// Newest first.
 	ListJobs(ctx context.Context, in *ListJobsRequest, opts ...grpc.CallOption) (*ListJobsResponse, error)
@@ -75,9 +83,54 @@ func (c *jobServiceClient) CreateSweep(ctx context.Context, in *CreateSweepReque
 	return out, nil
 }
 
+func (c *jobServiceClient) CreateSearch(ctx context.Context, in *CreateSearchRequest, opts ...grpc.CallOption) (*Sweep, error) {
+	out := new(Sweep)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CreateSearch", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) GetSweep(ctx context.Context, in *GetSweepRequest, opts ...grpc.CallOption) (*Sweep, error) {
+	out := new(Sweep)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/GetSweep", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *jobServiceClient) CancelSweep(ctx context.Context, in *CancelSweepRequest, opts ...grpc.CallOption) (*Sweep, error) {
 	out := new(Sweep)
 	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CancelSweep", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) RerunJob(ctx context.Context, in *RerunJobRequest, opts ...grpc.CallOption) (*RerunJobResponse, error) {
+	out := new(RerunJobResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/RerunJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) TagJob(ctx context.Context, in *TagJobRequest, opts ...grpc.CallOption) (*Job, error) {
+	out := new(Job)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/TagJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *jobServiceClient) CancelUserJobs(ctx context.Context, in *CancelUserJobsRequest, opts ...grpc.CallOption) (*CancelUserJobsResponse, error) {
+	out := new(CancelUserJobsResponse)
+	err := c.cc.Invoke(ctx, "/elastrain.v1.JobService/CancelUserJobs", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -233,8 +286,16 @@ type JobServiceServer interface {
 	// One job for each combination of the values, from one upload. All are made, or none. Each draws its own
 	// seed, unless the spec has one.
 	CreateSweep(context.Context, *CreateSweepRequest) (*Sweep, error)
-	// Cancels those of its jobs that have not ended.
+	// A sweep with its first trials. The job manager makes the others, also after a restart.
+	CreateSearch(context.Context, *CreateSearchRequest) (*Sweep, error)
+	GetSweep(context.Context, *GetSweepRequest) (*Sweep, error)
+	// Cancels those of its jobs that have not ended. A search makes no more.
 	CancelSweep(context.Context, *CancelSweepRequest) (*Sweep, error)
+	// A new job with the files, seed, settings and inputs of one of the caller's own.
+	RerunJob(context.Context, *RerunJobRequest) (*RerunJobResponse, error)
+	TagJob(context.Context, *TagJobRequest) (*Job, error)
+	// All of a user's jobs and searches that have not ended. For that user and for admins.
+	CancelUserJobs(context.Context, *CancelUserJobsRequest) (*CancelUserJobsResponse, error)
 	GetJob(context.Context, *GetJobRequest) (*Job, error)
 	// Newest first.
 	ListJobs(context.Context, *ListJobsRequest) (*ListJobsResponse, error)
@@ -271,8 +332,23 @@ func (UnimplementedJobServiceServer) CreateJob(context.Context, *CreateJobReques
 func (UnimplementedJobServiceServer) CreateSweep(context.Context, *CreateSweepRequest) (*Sweep, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method CreateSweep not implemented")
 }
+func (UnimplementedJobServiceServer) CreateSearch(context.Context, *CreateSearchRequest) (*Sweep, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CreateSearch not implemented")
+}
+func (UnimplementedJobServiceServer) GetSweep(context.Context, *GetSweepRequest) (*Sweep, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetSweep not implemented")
+}
 func (UnimplementedJobServiceServer) CancelSweep(context.Context, *CancelSweepRequest) (*Sweep, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method CancelSweep not implemented")
+}
+func (UnimplementedJobServiceServer) RerunJob(context.Context, *RerunJobRequest) (*RerunJobResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RerunJob not implemented")
+}
+func (UnimplementedJobServiceServer) TagJob(context.Context, *TagJobRequest) (*Job, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method TagJob not implemented")
+}
+func (UnimplementedJobServiceServer) CancelUserJobs(context.Context, *CancelUserJobsRequest) (*CancelUserJobsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CancelUserJobs not implemented")
 }
 func (UnimplementedJobServiceServer) GetJob(context.Context, *GetJobRequest) (*Job, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetJob not implemented")
@@ -362,6 +438,42 @@ func _JobService_CreateSweep_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _JobService_CreateSearch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateSearchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).CreateSearch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/CreateSearch",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).CreateSearch(ctx, req.(*CreateSearchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_GetSweep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSweepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).GetSweep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/GetSweep",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).GetSweep(ctx, req.(*GetSweepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _JobService_CancelSweep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CancelSweepRequest)
 	if err := dec(in); err != nil {
@@ -376,6 +488,60 @@ func _JobService_CancelSweep_Handler(srv interface{}, ctx context.Context, dec f
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(JobServiceServer).CancelSweep(ctx, req.(*CancelSweepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_RerunJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RerunJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).RerunJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/RerunJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).RerunJob(ctx, req.(*RerunJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_TagJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TagJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).TagJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/TagJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).TagJob(ctx, req.(*TagJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _JobService_CancelUserJobs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelUserJobsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(JobServiceServer).CancelUserJobs(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/elastrain.v1.JobService/CancelUserJobs",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(JobServiceServer).CancelUserJobs(ctx, req.(*CancelUserJobsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -630,8 +796,28 @@ var _JobService_serviceDesc = grpc.ServiceDesc{
 			Handler:    _JobService_CreateSweep_Handler,
 		},
 		{
+			MethodName: "CreateSearch",
+			Handler:    _JobService_CreateSearch_Handler,
+		},
+		{
+			MethodName: "GetSweep",
+			Handler:    _JobService_GetSweep_Handler,
+		},
+		{
 			MethodName: "CancelSweep",
 			Handler:    _JobService_CancelSweep_Handler,
+		},
+		{
+			MethodName: "RerunJob",
+			Handler:    _JobService_RerunJob_Handler,
+		},
+		{
+			MethodName: "TagJob",
+			Handler:    _JobService_TagJob_Handler,
+		},
+		{
+			MethodName: "CancelUserJobs",
+			Handler:    _JobService_CancelUserJobs_Handler,
 		},
 		{
 			MethodName: "GetJob",

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain.base.units import format_size
+from elastrain import ElastrainError, InvalidInputError
+from elastrain.base.units import format_size, parse_duration
 from elastrain.cli.live import WatchFlag, show
 from elastrain.cli.output import JsonFlag, print_json, print_table, say
 from elastrain.cli.targets import connect
@@ -36,8 +37,10 @@ def _print_nodes(found: "list[NodeStatus]") -> None:
             "lost" if not node.online else in_use if node.draining else "leased" if node.leased else "online"
         )
         state += ", admins only" if node.admins_only else ""
-        rows.append([node.name, state, f"{node.booked_cpus} of {node.cpus}", node.host])
-    print_table(["NODE", "STATE", "CPUS", "HOST"], rows)
+        rows.append(
+            [node.name, state, f"{node.booked_cpus} of {node.cpus}", node.host, node.drain_reason or ""]
+        )
+    print_table(["NODE", "STATE", "CPUS", "HOST", "REASON" * any(row[-1] for row in rows)], rows)
     rows = [
         [
             device.id,
@@ -120,10 +123,41 @@ def token() -> None:
         print(client.join_token())
 
 
-def drain(node: NodeName, as_json: JsonFlag = False) -> None:
-    """Move jobs off a node, and start none there. A job that would lose work stays until it ends."""
+@nodes.command()
+def remove(node: NodeName) -> None:
+    """Forget a node whose daemon has stopped. Its hours stay in `usage`, and it can join again."""
     with connect() as client:
-        drained = client.drain(node)
+        client.remove_node(node)
+    say(f"{node} is removed.")
+
+
+def drain(
+    node: NodeName,
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="Shown to everyone, in `nodes` and on the page.")
+    ] = "",
+    wait: Annotated[bool, typer.Option("--wait", help="Return only once its jobs are gone.")] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --wait, give up after, say, 1h.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Move jobs off a node, and start none there. A job that would lose work stays until it ends."""
+    if timeout and not wait:
+        raise InvalidInputError("--timeout goes with --wait.")
+    seconds = parse_duration(timeout) if timeout else None
+    with connect() as client:
+        drained = client.drain(node, reason=reason)
+        if wait and drained.booked_cpus:
+            for job in client.jobs(active=True):
+                everyone = job.workers + job.standby_workers + job.data_workers + job.standby_data_workers
+                if any(worker.node == drained.name for worker in everyone):
+                    how = "to end, since a move would lose its work" if job.pause_loses_work else "to move"
+                    say(f"Waiting for job {job.id} ({job.name}, of {job.user}) {how}.")
+            try:
+                drained = client.wait_until_drained(drained.name, seconds)
+            except TimeoutError as error:
+                raise ElastrainError(str(error)) from None
     if as_json:
         return print_json(drained)
     if drained.booked_cpus:

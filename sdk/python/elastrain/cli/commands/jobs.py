@@ -1,41 +1,54 @@
 """Commands that show jobs."""
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastrain import InvalidInputError
+from elastrain.base.periods import parse_moment
 from elastrain.base.units import format_duration, format_size
+from elastrain.cli.commands.results import compare
+from elastrain.cli.job_text import short, state_of
 from elastrain.cli.live import WatchFlag, show
 from elastrain.cli.output import JsonFlag, plain, print_json, print_table, say
 from elastrain.cli.targets import JobId, connect, is_sweep, one_job
 
 if TYPE_CHECKING:
     from elastrain import Client, JobStatus
-    from elastrain.base.ranking import Ranking
 
 _TABLE_ROWS = 50
 _EVENT_ROWS = 200
-_COMPARED_METRICS = 6
-_VALUE_CHARACTERS = 60
+_NAMED_LIBRARIES = ("python", "tensorflow", "keras", "torch", "numpy")
 
 
 def jobs(
     user: Annotated[str, typer.Option(metavar="NAME", help="Only this user's.")] = "",
     active: Annotated[bool, typer.Option("--active", help="Only those that have not ended.")] = False,
     sweep: Annotated[str, typer.Option(metavar="ID", help="Only this sweep's.")] = "",
+    state: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="A,B", help="Only those in these states, such as failed."),
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Only those submitted since a date, or a time ago.")
+    ] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option("--tag", metavar="TAG", help="Only those with it. Can be repeated.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help=f"Not only the newest {_TABLE_ROWS}.")] = False,
     watch: WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List jobs: what runs, what waits, and why."""
     limit = None if everything or as_json or sweep else _TABLE_ROWS
+    start = parse_moment(since, datetime.now().astimezone()) if since else None
+    filters: dict[str, Any] = {"user": user, "state": state or (), "since": start, "tags": tag or ()}
 
     def draw() -> None:
-        found = client.jobs(user=user, active=active, limit=limit, sweep=sweep)
+        found = client.jobs(active=active, limit=limit, sweep=sweep, **filters)
         if len(found) == limit:
-            older = [job for job in client.jobs(user=user, active=True) if int(job.id) < int(found[-1].id)]
+            older = [job for job in client.jobs(active=True, **filters) if int(job.id) < int(found[-1].id)]
             found += (added := _most_telling(older))
             more = f", and {len(added)} of {len(older):,} older ones that have not ended" if older else ""
             say(f"Showing the newest {limit}{more}. --all shows every job.")
@@ -43,6 +56,8 @@ def jobs(
             client.sweep(sweep).jobs()
         if as_json:
             return print_json(found[::-1])
+        if not found and (state or since or tag):
+            return say("No job matches.")
         if not found:
             return say("There are no jobs. Submit one with `elastrain submit -- python train.py`.")
         return print_table(
@@ -62,8 +77,15 @@ def _most_telling(unended: "list[JobStatus]") -> "list[JobStatus]":
 
 
 def _row(job: "JobStatus") -> list[str]:
-    name = " ".join([job.name, *([f"[{job.sweep}]"] if job.sweep else []), *_parameters(job)])
-    state = f"{job.state}, idle" if job.idle_since else job.state
+    name = " ".join(
+        [
+            job.name,
+            *([f"[{job.sweep}]"] if job.sweep else []),
+            *_parameters(job),
+            *(f"#{tag}" for tag in job.tags),
+        ]
+    )
+    state = f"{job.state}, idle" if job.idle_since else state_of(job)
     return [
         job.id,
         name,
@@ -78,7 +100,7 @@ def _row(job: "JobStatus") -> list[str]:
 def status(job_id: JobId, watch: WatchFlag = False, as_json: JsonFlag = False) -> None:
     """Show one job: its state, workers, progress and resizes."""
     if is_sweep(job_id):
-        return compare(job_id, watch=watch, as_json=as_json)
+        return compare([job_id], watch=watch, as_json=as_json)
 
     def draw() -> bool:
         now = job.status()
@@ -96,7 +118,8 @@ def _print_status(job: "JobStatus") -> None:
     facts = {
         "Job": f"{job.id} ({job.name}), of {job.user}",
         "Sweep": job.sweep and " ".join([job.sweep, *_parameters(job)]),
-        "State": f"{job.state}. {job.reason.split(' Its last line:')[0]}",
+        "Tags": ", ".join(job.tags),
+        "State": f"{state_of(job)}. {job.reason.split(' Its last line:')[0]}",
         "Run": job.run > 1 and f"{job.run}. `logs` and `outputs` show an earlier one with --run.",
         "Inexact": job.inexact_since_step is not None and f"since step {job.inexact_since_step}",
         "Unsaved": job.checkpoint_error and f"Its latest checkpoint failed. {job.checkpoint_error}",
@@ -107,6 +130,7 @@ def _print_status(job: "JobStatus") -> None:
         "Input": f"{waiting} {job.input_cut or ''}".strip(),
         "Secrets": ", ".join(job.spec["secrets"]),
         "Seed": job.seed is not None and str(job.seed),
+        **_origins(job),
         "Step": job.step and steps(job) + speed,
         "Metrics": ", ".join(f"{name} {value:.4g}" for name, value in job.metrics.items()),
         "Weights": job.weights_sha256 and f"SHA-256 {job.weights_sha256}",
@@ -149,48 +173,29 @@ def _print_status(job: "JobStatus") -> None:
         print("\n" + plain(job.error_output.rstrip()))
 
 
-def compare(
-    sweep: Annotated[str, typer.Argument(metavar="SWEEP", show_default=False)],
-    by: Annotated[str | None, typer.Option(metavar="METRIC", help="Default: val_loss, or else loss.")] = None,
-    highest: Annotated[
-        bool | None, typer.Option("--highest/--lowest", help="Which is best. Default: by the metric's name.")
-    ] = None,
-    watch: WatchFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Rank a sweep's jobs by their metrics, best first."""
-    from elastrain.base.ranking import rank
-
-    if not is_sweep(sweep):
-        raise InvalidInputError(
-            f'"{sweep}" is not a sweep\'s id, such as sweep-12. `submit --sweep` prints one.'
+def _origins(job: "JobStatus") -> dict[str, str | None]:
+    known = job.provenance
+    tree = {True: "clean", False: "with changes that are not committed", None: ""}[known.git_clean]
+    inputs = [
+        f"{name} from {source}"
+        + (
+            f" (job {known.inputs[name]['jobs'][0]})"
+            if source.startswith("best:") and name in known.inputs
+            else ""
         )
-
-    def draw() -> bool:
-        found = client.sweep(sweep).jobs()
-        have_ended = all(job.ended for job in found)
-        may_come = watch and not have_ended and not any(by in job.metrics for job in found)
-        ranking = rank(found, None if may_come else by, highest)
-        print_json(ranking.jobs) if as_json else _print_ranking(ranking)
-        say(ranking.summary)
-        return have_ended
-
-    with connect() as client:
-        show(draw, watch)
-
-
-def _print_ranking(ranking: "Ranking") -> None:
-    metrics, axes = ranking.metrics[:_COMPARED_METRICS], list(ranking.jobs[0].parameters)
-    rows = [
-        [
-            job.id,
-            *(_short(job.parameters[axis]) for axis in axes),
-            *(f"{job.metrics[name]:.4g}" if name in job.metrics else "-" for name in metrics),
-            job.state,
-        ]
-        for job in ranking.jobs
+        for name, source in job.spec["inputs"].items()
     ]
-    print_table(["ID", *axes, *metrics, "STATE"], rows)
+    named = [f"{name} {known.libraries[name]}" for name in _NAMED_LIBRARIES if name in known.libraries]
+    more = len(known.libraries) - len(named)
+    return {
+        "Rerun of": known.rerun_of
+        and f"job {known.rerun_of}" + ", from its checkpoint" * known.from_checkpoint,
+        "Commit": known.git_commit
+        and ", ".join(filter(None, [known.git_commit[:10], known.git_branch, tree])),
+        "Inputs": ", ".join(inputs),
+        "Devices": ", ".join(known.devices),
+        "Libraries": f"{', '.join(named)}, and {more} more in --json" if named else None,
+    }
 
 
 def events(
@@ -229,15 +234,7 @@ def steps(job: "JobStatus") -> str:
 
 
 def _parameters(job: "JobStatus") -> list[str]:
-    return [f"{name}={_short(value)}" for name, value in job.parameters.items()]
-
-
-def _short(value: str) -> str:
-    """Every row of a table is as wide as its widest."""
-    half = _VALUE_CHARACTERS // 2
-    return (
-        value if len(value) <= _VALUE_CHARACTERS else f"{value[:half]}\N{HORIZONTAL ELLIPSIS}{value[-half:]}"
-    )
+    return [f"{name}={short(value)}" for name, value in job.parameters.items()]
 
 
 def _time(stamp: str | None) -> str:

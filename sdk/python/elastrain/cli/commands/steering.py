@@ -2,19 +2,21 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastrain import ConflictError, ElastrainError
+from elastrain import ConflictError, ElastrainError, InvalidInputError
 from elastrain.base.units import count_of, parse_duration
+from elastrain.cli.job_text import state_of
 from elastrain.cli.live import progress_bar
 from elastrain.cli.output import JsonFlag, print_json, say
-from elastrain.cli.targets import JobId, JobIds, all_jobs, connect, is_sweep, one_job
+from elastrain.cli.targets import JobId, JobIds, OptionalJobIds, all_jobs, connect, is_sweep, one_job
 
 if TYPE_CHECKING:
-    from elastrain import Job, JobStatus
+    from elastrain import Job, JobStatus, Sweep
 
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return before its processes are gone.")]
 
@@ -24,11 +26,15 @@ def wait(
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after, say, 10m.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Wait for jobs to end. Exits with 0 only if all of them succeeded."""
+    """Wait for jobs to end. Exits with 0 only if all of them succeeded. Of a search, one trial has to."""
     deadline = time.monotonic() + (parse_duration(timeout) if timeout else float("inf"))
     ended: list[JobStatus] = []
     with connect() as client, progress_bar() as update:
         awaited = all_jobs(client, job_ids)
+        searches = [text for text in job_ids if is_sweep(text) and client.sweep(text).search()]
+        for sweep_id in searches:
+            _await_search(client.sweep(sweep_id), deadline, update)
+        awaited = all_jobs(client, job_ids) if searches else awaited
         while len(ended) < len(awaited):
             job, left = awaited[len(ended)], deadline - time.monotonic()
             try:
@@ -39,20 +45,64 @@ def wait(
                 now = job.status()
                 done = len(ended) + (now.step / now.last_step if now.last_step else 0)
                 update(f"Job {job.id} is {now.state}", done, len(awaited) if done else None)
-    for each in ended:
-        say(f"Job {each.id} {each.state}. {each.reason}")
+        others = [each for each in ended if each.sweep not in searches]
+        went_well = [each.state == "succeeded" or each.stopped_early for each in others]
+        went_well += [_tell_result(client.sweep(sweep_id)) for sweep_id in searches]
+    for each in others:
+        say(f"Job {each.id} {state_of(each)}. {each.reason}")
     if as_json:
         print_json(ended)
-    raise typer.Exit(0 if all(each.state == "succeeded" for each in ended) else 1)
+    raise typer.Exit(0 if all(went_well) else 1)
 
 
-def cancel(job_ids: JobIds, no_wait: NoWait = False, as_json: JsonFlag = False) -> None:
-    """End jobs and all of their processes."""
+def _await_search(
+    sweep: "Sweep", deadline: float, update: Callable[[str, float, float | None], None]
+) -> None:
+    while True:
+        left = deadline - time.monotonic()
+        try:
+            sweep.wait(min(left, 2) if sys.stderr.isatty() else left)
+            return
+        except TimeoutError as error:
+            if time.monotonic() >= deadline:
+                raise ElastrainError(str(error)) from None
+            if search := sweep.search():
+                update(f"{sweep.id} makes its trials", search.made_trials, search.trials)
+
+
+def _tell_result(sweep: "Sweep") -> bool:
+    """True if the search ran to its end, and a trial succeeded with a value that can be ranked."""
+    search, ranking = sweep.search(), sweep.ranking()
+    counts = Counter(map(state_of, ranking.jobs))
+    census = ", ".join(f"{count} {state}" for state, count in counts.items())
+    say(f"{sweep.id} has ended: {census}. {(search and search.reason) or ranking.summary}")
+    for job in [job for job in ranking.jobs if job.state == "failed"][:1]:
+        say(f"Job {job.id} failed. {job.reason}")
+    has_a_winner = ranking.best is not None or (counts["succeeded"] > 0 and not (search and search.metric))
+    return has_a_winner and not (search and search.reason)
+
+
+def cancel(
+    job_ids: OptionalJobIds = None,
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="All of this user's jobs. Another's need an admin.")
+    ] = None,
+    no_wait: NoWait = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """End jobs and all of their processes. A search makes no more trials."""
+    if bool(job_ids) == bool(user):
+        raise InvalidInputError("Give either some jobs, or --user NAME.")
+    texts = job_ids or []
     with connect() as client:
-        chosen = all_jobs(client, job_ids)
-        for text in job_ids:
-            (client.sweep(text) if is_sweep(text) else client.job(text)).cancel(wait=False)
-        _report([job.status() if no_wait else job.wait() for job in chosen], job_ids, as_json)
+        all_jobs(client, texts)  # a typo fails before anything is done
+        targets = [client.sweep(text) if is_sweep(text) else client.job(text) for text in texts]
+        for target in targets:
+            target.cancel(wait=False)
+        chosen = client.cancel_jobs_of(user) if user else all_jobs(client, [each.id for each in targets])
+        if not chosen:
+            say(f"{user} has no job that has not ended.")
+        _report([job.status() if no_wait else job.wait() for job in chosen], texts, as_json)
 
 
 def pause(
@@ -106,6 +156,21 @@ def resize(
         print_json(job)
 
 
+def tag(
+    job_id: JobId,
+    tags: Annotated[list[str], typer.Argument(metavar="TAG...", show_default=False)],
+    remove: Annotated[bool, typer.Option("--remove", help="Take them away.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tag a job, or each job that a sweep has now. It works after their end too."""
+    with connect() as client:
+        jobs = [job.tag(remove=tags) if remove else job.tag(*tags) for job in all_jobs(client, [job_id])]
+    for job in jobs:
+        say(f"Job {job.id} has {', '.join(job.tags) or 'no tags'}.")
+    if as_json:
+        print_json(jobs if is_sweep(job_id) else jobs[0])
+
+
 def priority(
     job_id: JobId,
     level: Annotated[str, typer.Argument(metavar="low|normal|high|urgent", show_default=False)],
@@ -146,6 +211,6 @@ def _steer(
 
 def _report(jobs: "list[JobStatus]", asked: list[str], as_json: bool) -> None:
     for job in jobs:
-        say(f"Job {job.id} is {job.state}. {job.reason}")
+        say(f"Job {job.id} is {state_of(job)}. {job.reason}")
     if as_json:
         print_json(jobs[0] if len(asked) == 1 and not is_sweep(asked[0]) else jobs)

@@ -59,14 +59,17 @@ def set_user(
     quota: Quota = None,
     weight: Annotated[float | None, typer.Option(metavar="W", help=_WEIGHT_HELP)] = None,
     expires: Expires = None,
+    admin: Annotated[
+        bool | None, typer.Option("--admin/--no-admin", help="Make them an admin, or an ordinary user again.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change a user's quota or weight, or when their token expires.
+    """Change a user's quota, weight or role, or when their token expires.
 
     Under a lower quota their jobs shrink, or are suspended if they can resume. The command says which.
     """
-    if quota is None and weight is None and expires is None:
-        raise InvalidInputError("Give --quota, --weight or --expires.")
+    if quota is None and weight is None and expires is None and admin is None:
+        raise InvalidInputError("Give --quota, --weight, --expires or --admin.")
     limit, lifetime = _quota(quota), _lifetime(expires)
     with connect() as client:
         if weight is not None:
@@ -78,6 +81,8 @@ def set_user(
             user = client.set_quota(name, limit)
             for line in consequences(client, running, limit) if limit is not None else ():
                 say(line)
+        if admin is not None:  # last, since an admin may be giving up their own rights
+            user = client.set_admin(name, admin)
     return print_json(user) if as_json else _print_users([user])
 
 

@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/cluster_service.proto.
  */
 export const file_elastrain_v1_cluster_service: GenFile = /*@__PURE__*/
-  fileDesc("CiJlbGFzdHJhaW4vdjEvY2x1c3Rlcl9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiEwoRR2V0Q2x1c3RlclJlcXVlc3QiOQoQTGlzdE5vZGVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJPChFMaXN0Tm9kZXNSZXNwb25zZRIhCgVub2RlcxgBIAMoCzISLmVsYXN0cmFpbi52MS5Ob2RlEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSIgChBEcmFpbk5vZGVSZXF1ZXN0EgwKBG5hbWUYASABKAkiIgoSVW5kcmFpbk5vZGVSZXF1ZXN0EgwKBG5hbWUYASABKAkiFQoTR2V0Sm9pblRva2VuUmVxdWVzdCIaCglKb2luVG9rZW4SDQoFdG9rZW4YASABKAkiRgoRQ3JlYXRlVXNlclJlcXVlc3QSDwoHdXNlcl9pZBgBIAEoCRIgCgR1c2VyGAIgASgLMhIuZWxhc3RyYWluLnYxLlVzZXIiOQoQTGlzdFVzZXJzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJPChFMaXN0VXNlcnNSZXNwb25zZRIhCgV1c2VycxgBIAMoCzISLmVsYXN0cmFpbi52MS5Vc2VyEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJmChFVcGRhdGVVc2VyUmVxdWVzdBIgCgR1c2VyGAEgASgLMhIuZWxhc3RyYWluLnYxLlVzZXISLwoLdXBkYXRlX21hc2sYAiABKAsyGi5nb29nbGUucHJvdG9idWYuRmllbGRNYXNrIiEKEVJldm9rZVVzZXJSZXF1ZXN0EgwKBG5hbWUYASABKAkyjQUKDkNsdXN0ZXJTZXJ2aWNlEkQKCkdldENsdXN0ZXISHy5lbGFzdHJhaW4udjEuR2V0Q2x1c3RlclJlcXVlc3QaFS5lbGFzdHJhaW4udjEuQ2x1c3RlchJMCglMaXN0Tm9kZXMSHi5lbGFzdHJhaW4udjEuTGlzdE5vZGVzUmVxdWVzdBofLmVsYXN0cmFpbi52MS5MaXN0Tm9kZXNSZXNwb25zZRI/CglEcmFpbk5vZGUSHi5lbGFzdHJhaW4udjEuRHJhaW5Ob2RlUmVxdWVzdBoSLmVsYXN0cmFpbi52MS5Ob2RlEkMKC1VuZHJhaW5Ob2RlEiAuZWxhc3RyYWluLnYxLlVuZHJhaW5Ob2RlUmVxdWVzdBoSLmVsYXN0cmFpbi52MS5Ob2RlEkoKDEdldEpvaW5Ub2tlbhIhLmVsYXN0cmFpbi52MS5HZXRKb2luVG9rZW5SZXF1ZXN0GhcuZWxhc3RyYWluLnYxLkpvaW5Ub2tlbhJBCgpDcmVhdGVVc2VyEh8uZWxhc3RyYWluLnYxLkNyZWF0ZVVzZXJSZXF1ZXN0GhIuZWxhc3RyYWluLnYxLlVzZXISTAoJTGlzdFVzZXJzEh4uZWxhc3RyYWluLnYxLkxpc3RVc2Vyc1JlcXVlc3QaHy5lbGFzdHJhaW4udjEuTGlzdFVzZXJzUmVzcG9uc2USQQoKVXBkYXRlVXNlchIfLmVsYXN0cmFpbi52MS5VcGRhdGVVc2VyUmVxdWVzdBoSLmVsYXN0cmFpbi52MS5Vc2VyEkEKClJldm9rZVVzZXISHy5lbGFzdHJhaW4udjEuUmV2b2tlVXNlclJlcXVlc3QaEi5lbGFzdHJhaW4udjEuVXNlckKgAQoQY29tLmVsYXN0cmFpbi52MUITQ2x1c3RlclNlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_cluster, file_google_protobuf_field_mask]);
+  fileDesc("CiJlbGFzdHJhaW4vdjEvY2x1c3Rlcl9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiEwoRR2V0Q2x1c3RlclJlcXVlc3QiOQoQTGlzdE5vZGVzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCSJPChFMaXN0Tm9kZXNSZXNwb25zZRIhCgVub2RlcxgBIAMoCzISLmVsYXN0cmFpbi52MS5Ob2RlEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSIwChBEcmFpbk5vZGVSZXF1ZXN0EgwKBG5hbWUYASABKAkSDgoGcmVhc29uGAIgASgJIiEKEVJlbW92ZU5vZGVSZXF1ZXN0EgwKBG5hbWUYASABKAkiFAoSUmVtb3ZlTm9kZVJlc3BvbnNlIiIKElVuZHJhaW5Ob2RlUmVxdWVzdBIMCgRuYW1lGAEgASgJIhUKE0dldEpvaW5Ub2tlblJlcXVlc3QiGgoJSm9pblRva2VuEg0KBXRva2VuGAEgASgJIkYKEUNyZWF0ZVVzZXJSZXF1ZXN0Eg8KB3VzZXJfaWQYASABKAkSIAoEdXNlchgCIAEoCzISLmVsYXN0cmFpbi52MS5Vc2VyIjkKEExpc3RVc2Vyc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkiTwoRTGlzdFVzZXJzUmVzcG9uc2USIQoFdXNlcnMYASADKAsyEi5lbGFzdHJhaW4udjEuVXNlchIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiZgoRVXBkYXRlVXNlclJlcXVlc3QSIAoEdXNlchgBIAEoCzISLmVsYXN0cmFpbi52MS5Vc2VyEi8KC3VwZGF0ZV9tYXNrGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzayIhChFSZXZva2VVc2VyUmVxdWVzdBIMCgRuYW1lGAEgASgJMt4FCg5DbHVzdGVyU2VydmljZRJECgpHZXRDbHVzdGVyEh8uZWxhc3RyYWluLnYxLkdldENsdXN0ZXJSZXF1ZXN0GhUuZWxhc3RyYWluLnYxLkNsdXN0ZXISTAoJTGlzdE5vZGVzEh4uZWxhc3RyYWluLnYxLkxpc3ROb2Rlc1JlcXVlc3QaHy5lbGFzdHJhaW4udjEuTGlzdE5vZGVzUmVzcG9uc2USPwoJRHJhaW5Ob2RlEh4uZWxhc3RyYWluLnYxLkRyYWluTm9kZVJlcXVlc3QaEi5lbGFzdHJhaW4udjEuTm9kZRJDCgtVbmRyYWluTm9kZRIgLmVsYXN0cmFpbi52MS5VbmRyYWluTm9kZVJlcXVlc3QaEi5lbGFzdHJhaW4udjEuTm9kZRJPCgpSZW1vdmVOb2RlEh8uZWxhc3RyYWluLnYxLlJlbW92ZU5vZGVSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLlJlbW92ZU5vZGVSZXNwb25zZRJKCgxHZXRKb2luVG9rZW4SIS5lbGFzdHJhaW4udjEuR2V0Sm9pblRva2VuUmVxdWVzdBoXLmVsYXN0cmFpbi52MS5Kb2luVG9rZW4SQQoKQ3JlYXRlVXNlchIfLmVsYXN0cmFpbi52MS5DcmVhdGVVc2VyUmVxdWVzdBoSLmVsYXN0cmFpbi52MS5Vc2VyEkwKCUxpc3RVc2VycxIeLmVsYXN0cmFpbi52MS5MaXN0VXNlcnNSZXF1ZXN0Gh8uZWxhc3RyYWluLnYxLkxpc3RVc2Vyc1Jlc3BvbnNlEkEKClVwZGF0ZVVzZXISHy5lbGFzdHJhaW4udjEuVXBkYXRlVXNlclJlcXVlc3QaEi5lbGFzdHJhaW4udjEuVXNlchJBCgpSZXZva2VVc2VyEh8uZWxhc3RyYWluLnYxLlJldm9rZVVzZXJSZXF1ZXN0GhIuZWxhc3RyYWluLnYxLlVzZXJCoAEKEGNvbS5lbGFzdHJhaW4udjFCE0NsdXN0ZXJTZXJ2aWNlUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM", [file_elastrain_v1_cluster, file_google_protobuf_field_mask]);
 
 /**
  * @generated from message elastrain.v1.GetClusterRequest
@@ -81,6 +81,13 @@ export type DrainNodeRequest = Message<"elastrain.v1.DrainNodeRequest"> & {
    * @generated from field: string name = 1;
    */
   name: string;
+
+  /**
+   * One line of up to 200 characters. Empty: as before.
+   *
+   * @generated from field: string reason = 2;
+   */
+  reason: string;
 };
 
 /**
@@ -89,6 +96,36 @@ export type DrainNodeRequest = Message<"elastrain.v1.DrainNodeRequest"> & {
  */
 export const DrainNodeRequestSchema: GenMessage<DrainNodeRequest> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_cluster_service, 3);
+
+/**
+ * @generated from message elastrain.v1.RemoveNodeRequest
+ */
+export type RemoveNodeRequest = Message<"elastrain.v1.RemoveNodeRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.RemoveNodeRequest.
+ * Use `create(RemoveNodeRequestSchema)` to create a new message.
+ */
+export const RemoveNodeRequestSchema: GenMessage<RemoveNodeRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_cluster_service, 4);
+
+/**
+ * @generated from message elastrain.v1.RemoveNodeResponse
+ */
+export type RemoveNodeResponse = Message<"elastrain.v1.RemoveNodeResponse"> & {
+};
+
+/**
+ * Describes the message elastrain.v1.RemoveNodeResponse.
+ * Use `create(RemoveNodeResponseSchema)` to create a new message.
+ */
+export const RemoveNodeResponseSchema: GenMessage<RemoveNodeResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_cluster_service, 5);
 
 /**
  * @generated from message elastrain.v1.UndrainNodeRequest
@@ -105,7 +142,7 @@ export type UndrainNodeRequest = Message<"elastrain.v1.UndrainNodeRequest"> & {
  * Use `create(UndrainNodeRequestSchema)` to create a new message.
  */
 export const UndrainNodeRequestSchema: GenMessage<UndrainNodeRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 4);
+  messageDesc(file_elastrain_v1_cluster_service, 6);
 
 /**
  * @generated from message elastrain.v1.GetJoinTokenRequest
@@ -118,7 +155,7 @@ export type GetJoinTokenRequest = Message<"elastrain.v1.GetJoinTokenRequest"> & 
  * Use `create(GetJoinTokenRequestSchema)` to create a new message.
  */
 export const GetJoinTokenRequestSchema: GenMessage<GetJoinTokenRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 5);
+  messageDesc(file_elastrain_v1_cluster_service, 7);
 
 /**
  * Lets a machine become a node, and so run any user's jobs.
@@ -137,7 +174,7 @@ export type JoinToken = Message<"elastrain.v1.JoinToken"> & {
  * Use `create(JoinTokenSchema)` to create a new message.
  */
 export const JoinTokenSchema: GenMessage<JoinToken> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 6);
+  messageDesc(file_elastrain_v1_cluster_service, 8);
 
 /**
  * @generated from message elastrain.v1.CreateUserRequest
@@ -159,7 +196,7 @@ export type CreateUserRequest = Message<"elastrain.v1.CreateUserRequest"> & {
  * Use `create(CreateUserRequestSchema)` to create a new message.
  */
 export const CreateUserRequestSchema: GenMessage<CreateUserRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 7);
+  messageDesc(file_elastrain_v1_cluster_service, 9);
 
 /**
  * @generated from message elastrain.v1.ListUsersRequest
@@ -181,7 +218,7 @@ export type ListUsersRequest = Message<"elastrain.v1.ListUsersRequest"> & {
  * Use `create(ListUsersRequestSchema)` to create a new message.
  */
 export const ListUsersRequestSchema: GenMessage<ListUsersRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 8);
+  messageDesc(file_elastrain_v1_cluster_service, 10);
 
 /**
  * @generated from message elastrain.v1.ListUsersResponse
@@ -203,7 +240,7 @@ export type ListUsersResponse = Message<"elastrain.v1.ListUsersResponse"> & {
  * Use `create(ListUsersResponseSchema)` to create a new message.
  */
 export const ListUsersResponseSchema: GenMessage<ListUsersResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 9);
+  messageDesc(file_elastrain_v1_cluster_service, 11);
 
 /**
  * @generated from message elastrain.v1.UpdateUserRequest
@@ -215,7 +252,7 @@ export type UpdateUserRequest = Message<"elastrain.v1.UpdateUserRequest"> & {
   user?: User | undefined;
 
   /**
-   * Any of "quota", "weight" and "expire_time".
+   * Any of "quota", "weight", "admin" and "expire_time".
    *
    * @generated from field: google.protobuf.FieldMask update_mask = 2;
    */
@@ -227,7 +264,7 @@ export type UpdateUserRequest = Message<"elastrain.v1.UpdateUserRequest"> & {
  * Use `create(UpdateUserRequestSchema)` to create a new message.
  */
 export const UpdateUserRequestSchema: GenMessage<UpdateUserRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 10);
+  messageDesc(file_elastrain_v1_cluster_service, 12);
 
 /**
  * @generated from message elastrain.v1.RevokeUserRequest
@@ -244,7 +281,7 @@ export type RevokeUserRequest = Message<"elastrain.v1.RevokeUserRequest"> & {
  * Use `create(RevokeUserRequestSchema)` to create a new message.
  */
 export const RevokeUserRequestSchema: GenMessage<RevokeUserRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster_service, 11);
+  messageDesc(file_elastrain_v1_cluster_service, 13);
 
 /**
  * Nodes and users. Any user may read them; only admins change them or see the join token.
@@ -285,6 +322,16 @@ export const ClusterService: GenService<{
     methodKind: "unary";
     input: typeof UndrainNodeRequestSchema;
     output: typeof NodeSchema;
+  },
+  /**
+   * Forgets a node whose daemon has stopped. Its hours stay in the usage, and it can join again.
+   *
+   * @generated from rpc elastrain.v1.ClusterService.RemoveNode
+   */
+  removeNode: {
+    methodKind: "unary";
+    input: typeof RemoveNodeRequestSchema;
+    output: typeof RemoveNodeResponseSchema;
   },
   /**
    * @generated from rpc elastrain.v1.ClusterService.GetJoinToken

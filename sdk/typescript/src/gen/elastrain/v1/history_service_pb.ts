@@ -2,10 +2,12 @@
 // @generated from file elastrain/v1/history_service.proto (package elastrain.v1, syntax proto3)
 /* eslint-disable */
 
-import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
-import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
-import type { Job, Job_State } from "./job_pb.js";
+import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
+import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
+import type { Job, Job_State, MetricRow } from "./job_pb.js";
 import { file_elastrain_v1_job } from "./job_pb.js";
+import type { Search } from "./search_pb.js";
+import { file_elastrain_v1_search } from "./search_pb.js";
 import type { Timestamp } from "@bufbuild/protobuf/wkt";
 import { file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Message } from "@bufbuild/protobuf";
@@ -14,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/history_service.proto.
  */
 export const file_elastrain_v1_history_service: GenFile = /*@__PURE__*/
-  fileDesc("CiJlbGFzdHJhaW4vdjEvaGlzdG9yeV9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiIAoQR2V0Q3VydmVzUmVxdWVzdBIMCgRuYW1lGAEgASgJItUBCgZDdXJ2ZXMSMgoHbWV0cmljcxgBIAMoCzIhLmVsYXN0cmFpbi52MS5DdXJ2ZXMuTWV0cmljc0VudHJ5EikKDHN0ZXBfc2Vjb25kcxgCIAEoCzITLmVsYXN0cmFpbi52MS5DdXJ2ZRInCgppbnB1dF93YWl0GAMgASgLMhMuZWxhc3RyYWluLnYxLkN1cnZlGkMKDE1ldHJpY3NFbnRyeRILCgNrZXkYASABKAkSIgoFdmFsdWUYAiABKAsyEy5lbGFzdHJhaW4udjEuQ3VydmU6AjgBIiYKBUN1cnZlEg0KBXN0ZXBzGAEgAygDEg4KBnZhbHVlcxgCIAMoASJyChJHZXRUaW1lbGluZVJlcXVlc3QSLgoKc3RhcnRfdGltZRgBIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIp4BCghUaW1lbGluZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIQoFaG9sZHMYAyADKAsyEi5lbGFzdHJhaW4udjEuSG9sZBIRCgl0cnVuY2F0ZWQYBCABKAgivgEKBEhvbGQSEQoJZGV2aWNlX2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZqb2JfaWQYBCABKAkSFAoMZGlzcGxheV9uYW1lGAUgASgJEgwKBHVzZXIYBiABKAkSEQoJam9iX2NvdW50GAcgASgFIk8KD0dldFVzYWdlUmVxdWVzdBIuCgpib3VuZGFyaWVzGAEgAygLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgR1c2VyGAIgASgJIi0KBVVzYWdlEiQKBHJvd3MYASADKAsyFi5lbGFzdHJhaW4udjEuVXNhZ2VSb3cicAoIVXNhZ2VSb3cSDgoGcGVyaW9kGAEgASgFEgwKBHVzZXIYAiABKAkSFgoOZGV2aWNlX3NlY29uZHMYAyABKAESGwoTZGF0YV93b3JrZXJfc2Vjb25kcxgEIAEoARIRCglqb2JfY291bnQYBSABKAUiFAoSR2V0T3ZlcnZpZXdSZXF1ZXN0Iq4BCghPdmVydmlldxIlCgV1c2VycxgBIAMoCzIWLmVsYXN0cmFpbi52MS5Vc2VyTG9hZBIgCgVxdWV1ZRgCIAMoCzIRLmVsYXN0cmFpbi52MS5Kb2ISIgoHcnVubmluZxgDIAMoCzIRLmVsYXN0cmFpbi52MS5Kb2ISNQoRb2xkZXN0X3F1ZXVlX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIqYBCghVc2VyTG9hZBIMCgR1c2VyGAEgASgJEhQKDGhlbGRfZGV2aWNlcxgCIAEoARIVCg1zaGFyZV9kZXZpY2VzGAMgASgBEhYKDnJlY2VudF9kZXZpY2VzGAQgASgBEhQKDHJ1bm5pbmdfam9icxgFIAEoBRITCgtxdWV1ZWRfam9icxgGIAEoBRISCgVxdW90YRgHIAEoBUgAiAEBQggKBl9xdW90YSKRAQoRU2VhcmNoSm9ic1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgFEhIKCnBhZ2VfdG9rZW4YAiABKAkSDQoFcXVlcnkYAyABKAkSDAoEdXNlchgEIAEoCRImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSEAoIc3dlZXBfaWQYBiABKAkiTgoSU2VhcmNoSm9ic1Jlc3BvbnNlEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJaChBSYW5rU3dlZXBSZXF1ZXN0EgwKBG5hbWUYASABKAkSCgoCYnkYAiABKAkSGgoNaGlnaGVzdF9maXJzdBgDIAEoCEgAiAEBQhAKDl9oaWdoZXN0X2ZpcnN0IoQBCgdSYW5raW5nEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEgoKAmJ5GAIgASgJEhUKDWhpZ2hlc3RfZmlyc3QYAyABKAgSDwoHbWV0cmljcxgEIAMoCRITCgtiZXN0X2pvYl9pZBgFIAEoCRIPCgdzdW1tYXJ5GAYgASgJIiMKE0dldFNpemVMaW1pdFJlcXVlc3QSDAoEbmFtZRgBIAEoCSIvCglTaXplTGltaXQSEwoLbWF4X3dvcmtlcnMYASABKAUSDQoFY2F1c2UYAiABKAkyhgQKDkhpc3RvcnlTZXJ2aWNlEkEKCUdldEN1cnZlcxIeLmVsYXN0cmFpbi52MS5HZXRDdXJ2ZXNSZXF1ZXN0GhQuZWxhc3RyYWluLnYxLkN1cnZlcxJHCgtHZXRUaW1lbGluZRIgLmVsYXN0cmFpbi52MS5HZXRUaW1lbGluZVJlcXVlc3QaFi5lbGFzdHJhaW4udjEuVGltZWxpbmUSPgoIR2V0VXNhZ2USHS5lbGFzdHJhaW4udjEuR2V0VXNhZ2VSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlVzYWdlEkcKC0dldE92ZXJ2aWV3EiAuZWxhc3RyYWluLnYxLkdldE92ZXJ2aWV3UmVxdWVzdBoWLmVsYXN0cmFpbi52MS5PdmVydmlldxJPCgpTZWFyY2hKb2JzEh8uZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLlNlYXJjaEpvYnNSZXNwb25zZRJCCglSYW5rU3dlZXASHi5lbGFzdHJhaW4udjEuUmFua1N3ZWVwUmVxdWVzdBoVLmVsYXN0cmFpbi52MS5SYW5raW5nEkoKDEdldFNpemVMaW1pdBIhLmVsYXN0cmFpbi52MS5HZXRTaXplTGltaXRSZXF1ZXN0GhcuZWxhc3RyYWluLnYxLlNpemVMaW1pdEKgAQoQY29tLmVsYXN0cmFpbi52MUITSGlzdG9yeVNlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_job, file_google_protobuf_timestamp]);
+  fileDesc("CiJlbGFzdHJhaW4vdjEvaGlzdG9yeV9zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEiIAoQR2V0Q3VydmVzUmVxdWVzdBIMCgRuYW1lGAEgASgJItUBCgZDdXJ2ZXMSMgoHbWV0cmljcxgBIAMoCzIhLmVsYXN0cmFpbi52MS5DdXJ2ZXMuTWV0cmljc0VudHJ5EikKDHN0ZXBfc2Vjb25kcxgCIAEoCzITLmVsYXN0cmFpbi52MS5DdXJ2ZRInCgppbnB1dF93YWl0GAMgASgLMhMuZWxhc3RyYWluLnYxLkN1cnZlGkMKDE1ldHJpY3NFbnRyeRILCgNrZXkYASABKAkSIgoFdmFsdWUYAiABKAsyEy5lbGFzdHJhaW4udjEuQ3VydmU6AjgBIiYKBUN1cnZlEg0KBXN0ZXBzGAEgAygDEg4KBnZhbHVlcxgCIAMoASJMChVMaXN0TWV0cmljUm93c1JlcXVlc3QSDAoEbmFtZRgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCSJYChZMaXN0TWV0cmljUm93c1Jlc3BvbnNlEiUKBHJvd3MYASADKAsyFy5lbGFzdHJhaW4udjEuTWV0cmljUm93EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI3ChRDb21wYXJlQ3VydmVzUmVxdWVzdBIPCgdqb2JfaWRzGAEgAygJEg4KBm1ldHJpYxgCIAEoCSKcAQoVQ29tcGFyZUN1cnZlc1Jlc3BvbnNlEj8KBmN1cnZlcxgBIAMoCzIvLmVsYXN0cmFpbi52MS5Db21wYXJlQ3VydmVzUmVzcG9uc2UuQ3VydmVzRW50cnkaQgoLQ3VydmVzRW50cnkSCwoDa2V5GAEgASgJEiIKBXZhbHVlGAIgASgLMhMuZWxhc3RyYWluLnYxLkN1cnZlOgI4ASJfChJDb21wYXJlSm9ic1JlcXVlc3QSDwoHam9iX2lkcxgBIAMoCRIKCgJieRgCIAEoCRIaCg1oaWdoZXN0X2ZpcnN0GAMgASgISACIAQFCEAoOX2hpZ2hlc3RfZmlyc3QidQoKQ29tcGFyaXNvbhImCgdyYW5raW5nGAEgASgLMhUuZWxhc3RyYWluLnYxLlJhbmtpbmcSLQoLZGlmZmVyZW5jZXMYAiADKAsyGC5lbGFzdHJhaW4udjEuRGlmZmVyZW5jZRIQCghsZWZ0X291dBgDIAEoBSKNAQoKRGlmZmVyZW5jZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSNAoGdmFsdWVzGAMgAygLMiQuZWxhc3RyYWluLnYxLkRpZmZlcmVuY2UuVmFsdWVzRW50cnkaLQoLVmFsdWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJyChJHZXRUaW1lbGluZVJlcXVlc3QSLgoKc3RhcnRfdGltZRgBIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIZW5kX3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIp4BCghUaW1lbGluZRIuCgpzdGFydF90aW1lGAEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgCIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASIQoFaG9sZHMYAyADKAsyEi5lbGFzdHJhaW4udjEuSG9sZBIRCgl0cnVuY2F0ZWQYBCABKAgivgEKBEhvbGQSEQoJZGV2aWNlX2lkGAEgASgJEi4KCnN0YXJ0X3RpbWUYAiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIOCgZqb2JfaWQYBCABKAkSFAoMZGlzcGxheV9uYW1lGAUgASgJEgwKBHVzZXIYBiABKAkSEQoJam9iX2NvdW50GAcgASgFIuUBCg9HZXRVc2FnZVJlcXVlc3QSLgoKYm91bmRhcmllcxgBIAMoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDAoEdXNlchgCIAEoCRIyCgVzcGxpdBgDIAEoDjIjLmVsYXN0cmFpbi52MS5HZXRVc2FnZVJlcXVlc3QuU3BsaXQiYAoFU3BsaXQSFQoRU1BMSVRfVU5TUEVDSUZJRUQQABINCglTUExJVF9KT0IQARINCglTUExJVF9UQUcQAhIOCgpTUExJVF9OT0RFEAMSEgoOU1BMSVRfR1BVX1RZUEUQBCItCgVVc2FnZRIkCgRyb3dzGAEgAygLMhYuZWxhc3RyYWluLnYxLlVzYWdlUm93IrIBCghVc2FnZVJvdxIOCgZwZXJpb2QYASABKAUSDAoEdXNlchgCIAEoCRIWCg5kZXZpY2Vfc2Vjb25kcxgDIAEoARIbChNkYXRhX3dvcmtlcl9zZWNvbmRzGAQgASgBEhEKCWpvYl9jb3VudBgFIAEoBRIbChNpZGxlX2RldmljZV9zZWNvbmRzGAYgASgBEg0KBWdyb3VwGAcgASgJEhQKDGRpc3BsYXlfbmFtZRgIIAEoCSIUChJHZXRPdmVydmlld1JlcXVlc3QirgEKCE92ZXJ2aWV3EiUKBXVzZXJzGAEgAygLMhYuZWxhc3RyYWluLnYxLlVzZXJMb2FkEiAKBXF1ZXVlGAIgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIiCgdydW5uaW5nGAMgAygLMhEuZWxhc3RyYWluLnYxLkpvYhI1ChFvbGRlc3RfcXVldWVfdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAipgEKCFVzZXJMb2FkEgwKBHVzZXIYASABKAkSFAoMaGVsZF9kZXZpY2VzGAIgASgBEhUKDXNoYXJlX2RldmljZXMYAyABKAESFgoOcmVjZW50X2RldmljZXMYBCABKAESFAoMcnVubmluZ19qb2JzGAUgASgFEhMKC3F1ZXVlZF9qb2JzGAYgASgFEhIKBXF1b3RhGAcgASgFSACIAQFCCAoGX3F1b3RhIs4BChFTZWFyY2hKb2JzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKAUSEgoKcGFnZV90b2tlbhgCIAEoCRINCgVxdWVyeRgDIAEoCRIMCgR1c2VyGAQgASgJEiYKBXN0YXRlGAUgASgOMhcuZWxhc3RyYWluLnYxLkpvYi5TdGF0ZRIQCghzd2VlcF9pZBgGIAEoCRILCgN0YWcYByABKAkSLgoKc2luY2VfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAiTgoSU2VhcmNoSm9ic1Jlc3BvbnNlEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJaChBSYW5rU3dlZXBSZXF1ZXN0EgwKBG5hbWUYASABKAkSCgoCYnkYAiABKAkSGgoNaGlnaGVzdF9maXJzdBgDIAEoCEgAiAEBQhAKDl9oaWdoZXN0X2ZpcnN0IqoBCgdSYW5raW5nEh8KBGpvYnMYASADKAsyES5lbGFzdHJhaW4udjEuSm9iEgoKAmJ5GAIgASgJEhUKDWhpZ2hlc3RfZmlyc3QYAyABKAgSDwoHbWV0cmljcxgEIAMoCRITCgtiZXN0X2pvYl9pZBgFIAEoCRIPCgdzdW1tYXJ5GAYgASgJEiQKBnNlYXJjaBgHIAEoCzIULmVsYXN0cmFpbi52MS5TZWFyY2giIwoTR2V0U2l6ZUxpbWl0UmVxdWVzdBIMCgRuYW1lGAEgASgJIi8KCVNpemVMaW1pdBITCgttYXhfd29ya2VycxgBIAEoBRINCgVjYXVzZRgCIAEoCTKIBgoOSGlzdG9yeVNlcnZpY2USQQoJR2V0Q3VydmVzEh4uZWxhc3RyYWluLnYxLkdldEN1cnZlc1JlcXVlc3QaFC5lbGFzdHJhaW4udjEuQ3VydmVzElsKDkxpc3RNZXRyaWNSb3dzEiMuZWxhc3RyYWluLnYxLkxpc3RNZXRyaWNSb3dzUmVxdWVzdBokLmVsYXN0cmFpbi52MS5MaXN0TWV0cmljUm93c1Jlc3BvbnNlElgKDUNvbXBhcmVDdXJ2ZXMSIi5lbGFzdHJhaW4udjEuQ29tcGFyZUN1cnZlc1JlcXVlc3QaIy5lbGFzdHJhaW4udjEuQ29tcGFyZUN1cnZlc1Jlc3BvbnNlEkkKC0NvbXBhcmVKb2JzEiAuZWxhc3RyYWluLnYxLkNvbXBhcmVKb2JzUmVxdWVzdBoYLmVsYXN0cmFpbi52MS5Db21wYXJpc29uEkcKC0dldFRpbWVsaW5lEiAuZWxhc3RyYWluLnYxLkdldFRpbWVsaW5lUmVxdWVzdBoWLmVsYXN0cmFpbi52MS5UaW1lbGluZRI+CghHZXRVc2FnZRIdLmVsYXN0cmFpbi52MS5HZXRVc2FnZVJlcXVlc3QaEy5lbGFzdHJhaW4udjEuVXNhZ2USRwoLR2V0T3ZlcnZpZXcSIC5lbGFzdHJhaW4udjEuR2V0T3ZlcnZpZXdSZXF1ZXN0GhYuZWxhc3RyYWluLnYxLk92ZXJ2aWV3Ek8KClNlYXJjaEpvYnMSHy5lbGFzdHJhaW4udjEuU2VhcmNoSm9ic1JlcXVlc3QaIC5lbGFzdHJhaW4udjEuU2VhcmNoSm9ic1Jlc3BvbnNlEkIKCVJhbmtTd2VlcBIeLmVsYXN0cmFpbi52MS5SYW5rU3dlZXBSZXF1ZXN0GhUuZWxhc3RyYWluLnYxLlJhbmtpbmcSSgoMR2V0U2l6ZUxpbWl0EiEuZWxhc3RyYWluLnYxLkdldFNpemVMaW1pdFJlcXVlc3QaFy5lbGFzdHJhaW4udjEuU2l6ZUxpbWl0QqABChBjb20uZWxhc3RyYWluLnYxQhNIaXN0b3J5U2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_job, file_elastrain_v1_search, file_google_protobuf_timestamp]);
 
 /**
  * @generated from message elastrain.v1.GetCurvesRequest
@@ -95,6 +97,195 @@ export const CurveSchema: GenMessage<Curve> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_history_service, 2);
 
 /**
+ * @generated from message elastrain.v1.ListMetricRowsRequest
+ */
+export type ListMetricRowsRequest = Message<"elastrain.v1.ListMetricRowsRequest"> & {
+  /**
+   * "jobs/{id}".
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * 100 by default, 1000 at most.
+   *
+   * @generated from field: int32 page_size = 2;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 3;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message elastrain.v1.ListMetricRowsRequest.
+ * Use `create(ListMetricRowsRequestSchema)` to create a new message.
+ */
+export const ListMetricRowsRequestSchema: GenMessage<ListMetricRowsRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 3);
+
+/**
+ * @generated from message elastrain.v1.ListMetricRowsResponse
+ */
+export type ListMetricRowsResponse = Message<"elastrain.v1.ListMetricRowsResponse"> & {
+  /**
+   * @generated from field: repeated elastrain.v1.MetricRow rows = 1;
+   */
+  rows: MetricRow[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message elastrain.v1.ListMetricRowsResponse.
+ * Use `create(ListMetricRowsResponseSchema)` to create a new message.
+ */
+export const ListMetricRowsResponseSchema: GenMessage<ListMetricRowsResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 4);
+
+/**
+ * @generated from message elastrain.v1.CompareCurvesRequest
+ */
+export type CompareCurvesRequest = Message<"elastrain.v1.CompareCurvesRequest"> & {
+  /**
+   * 50 at most.
+   *
+   * @generated from field: repeated string job_ids = 1;
+   */
+  jobIds: string[];
+
+  /**
+   * @generated from field: string metric = 2;
+   */
+  metric: string;
+};
+
+/**
+ * Describes the message elastrain.v1.CompareCurvesRequest.
+ * Use `create(CompareCurvesRequestSchema)` to create a new message.
+ */
+export const CompareCurvesRequestSchema: GenMessage<CompareCurvesRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 5);
+
+/**
+ * @generated from message elastrain.v1.CompareCurvesResponse
+ */
+export type CompareCurvesResponse = Message<"elastrain.v1.CompareCurvesResponse"> & {
+  /**
+   * By job id.
+   *
+   * @generated from field: map<string, elastrain.v1.Curve> curves = 1;
+   */
+  curves: { [key: string]: Curve };
+};
+
+/**
+ * Describes the message elastrain.v1.CompareCurvesResponse.
+ * Use `create(CompareCurvesResponseSchema)` to create a new message.
+ */
+export const CompareCurvesResponseSchema: GenMessage<CompareCurvesResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 6);
+
+/**
+ * @generated from message elastrain.v1.CompareJobsRequest
+ */
+export type CompareJobsRequest = Message<"elastrain.v1.CompareJobsRequest"> & {
+  /**
+   * 1000 at most.
+   *
+   * @generated from field: repeated string job_ids = 1;
+   */
+  jobIds: string[];
+
+  /**
+   * As in RankSweepRequest.
+   *
+   * @generated from field: string by = 2;
+   */
+  by: string;
+
+  /**
+   * @generated from field: optional bool highest_first = 3;
+   */
+  highestFirst?: boolean | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.CompareJobsRequest.
+ * Use `create(CompareJobsRequestSchema)` to create a new message.
+ */
+export const CompareJobsRequestSchema: GenMessage<CompareJobsRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 7);
+
+/**
+ * @generated from message elastrain.v1.Comparison
+ */
+export type Comparison = Message<"elastrain.v1.Comparison"> & {
+  /**
+   * @generated from field: elastrain.v1.Ranking ranking = 1;
+   */
+  ranking?: Ranking | undefined;
+
+  /**
+   * The first 50 of each kind.
+   *
+   * @generated from field: repeated elastrain.v1.Difference differences = 2;
+   */
+  differences: Difference[];
+
+  /**
+   * How many more there are.
+   *
+   * @generated from field: int32 left_out = 3;
+   */
+  leftOut: number;
+};
+
+/**
+ * Describes the message elastrain.v1.Comparison.
+ * Use `create(ComparisonSchema)` to create a new message.
+ */
+export const ComparisonSchema: GenMessage<Comparison> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 8);
+
+/**
+ * @generated from message elastrain.v1.Difference
+ */
+export type Difference = Message<"elastrain.v1.Difference"> & {
+  /**
+   * "flag", "setting", "input", "code", "library" or "device".
+   *
+   * @generated from field: string kind = 1;
+   */
+  kind: string;
+
+  /**
+   * @generated from field: string name = 2;
+   */
+  name: string;
+
+  /**
+   * By job id. A job that has no such thing is left out.
+   *
+   * @generated from field: map<string, string> values = 3;
+   */
+  values: { [key: string]: string };
+};
+
+/**
+ * Describes the message elastrain.v1.Difference.
+ * Use `create(DifferenceSchema)` to create a new message.
+ */
+export const DifferenceSchema: GenMessage<Difference> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_history_service, 9);
+
+/**
  * @generated from message elastrain.v1.GetTimelineRequest
  */
 export type GetTimelineRequest = Message<"elastrain.v1.GetTimelineRequest"> & {
@@ -118,7 +309,7 @@ export type GetTimelineRequest = Message<"elastrain.v1.GetTimelineRequest"> & {
  * Use `create(GetTimelineRequestSchema)` to create a new message.
  */
 export const GetTimelineRequestSchema: GenMessage<GetTimelineRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 3);
+  messageDesc(file_elastrain_v1_history_service, 10);
 
 /**
  * @generated from message elastrain.v1.Timeline
@@ -156,7 +347,7 @@ export type Timeline = Message<"elastrain.v1.Timeline"> & {
  * Use `create(TimelineSchema)` to create a new message.
  */
 export const TimelineSchema: GenMessage<Timeline> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 4);
+  messageDesc(file_elastrain_v1_history_service, 11);
 
 /**
  * A job's time on a device, or several that follow each other and are each too short to draw.
@@ -207,7 +398,7 @@ export type Hold = Message<"elastrain.v1.Hold"> & {
  * Use `create(HoldSchema)` to create a new message.
  */
 export const HoldSchema: GenMessage<Hold> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 5);
+  messageDesc(file_elastrain_v1_history_service, 12);
 
 /**
  * @generated from message elastrain.v1.GetUsageRequest
@@ -226,6 +417,11 @@ export type GetUsageRequest = Message<"elastrain.v1.GetUsageRequest"> & {
    * @generated from field: string user = 2;
    */
   user: string;
+
+  /**
+   * @generated from field: elastrain.v1.GetUsageRequest.Split split = 3;
+   */
+  split: GetUsageRequest_Split;
 };
 
 /**
@@ -233,7 +429,47 @@ export type GetUsageRequest = Message<"elastrain.v1.GetUsageRequest"> & {
  * Use `create(GetUsageRequestSchema)` to create a new message.
  */
 export const GetUsageRequestSchema: GenMessage<GetUsageRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 6);
+  messageDesc(file_elastrain_v1_history_service, 13);
+
+/**
+ * @generated from enum elastrain.v1.GetUsageRequest.Split
+ */
+export enum GetUsageRequest_Split {
+  /**
+   * By user.
+   *
+   * @generated from enum value: SPLIT_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: SPLIT_JOB = 1;
+   */
+  JOB = 1,
+
+  /**
+   * A job counts in full under each of its tags.
+   *
+   * @generated from enum value: SPLIT_TAG = 2;
+   */
+  TAG = 2,
+
+  /**
+   * @generated from enum value: SPLIT_NODE = 3;
+   */
+  NODE = 3,
+
+  /**
+   * @generated from enum value: SPLIT_GPU_TYPE = 4;
+   */
+  GPU_TYPE = 4,
+}
+
+/**
+ * Describes the enum elastrain.v1.GetUsageRequest.Split.
+ */
+export const GetUsageRequest_SplitSchema: GenEnum<GetUsageRequest_Split> = /*@__PURE__*/
+  enumDesc(file_elastrain_v1_history_service, 13, 0);
 
 /**
  * @generated from message elastrain.v1.Usage
@@ -252,7 +488,7 @@ export type Usage = Message<"elastrain.v1.Usage"> & {
  * Use `create(UsageSchema)` to create a new message.
  */
 export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 7);
+  messageDesc(file_elastrain_v1_history_service, 14);
 
 /**
  * @generated from message elastrain.v1.UsageRow
@@ -286,6 +522,27 @@ export type UsageRow = Message<"elastrain.v1.UsageRow"> & {
    * @generated from field: int32 job_count = 5;
    */
   jobCount: number;
+
+  /**
+   * The part of `device_seconds` in which a worker did not compute for 10 s or more, or had no process yet.
+   *
+   * @generated from field: double idle_device_seconds = 6;
+   */
+  idleDeviceSeconds: number;
+
+  /**
+   * The job's id, the tag, the node or the type of GPU. With the last three, `user` is empty.
+   *
+   * @generated from field: string group = 7;
+   */
+  group: string;
+
+  /**
+   * Of the job, when split by job.
+   *
+   * @generated from field: string display_name = 8;
+   */
+  displayName: string;
 };
 
 /**
@@ -293,7 +550,7 @@ export type UsageRow = Message<"elastrain.v1.UsageRow"> & {
  * Use `create(UsageRowSchema)` to create a new message.
  */
 export const UsageRowSchema: GenMessage<UsageRow> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 8);
+  messageDesc(file_elastrain_v1_history_service, 15);
 
 /**
  * @generated from message elastrain.v1.GetOverviewRequest
@@ -306,7 +563,7 @@ export type GetOverviewRequest = Message<"elastrain.v1.GetOverviewRequest"> & {
  * Use `create(GetOverviewRequestSchema)` to create a new message.
  */
 export const GetOverviewRequestSchema: GenMessage<GetOverviewRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 9);
+  messageDesc(file_elastrain_v1_history_service, 16);
 
 /**
  * @generated from message elastrain.v1.Overview
@@ -346,7 +603,7 @@ export type Overview = Message<"elastrain.v1.Overview"> & {
  * Use `create(OverviewSchema)` to create a new message.
  */
 export const OverviewSchema: GenMessage<Overview> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 10);
+  messageDesc(file_elastrain_v1_history_service, 17);
 
 /**
  * @generated from message elastrain.v1.UserLoad
@@ -399,7 +656,7 @@ export type UserLoad = Message<"elastrain.v1.UserLoad"> & {
  * Use `create(UserLoadSchema)` to create a new message.
  */
 export const UserLoadSchema: GenMessage<UserLoad> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 11);
+  messageDesc(file_elastrain_v1_history_service, 18);
 
 /**
  * @generated from message elastrain.v1.SearchJobsRequest
@@ -440,6 +697,16 @@ export type SearchJobsRequest = Message<"elastrain.v1.SearchJobsRequest"> & {
    * @generated from field: string sweep_id = 6;
    */
   sweepId: string;
+
+  /**
+   * @generated from field: string tag = 7;
+   */
+  tag: string;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp since_time = 8;
+   */
+  sinceTime?: Timestamp | undefined;
 };
 
 /**
@@ -447,7 +714,7 @@ export type SearchJobsRequest = Message<"elastrain.v1.SearchJobsRequest"> & {
  * Use `create(SearchJobsRequestSchema)` to create a new message.
  */
 export const SearchJobsRequestSchema: GenMessage<SearchJobsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 12);
+  messageDesc(file_elastrain_v1_history_service, 19);
 
 /**
  * @generated from message elastrain.v1.SearchJobsResponse
@@ -469,7 +736,7 @@ export type SearchJobsResponse = Message<"elastrain.v1.SearchJobsResponse"> & {
  * Use `create(SearchJobsResponseSchema)` to create a new message.
  */
 export const SearchJobsResponseSchema: GenMessage<SearchJobsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 13);
+  messageDesc(file_elastrain_v1_history_service, 20);
 
 /**
  * @generated from message elastrain.v1.RankSweepRequest
@@ -502,7 +769,7 @@ export type RankSweepRequest = Message<"elastrain.v1.RankSweepRequest"> & {
  * Use `create(RankSweepRequestSchema)` to create a new message.
  */
 export const RankSweepRequestSchema: GenMessage<RankSweepRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 14);
+  messageDesc(file_elastrain_v1_history_service, 21);
 
 /**
  * @generated from message elastrain.v1.Ranking
@@ -548,6 +815,13 @@ export type Ranking = Message<"elastrain.v1.Ranking"> & {
    * @generated from field: string summary = 6;
    */
   summary: string;
+
+  /**
+   * Set if the sweep is a search.
+   *
+   * @generated from field: elastrain.v1.Search search = 7;
+   */
+  search?: Search | undefined;
 };
 
 /**
@@ -555,7 +829,7 @@ export type Ranking = Message<"elastrain.v1.Ranking"> & {
  * Use `create(RankingSchema)` to create a new message.
  */
 export const RankingSchema: GenMessage<Ranking> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 15);
+  messageDesc(file_elastrain_v1_history_service, 22);
 
 /**
  * @generated from message elastrain.v1.GetSizeLimitRequest
@@ -574,7 +848,7 @@ export type GetSizeLimitRequest = Message<"elastrain.v1.GetSizeLimitRequest"> & 
  * Use `create(GetSizeLimitRequestSchema)` to create a new message.
  */
 export const GetSizeLimitRequestSchema: GenMessage<GetSizeLimitRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 16);
+  messageDesc(file_elastrain_v1_history_service, 23);
 
 /**
  * @generated from message elastrain.v1.SizeLimit
@@ -598,7 +872,7 @@ export type SizeLimit = Message<"elastrain.v1.SizeLimit"> & {
  * Use `create(SizeLimitSchema)` to create a new message.
  */
 export const SizeLimitSchema: GenMessage<SizeLimit> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_history_service, 17);
+  messageDesc(file_elastrain_v1_history_service, 24);
 
 /**
  * What happened over time, and summaries of many jobs. It takes a user's token.
@@ -615,6 +889,36 @@ export const HistoryService: GenService<{
     methodKind: "unary";
     input: typeof GetCurvesRequestSchema;
     output: typeof CurvesSchema;
+  },
+  /**
+   * Every row of a job's metrics, oldest first. For its owner and for admins.
+   *
+   * @generated from rpc elastrain.v1.HistoryService.ListMetricRows
+   */
+  listMetricRows: {
+    methodKind: "unary";
+    input: typeof ListMetricRowsRequestSchema;
+    output: typeof ListMetricRowsResponseSchema;
+  },
+  /**
+   * One metric of several jobs, thinned. For their owner and for admins.
+   *
+   * @generated from rpc elastrain.v1.HistoryService.CompareCurves
+   */
+  compareCurves: {
+    methodKind: "unary";
+    input: typeof CompareCurvesRequestSchema;
+    output: typeof CompareCurvesResponseSchema;
+  },
+  /**
+   * Any jobs, ranked, with what differs between them. For their owner and for admins.
+   *
+   * @generated from rpc elastrain.v1.HistoryService.CompareJobs
+   */
+  compareJobs: {
+    methodKind: "unary";
+    input: typeof CompareJobsRequestSchema;
+    output: typeof ComparisonSchema;
   },
   /**
    * Who held which device.

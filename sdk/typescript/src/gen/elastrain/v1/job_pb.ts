@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/job.proto.
  */
 export const file_elastrain_v1_job: GenFile = /*@__PURE__*/
-  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEiiAoKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5EhEKCXJlc3VtYWJsZRgdIAEoCBIhChlsb2dpY2FsX3dvcmtlcnNfZGVmYXVsdGVkGB4gASgIEhMKC2FsbG93X2Nsb3VkGB8gASgIEhYKDnNlZWRfd2FzX2dpdmVuGCAgASgIGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMU2VjcmV0c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMQoPUGFyYW1ldGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiWAoKUmVzaXplTW9kZRIbChdSRVNJWkVfTU9ERV9VTlNQRUNJRklFRBAAEhQKEFJFU0laRV9NT0RFX0xJVkUQARIXChNSRVNJWkVfTU9ERV9SRVNUQVJUEAIicwoIUHJpb3JpdHkSGAoUUFJJT1JJVFlfVU5TUEVDSUZJRUQQABIQCgxQUklPUklUWV9MT1cQARITCg9QUklPUklUWV9OT1JNQUwQAhIRCg1QUklPUklUWV9ISUdIEAMSEwoPUFJJT1JJVFlfVVJHRU5UEARCBwoFX3NlZWRCCAoGX2V4YWN0QgcKBV9ncHVzIscKCgNKb2ISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgR1c2VyGAMgASgJEiMKBHNwZWMYBCABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSDgoGcmVhc29uGAYgASgJEhYKCWV4aXRfY29kZRgHIAEoBUgAiAEBEhQKDGVycm9yX291dHB1dBgIIAEoCRIMCgRzdGVwGAkgASgDEhEKCWxhc3Rfc3RlcBgKIAEoAxIvCgdtZXRyaWNzGAsgAygLMh4uZWxhc3RyYWluLnYxLkpvYi5NZXRyaWNzRW50cnkSFgoOd2VpZ2h0c19zaGEyNTYYDCABKAkSJQoHd29ya2VycxgNIAMoCzIULmVsYXN0cmFpbi52MS5Xb3JrZXISJQoHcmVzaXplcxgOIAMoCzIULmVsYXN0cmFpbi52MS5SZXNpemUSLwoLY3JlYXRlX3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KCnN0YXJ0X3RpbWUYECABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGBEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgRldGFnGBIgASgJEhMKC3F1ZXVlX3BsYWNlGBMgASgFEjUKEWV4cGVjdGVkX2VuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIqCgxkYXRhX3dvcmtlcnMYFSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiIKBWlucHV0GBYgASgLMhMuZWxhc3RyYWluLnYxLklucHV0EisKCm1lbW9yeV91c2UYFyABKAsyFy5lbGFzdHJhaW4udjEuTWVtb3J5VXNlEi0KCWlkbGVfdGltZRgYIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIc3dlZXBfaWQYGSABKAkSFAoMc3RlcF9zZWNvbmRzGBogASgBEhUKDWZpbGVzX2V4cGlyZWQYGyABKAgSFQoNZmlsZXNfcmVtb3ZhbBgcIAEoCRIfChJpbmV4YWN0X3NpbmNlX3N0ZXAYHSABKANIAYgBARIMCgRoZWxkGB4gASgIEgsKA3J1bhgfIAEoBRIuCgpxdWV1ZV90aW1lGCAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIYChBwYXVzZV9sb3Nlc193b3JrGCEgASgIEhcKD3BhdXNlX3JlcXVlc3RlZBgiIAEoCBIYChBjaGVja3BvaW50X2Vycm9yGCMgASgJEhQKDHNpbGVudF9ub2RlcxgkIAMoCRITCgtvdXRfb2ZfdGltZRglIAEoCBIdChVpbmV4YWN0X3Jlc3VtZV9yZWFzb24YJiABKAkaLgoMTWV0cmljc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEikQEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEAoMU1RBVEVfUVVFVUVEEAESEQoNU1RBVEVfUlVOTklORxACEhAKDFNUQVRFX1BBVVNFRBADEhMKD1NUQVRFX1NVQ0NFRURFRBAEEhAKDFNUQVRFX0ZBSUxFRBAFEhMKD1NUQVRFX0NBTkNFTExFRBAGQgwKCl9leGl0X2NvZGVCFQoTX2luZXhhY3Rfc2luY2Vfc3RlcCJmCgVJbnB1dBILCgNjdXQYASABKAkSHAoUY2FuX3VzZV9kYXRhX3dvcmtlcnMYAiABKAgSFQoNd2FpdF9mcmFjdGlvbhgDIAEoARIbChN3YW50ZWRfZGF0YV93b3JrZXJzGAQgASgFIlcKCU1lbW9yeVVzZRISCgpwZWFrX2J5dGVzGAEgASgDEhgKEHJhbl9vdXRfYXRfYnl0ZXMYAiABKAMSHAoUbGFyZ2VzdF9kZXZpY2VfYnl0ZXMYAyABKAMiywIKBldvcmtlchIKCgJpZBgBIAEoAxIMCgRyYW5rGAIgASgFEikKBXN0YXRlGAMgASgOMhouZWxhc3RyYWluLnYxLldvcmtlci5TdGF0ZRIMCgRub2RlGAQgASgJEhIKCmRldmljZV9pZHMYBSADKAkSCwoDcGlkGAYgASgFEhMKC2dyYW50X2J5dGVzGAcgASgDEhEKCWNhcF9ieXRlcxgIIAEoAxIOCgZzaGFyZWQYCSABKAgilAEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARISCg5TVEFURV9TVEFSVElORxACEhQKEFNUQVRFX1dBUk1JTkdfVVAQAxIPCgtTVEFURV9SRUFEWRAEEhEKDVNUQVRFX1JVTk5JTkcQBRISCg5TVEFURV9TVE9QUElORxAGImoKBlJlc2l6ZRIUCgxmcm9tX3dvcmtlcnMYASABKAUSEgoKdG9fd29ya2VycxgCIAEoBRIMCgRzdGVwGAMgASgDEigKBXBhdXNlGAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQpUBChBjb20uZWxhc3RyYWluLnYxQghKb2JQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
+  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEinQsKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5EhEKCXJlc3VtYWJsZRgdIAEoCBIhChlsb2dpY2FsX3dvcmtlcnNfZGVmYXVsdGVkGB4gASgIEhMKC2FsbG93X2Nsb3VkGB8gASgIEhYKDnNlZWRfd2FzX2dpdmVuGCAgASgIEgwKBHRhZ3MYKCADKAkSMQoGaW5wdXRzGCkgAygLMiEuZWxhc3RyYWluLnYxLkpvYlNwZWMuSW5wdXRzRW50cnkSIwoDZ2l0GCogASgLMhYuZWxhc3RyYWluLnYxLkdpdFN0YXRlGioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMU2VjcmV0c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaMQoPUGFyYW1ldGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLQoLSW5wdXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJYCgpSZXNpemVNb2RlEhsKF1JFU0laRV9NT0RFX1VOU1BFQ0lGSUVEEAASFAoQUkVTSVpFX01PREVfTElWRRABEhcKE1JFU0laRV9NT0RFX1JFU1RBUlQQAiJzCghQcmlvcml0eRIYChRQUklPUklUWV9VTlNQRUNJRklFRBAAEhAKDFBSSU9SSVRZX0xPVxABEhMKD1BSSU9SSVRZX05PUk1BTBACEhEKDVBSSU9SSVRZX0hJR0gQAxITCg9QUklPUklUWV9VUkdFTlQQBEIHCgVfc2VlZEIICgZfZXhhY3RCBwoFX2dwdXMiSAoIR2l0U3RhdGUSDgoGY29tbWl0GAEgASgJEg4KBmJyYW5jaBgCIAEoCRISCgVjbGVhbhgDIAEoCEgAiAEBQggKBl9jbGVhbiK7AgoKUHJvdmVuYW5jZRIUCgxkZXZpY2VfdHlwZXMYASADKAkSNAoGaW5wdXRzGAIgAygLMiQuZWxhc3RyYWluLnYxLlByb3ZlbmFuY2UuSW5wdXRzRW50cnkSEAoIcmVydW5fb2YYAyABKAkSFwoPZnJvbV9jaGVja3BvaW50GAQgASgIEjoKCWxpYnJhcmllcxgFIAMoCzInLmVsYXN0cmFpbi52MS5Qcm92ZW5hbmNlLkxpYnJhcmllc0VudHJ5GkgKC0lucHV0c0VudHJ5EgsKA2tleRgBIAEoCRIoCgV2YWx1ZRgCIAEoCzIZLmVsYXN0cmFpbi52MS5JbnB1dE9yaWdpbjoCOAEaMAoOTGlicmFyaWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASIuCgtJbnB1dE9yaWdpbhIPCgdqb2JfaWRzGAEgAygJEg4KBmRpZ2VzdBgCIAEoCSK8AQoJTWV0cmljUm93EhEKBHN0ZXAYASABKANIAIgBARIzCgZ2YWx1ZXMYAiADKAsyIy5lbGFzdHJhaW4udjEuTWV0cmljUm93LlZhbHVlc0VudHJ5Ei8KC2NyZWF0ZV90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBotCgtWYWx1ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBQgcKBV9zdGVwIowLCgNKb2ISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgR1c2VyGAMgASgJEiMKBHNwZWMYBCABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSDgoGcmVhc29uGAYgASgJEhYKCWV4aXRfY29kZRgHIAEoBUgAiAEBEhQKDGVycm9yX291dHB1dBgIIAEoCRIMCgRzdGVwGAkgASgDEhEKCWxhc3Rfc3RlcBgKIAEoAxIvCgdtZXRyaWNzGAsgAygLMh4uZWxhc3RyYWluLnYxLkpvYi5NZXRyaWNzRW50cnkSFgoOd2VpZ2h0c19zaGEyNTYYDCABKAkSJQoHd29ya2VycxgNIAMoCzIULmVsYXN0cmFpbi52MS5Xb3JrZXISJQoHcmVzaXplcxgOIAMoCzIULmVsYXN0cmFpbi52MS5SZXNpemUSLwoLY3JlYXRlX3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KCnN0YXJ0X3RpbWUYECABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGBEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgRldGFnGBIgASgJEhMKC3F1ZXVlX3BsYWNlGBMgASgFEjUKEWV4cGVjdGVkX2VuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIqCgxkYXRhX3dvcmtlcnMYFSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiIKBWlucHV0GBYgASgLMhMuZWxhc3RyYWluLnYxLklucHV0EisKCm1lbW9yeV91c2UYFyABKAsyFy5lbGFzdHJhaW4udjEuTWVtb3J5VXNlEi0KCWlkbGVfdGltZRgYIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIc3dlZXBfaWQYGSABKAkSFAoMc3RlcF9zZWNvbmRzGBogASgBEhUKDWZpbGVzX2V4cGlyZWQYGyABKAgSFQoNZmlsZXNfcmVtb3ZhbBgcIAEoCRIfChJpbmV4YWN0X3NpbmNlX3N0ZXAYHSABKANIAYgBARIMCgRoZWxkGB4gASgIEgsKA3J1bhgfIAEoBRIuCgpxdWV1ZV90aW1lGCAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIYChBwYXVzZV9sb3Nlc193b3JrGCEgASgIEhcKD3BhdXNlX3JlcXVlc3RlZBgiIAEoCBIYChBjaGVja3BvaW50X2Vycm9yGCMgASgJEhQKDHNpbGVudF9ub2RlcxgkIAMoCRITCgtvdXRfb2ZfdGltZRglIAEoCBIdChVpbmV4YWN0X3Jlc3VtZV9yZWFzb24YJiABKAkSLAoKcHJvdmVuYW5jZRgyIAEoCzIYLmVsYXN0cmFpbi52MS5Qcm92ZW5hbmNlEhUKDXN0b3BwZWRfZWFybHkYMyABKAgaLgoMTWV0cmljc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEikQEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEAoMU1RBVEVfUVVFVUVEEAESEQoNU1RBVEVfUlVOTklORxACEhAKDFNUQVRFX1BBVVNFRBADEhMKD1NUQVRFX1NVQ0NFRURFRBAEEhAKDFNUQVRFX0ZBSUxFRBAFEhMKD1NUQVRFX0NBTkNFTExFRBAGQgwKCl9leGl0X2NvZGVCFQoTX2luZXhhY3Rfc2luY2Vfc3RlcCJmCgVJbnB1dBILCgNjdXQYASABKAkSHAoUY2FuX3VzZV9kYXRhX3dvcmtlcnMYAiABKAgSFQoNd2FpdF9mcmFjdGlvbhgDIAEoARIbChN3YW50ZWRfZGF0YV93b3JrZXJzGAQgASgFIlcKCU1lbW9yeVVzZRISCgpwZWFrX2J5dGVzGAEgASgDEhgKEHJhbl9vdXRfYXRfYnl0ZXMYAiABKAMSHAoUbGFyZ2VzdF9kZXZpY2VfYnl0ZXMYAyABKAMiywIKBldvcmtlchIKCgJpZBgBIAEoAxIMCgRyYW5rGAIgASgFEikKBXN0YXRlGAMgASgOMhouZWxhc3RyYWluLnYxLldvcmtlci5TdGF0ZRIMCgRub2RlGAQgASgJEhIKCmRldmljZV9pZHMYBSADKAkSCwoDcGlkGAYgASgFEhMKC2dyYW50X2J5dGVzGAcgASgDEhEKCWNhcF9ieXRlcxgIIAEoAxIOCgZzaGFyZWQYCSABKAgilAEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARISCg5TVEFURV9TVEFSVElORxACEhQKEFNUQVRFX1dBUk1JTkdfVVAQAxIPCgtTVEFURV9SRUFEWRAEEhEKDVNUQVRFX1JVTk5JTkcQBRISCg5TVEFURV9TVE9QUElORxAGImoKBlJlc2l6ZRIUCgxmcm9tX3dvcmtlcnMYASABKAUSEgoKdG9fd29ya2VycxgCIAEoBRIMCgRzdGVwGAMgASgDEigKBXBhdXNlGAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQpUBChBjb20uZWxhc3RyYWluLnYxQghKb2JQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * What a user asks for. Fields left out get the defaults of docs/reference/job-file.md.
@@ -148,7 +148,7 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
   retries: number;
 
   /**
-   * Ids of jobs that must succeed first.
+   * Ids of jobs that must succeed first. A sweep's id waits until all its jobs have ended, and one succeeded.
    *
    * @generated from field: repeated string after = 22;
    */
@@ -223,6 +223,28 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
    * @generated from field: bool seed_was_given = 32;
    */
   seedWasGiven: boolean;
+
+  /**
+   * Words to find it by. Every user can see them.
+   *
+   * @generated from field: repeated string tags = 40;
+   */
+  tags: string[];
+
+  /**
+   * Outputs of its owner's other jobs, by the name under which it sees them. A source is "job:41",
+   * "best:sweep-20", "best:sweep-20:METRIC" or "all:sweep-20", and then maybe "/PATH". Each implies `after`.
+   *
+   * @generated from field: map<string, string> inputs = 41;
+   */
+  inputs: { [key: string]: string };
+
+  /**
+   * Where its files came from, as its client says. Unset outside a git repository.
+   *
+   * @generated from field: elastrain.v1.GitState git = 42;
+   */
+  git?: GitState | undefined;
 };
 
 /**
@@ -303,6 +325,141 @@ export enum JobSpec_Priority {
  */
 export const JobSpec_PrioritySchema: GenEnum<JobSpec_Priority> = /*@__PURE__*/
   enumDesc(file_elastrain_v1_job, 0, 1);
+
+/**
+ * @generated from message elastrain.v1.GitState
+ */
+export type GitState = Message<"elastrain.v1.GitState"> & {
+  /**
+   * @generated from field: string commit = 1;
+   */
+  commit: string;
+
+  /**
+   * @generated from field: string branch = 2;
+   */
+  branch: string;
+
+  /**
+   * No file was changed or untracked. Unset: it is not known.
+   *
+   * @generated from field: optional bool clean = 3;
+   */
+  clean?: boolean | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.GitState.
+ * Use `create(GitStateSchema)` to create a new message.
+ */
+export const GitStateSchema: GenMessage<GitState> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job, 1);
+
+/**
+ * What a job's result came from, beside its spec.
+ *
+ * @generated from message elastrain.v1.Provenance
+ */
+export type Provenance = Message<"elastrain.v1.Provenance"> & {
+  /**
+   * The types of device that it has run on.
+   *
+   * @generated from field: repeated string device_types = 1;
+   */
+  deviceTypes: string[];
+
+  /**
+   * The jobs that each input was taken from. It is settled at the job's first start.
+   *
+   * @generated from field: map<string, elastrain.v1.InputOrigin> inputs = 2;
+   */
+  inputs: { [key: string]: InputOrigin };
+
+  /**
+   * The id of the job that this one repeats.
+   *
+   * @generated from field: string rerun_of = 3;
+   */
+  rerunOf: string;
+
+  /**
+   * It began at that job's last checkpoint.
+   *
+   * @generated from field: bool from_checkpoint = 4;
+   */
+  fromCheckpoint: boolean;
+
+  /**
+   * Versions by name, at its latest start. Only GetJob and WaitJob fill this in.
+   *
+   * @generated from field: map<string, string> libraries = 5;
+   */
+  libraries: { [key: string]: string };
+};
+
+/**
+ * Describes the message elastrain.v1.Provenance.
+ * Use `create(ProvenanceSchema)` to create a new message.
+ */
+export const ProvenanceSchema: GenMessage<Provenance> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job, 2);
+
+/**
+ * @generated from message elastrain.v1.InputOrigin
+ */
+export type InputOrigin = Message<"elastrain.v1.InputOrigin"> & {
+  /**
+   * @generated from field: repeated string job_ids = 1;
+   */
+  jobIds: string[];
+
+  /**
+   * Over the names and contents of its files.
+   *
+   * @generated from field: string digest = 2;
+   */
+  digest: string;
+};
+
+/**
+ * Describes the message elastrain.v1.InputOrigin.
+ * Use `create(InputOriginSchema)` to create a new message.
+ */
+export const InputOriginSchema: GenMessage<InputOrigin> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job, 3);
+
+/**
+ * Metrics that a job reported together.
+ *
+ * @generated from message elastrain.v1.MetricRow
+ */
+export type MetricRow = Message<"elastrain.v1.MetricRow"> & {
+  /**
+   * Unset, in a row from a node: the step after that of the row before.
+   *
+   * @generated from field: optional int64 step = 1;
+   */
+  step?: bigint | undefined;
+
+  /**
+   * @generated from field: map<string, double> values = 2;
+   */
+  values: { [key: string]: number };
+
+  /**
+   * When the job manager got it.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 3;
+   */
+  createTime?: Timestamp | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.MetricRow.
+ * Use `create(MetricRowSchema)` to create a new message.
+ */
+export const MetricRowSchema: GenMessage<MetricRow> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job, 4);
 
 /**
  * A job. All but `spec` is output only.
@@ -558,6 +715,20 @@ export type Job = Message<"elastrain.v1.Job"> & {
    * @generated from field: string inexact_resume_reason = 38;
    */
   inexactResumeReason: string;
+
+  /**
+   * For its owner and for admins.
+   *
+   * @generated from field: elastrain.v1.Provenance provenance = 50;
+   */
+  provenance?: Provenance | undefined;
+
+  /**
+   * Its search cancelled it, because other trials did better. That is no failure.
+   *
+   * @generated from field: bool stopped_early = 51;
+   */
+  stoppedEarly: boolean;
 };
 
 /**
@@ -565,7 +736,7 @@ export type Job = Message<"elastrain.v1.Job"> & {
  * Use `create(JobSchema)` to create a new message.
  */
 export const JobSchema: GenMessage<Job> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 1);
+  messageDesc(file_elastrain_v1_job, 5);
 
 /**
  * @generated from enum elastrain.v1.Job.State
@@ -611,7 +782,7 @@ export enum Job_State {
  * Describes the enum elastrain.v1.Job.State.
  */
 export const Job_StateSchema: GenEnum<Job_State> = /*@__PURE__*/
-  enumDesc(file_elastrain_v1_job, 1, 0);
+  enumDesc(file_elastrain_v1_job, 5, 0);
 
 /**
  * How a fit call gets its batches, as its chief reports it.
@@ -653,7 +824,7 @@ export type Input = Message<"elastrain.v1.Input"> & {
  * Use `create(InputSchema)` to create a new message.
  */
 export const InputSchema: GenMessage<Input> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 2);
+  messageDesc(file_elastrain_v1_job, 6);
 
 /**
  * What is known of the device memory that one worker of a job needs.
@@ -688,7 +859,7 @@ export type MemoryUse = Message<"elastrain.v1.MemoryUse"> & {
  * Use `create(MemoryUseSchema)` to create a new message.
  */
 export const MemoryUseSchema: GenMessage<MemoryUse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 3);
+  messageDesc(file_elastrain_v1_job, 7);
 
 /**
  * One process of a job, and the devices that it holds.
@@ -757,7 +928,7 @@ export type Worker = Message<"elastrain.v1.Worker"> & {
  * Use `create(WorkerSchema)` to create a new message.
  */
 export const WorkerSchema: GenMessage<Worker> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 4);
+  messageDesc(file_elastrain_v1_job, 8);
 
 /**
  * @generated from enum elastrain.v1.Worker.State
@@ -809,7 +980,7 @@ export enum Worker_State {
  * Describes the enum elastrain.v1.Worker.State.
  */
 export const Worker_StateSchema: GenEnum<Worker_State> = /*@__PURE__*/
-  enumDesc(file_elastrain_v1_job, 4, 0);
+  enumDesc(file_elastrain_v1_job, 8, 0);
 
 /**
  * A change in the number of workers that train together.
@@ -845,5 +1016,5 @@ export type Resize = Message<"elastrain.v1.Resize"> & {
  * Use `create(ResizeSchema)` to create a new message.
  */
 export const ResizeSchema: GenMessage<Resize> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 5);
+  messageDesc(file_elastrain_v1_job, 9);
 

@@ -8,17 +8,19 @@ import type { Event } from "./event_pb.js";
 import { file_elastrain_v1_event } from "./event_pb.js";
 import type { Folder, FolderSchema } from "./folder_pb.js";
 import { file_elastrain_v1_folder } from "./folder_pb.js";
-import type { Job, JobSchema, JobSpec, JobSpec_Priority } from "./job_pb.js";
+import type { Job, Job_State, JobSchema, JobSpec, JobSpec_Priority } from "./job_pb.js";
 import { file_elastrain_v1_job } from "./job_pb.js";
-import type { Duration } from "@bufbuild/protobuf/wkt";
-import { file_google_protobuf_duration } from "@bufbuild/protobuf/wkt";
+import type { Search } from "./search_pb.js";
+import { file_elastrain_v1_search } from "./search_pb.js";
+import type { Duration, Timestamp } from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_duration, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file elastrain/v1/job_service.proto.
  */
 export const file_elastrain_v1_job_service: GenFile = /*@__PURE__*/
-  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIjIKBVN3ZWVwEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDwoHam9iX2lkcxgDIAMoCSIpCglTd2VlcEF4aXMSDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiiwEKEkNyZWF0ZVN3ZWVwUmVxdWVzdBIjCgRzcGVjGAEgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJQoEYXhlcxgCIAMoCzIXLmVsYXN0cmFpbi52MS5Td2VlcEF4aXMSEgoKcmVxdWVzdF9pZBgDIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAQgASgIIiIKEkNhbmNlbFN3ZWVwUmVxdWVzdBIMCgRuYW1lGAEgASgJIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKCAQoPTGlzdEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEgwKBHVzZXIYAyABKAkSEwoLYWN0aXZlX29ubHkYBCABKAgSEAoIc3dlZXBfaWQYBSABKAkSEwoLbmFtZV9wcmVmaXgYBiABKAkiTAoQTGlzdEpvYnNSZXNwb25zZRIfCgRqb2JzGAEgAygLMhEuZWxhc3RyYWluLnYxLkpvYhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiWAoOV2FpdEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIMCgRldGFnGAIgASgJEioKB3RpbWVvdXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iIAoQQ2FuY2VsSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJIi4KD1BhdXNlSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEg0KBWZvcmNlGAIgASgIImAKEFJlc3VtZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIPCgdpbmV4YWN0GAIgASgIEi0KCnRpbWVfbGltaXQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24iWAoQUmVzaXplSm9iUmVxdWVzdBIMCgRuYW1lGAEgASgJEhMKC21pbl93b3JrZXJzGAIgASgFEhMKC21heF93b3JrZXJzGAMgASgFEgwKBGV0YWcYBCABKAkiVgoUUHJpb3JpdGl6ZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRIwCghwcmlvcml0eRgCIAEoDjIeLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlByaW9yaXR5IrcBCg5SZWFkTG9nUmVxdWVzdBIMCgRuYW1lGAEgASgJEhQKDG9mZnNldF9ieXRlcxgCIAEoAxIOCgZmb2xsb3cYAyABKAgSFwoKdGFpbF9saW5lcxgEIAEoBUgAiAEBEhMKC3dvcmtlcl9yYW5rGAUgASgFEhMKC2RhdGFfd29ya2VyGAYgASgFEhIKCnRhaWxfYnl0ZXMYByABKAMSCwoDcnVuGAggASgFQg0KC190YWlsX2xpbmVzIlAKD1JlYWRMb2dSZXNwb25zZRIMCgRkYXRhGAEgASgMEhkKEW5leHRfb2Zmc2V0X2J5dGVzGAIgASgDEhQKDG9mZnNldF9ieXRlcxgDIAEoAyIuChFHZXRPdXRwdXRzUmVxdWVzdBIMCgRuYW1lGAEgASgJEgsKA3J1bhgCIAEoBSIxChRHZXRDaGVja3BvaW50UmVxdWVzdBIMCgRuYW1lGAEgASgJEgsKA3J1bhgCIAEoBSJeCg9TYXZlZENoZWNrcG9pbnQSIwoFZmlsZXMYASABKAsyFC5lbGFzdHJhaW4udjEuRm9sZGVyEhgKEG1hbmlmZXN0X2RpZ2VzdHMYAiADKAkSDAoEc3RlcBgDIAEoAyIfCg9DbGVhbkpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSKVAQoRTGlzdEV2ZW50c1JlcXVlc3QSDgoGcGFyZW50GAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJEhAKCGFmdGVyX2lkGAQgASgDEicKBHdhaXQYBSABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDgoGbmV3ZXN0GAYgASgIIlIKEkxpc3RFdmVudHNSZXNwb25zZRIjCgZldmVudHMYASADKAsyEy5lbGFzdHJhaW4udjEuRXZlbnQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMtEICgpKb2JTZXJ2aWNlEj4KCUNyZWF0ZUpvYhIeLmVsYXN0cmFpbi52MS5DcmVhdGVKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJECgtDcmVhdGVTd2VlcBIgLmVsYXN0cmFpbi52MS5DcmVhdGVTd2VlcFJlcXVlc3QaEy5lbGFzdHJhaW4udjEuU3dlZXASRAoLQ2FuY2VsU3dlZXASIC5lbGFzdHJhaW4udjEuQ2FuY2VsU3dlZXBSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISUgoNR2V0Q2hlY2twb2ludBIiLmVsYXN0cmFpbi52MS5HZXRDaGVja3BvaW50UmVxdWVzdBodLmVsYXN0cmFpbi52MS5TYXZlZENoZWNrcG9pbnQSPAoIQ2xlYW5Kb2ISHS5lbGFzdHJhaW4udjEuQ2xlYW5Kb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJPCgpMaXN0RXZlbnRzEh8uZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXNwb25zZUKcAQoQY29tLmVsYXN0cmFpbi52MUIPSm9iU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_google_protobuf_duration]);
+  fileDesc("Ch5lbGFzdHJhaW4vdjEvam9iX3NlcnZpY2UucHJvdG8SDGVsYXN0cmFpbi52MSJdChBDcmVhdGVKb2JSZXF1ZXN0Eh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEgoKcmVxdWVzdF9pZBgCIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAMgASgIIlgKBVN3ZWVwEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDwoHam9iX2lkcxgDIAMoCRIkCgZzZWFyY2gYBCABKAsyFC5lbGFzdHJhaW4udjEuU2VhcmNoIosBChNDcmVhdGVTZWFyY2hSZXF1ZXN0EiMKBHNwZWMYASABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxIkCgZzZWFyY2gYAiABKAsyFC5lbGFzdHJhaW4udjEuU2VhcmNoEhIKCnJlcXVlc3RfaWQYAyABKAkSFQoNdmFsaWRhdGVfb25seRgEIAEoCCIfCg9HZXRTd2VlcFJlcXVlc3QSDAoEbmFtZRgBIAEoCSKIAQoPUmVydW5Kb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSIwoEc3BlYxgCIAEoCzIVLmVsYXN0cmFpbi52MS5Kb2JTcGVjEhcKD2Zyb21fY2hlY2twb2ludBgDIAEoCBISCgpyZXF1ZXN0X2lkGAQgASgJEhUKDXZhbGlkYXRlX29ubHkYBSABKAgiRAoQUmVydW5Kb2JSZXNwb25zZRIeCgNqb2IYASABKAsyES5lbGFzdHJhaW4udjEuSm9iEhAKCHdhcm5pbmdzGAIgAygJIjoKDVRhZ0pvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRILCgNhZGQYAiADKAkSDgoGcmVtb3ZlGAMgAygJIiUKFUNhbmNlbFVzZXJKb2JzUmVxdWVzdBIMCgR1c2VyGAEgASgJIikKFkNhbmNlbFVzZXJKb2JzUmVzcG9uc2USDwoHam9iX2lkcxgBIAMoCSIpCglTd2VlcEF4aXMSDAoEbmFtZRgBIAEoCRIOCgZ2YWx1ZXMYAiADKAkiiwEKEkNyZWF0ZVN3ZWVwUmVxdWVzdBIjCgRzcGVjGAEgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJQoEYXhlcxgCIAMoCzIXLmVsYXN0cmFpbi52MS5Td2VlcEF4aXMSEgoKcmVxdWVzdF9pZBgDIAEoCRIVCg12YWxpZGF0ZV9vbmx5GAQgASgIIiIKEkNhbmNlbFN3ZWVwUmVxdWVzdBIMCgRuYW1lGAEgASgJIh0KDUdldEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSLpAQoPTGlzdEpvYnNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoBRISCgpwYWdlX3Rva2VuGAIgASgJEgwKBHVzZXIYAyABKAkSEwoLYWN0aXZlX29ubHkYBCABKAgSEAoIc3dlZXBfaWQYBSABKAkSEwoLbmFtZV9wcmVmaXgYBiABKAkSJwoGc3RhdGVzGAcgAygOMhcuZWxhc3RyYWluLnYxLkpvYi5TdGF0ZRIuCgpzaW5jZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgR0YWdzGAkgAygJIkwKEExpc3RKb2JzUmVzcG9uc2USHwoEam9icxgBIAMoCzIRLmVsYXN0cmFpbi52MS5Kb2ISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIlgKDldhaXRKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSDAoEZXRhZxgCIAEoCRIqCgd0aW1lb3V0GAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIiAKEENhbmNlbEpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCSIuCg9QYXVzZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRINCgVmb3JjZRgCIAEoCCJgChBSZXN1bWVKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSDwoHaW5leGFjdBgCIAEoCBItCgp0aW1lX2xpbWl0GAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIlgKEFJlc2l6ZUpvYlJlcXVlc3QSDAoEbmFtZRgBIAEoCRITCgttaW5fd29ya2VycxgCIAEoBRITCgttYXhfd29ya2VycxgDIAEoBRIMCgRldGFnGAQgASgJIlYKFFByaW9yaXRpemVKb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkSMAoIcHJpb3JpdHkYAiABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eSK3AQoOUmVhZExvZ1JlcXVlc3QSDAoEbmFtZRgBIAEoCRIUCgxvZmZzZXRfYnl0ZXMYAiABKAMSDgoGZm9sbG93GAMgASgIEhcKCnRhaWxfbGluZXMYBCABKAVIAIgBARITCgt3b3JrZXJfcmFuaxgFIAEoBRITCgtkYXRhX3dvcmtlchgGIAEoBRISCgp0YWlsX2J5dGVzGAcgASgDEgsKA3J1bhgIIAEoBUINCgtfdGFpbF9saW5lcyJQCg9SZWFkTG9nUmVzcG9uc2USDAoEZGF0YRgBIAEoDBIZChFuZXh0X29mZnNldF9ieXRlcxgCIAEoAxIUCgxvZmZzZXRfYnl0ZXMYAyABKAMiLgoRR2V0T3V0cHV0c1JlcXVlc3QSDAoEbmFtZRgBIAEoCRILCgNydW4YAiABKAUiMQoUR2V0Q2hlY2twb2ludFJlcXVlc3QSDAoEbmFtZRgBIAEoCRILCgNydW4YAiABKAUiXgoPU2F2ZWRDaGVja3BvaW50EiMKBWZpbGVzGAEgASgLMhQuZWxhc3RyYWluLnYxLkZvbGRlchIYChBtYW5pZmVzdF9kaWdlc3RzGAIgAygJEgwKBHN0ZXAYAyABKAMiHwoPQ2xlYW5Kb2JSZXF1ZXN0EgwKBG5hbWUYASABKAkilQEKEUxpc3RFdmVudHNSZXF1ZXN0Eg4KBnBhcmVudBgBIAEoCRIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCRIQCghhZnRlcl9pZBgEIAEoAxInCgR3YWl0GAUgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg4KBm5ld2VzdBgGIAEoCCJSChJMaXN0RXZlbnRzUmVzcG9uc2USIwoGZXZlbnRzGAEgAygLMhMuZWxhc3RyYWluLnYxLkV2ZW50EhcKD25leHRfcGFnZV90b2tlbhgCIAEoCTK7CwoKSm9iU2VydmljZRI+CglDcmVhdGVKb2ISHi5lbGFzdHJhaW4udjEuQ3JlYXRlSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISRAoLQ3JlYXRlU3dlZXASIC5lbGFzdHJhaW4udjEuQ3JlYXRlU3dlZXBSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEkYKDENyZWF0ZVNlYXJjaBIhLmVsYXN0cmFpbi52MS5DcmVhdGVTZWFyY2hSZXF1ZXN0GhMuZWxhc3RyYWluLnYxLlN3ZWVwEj4KCEdldFN3ZWVwEh0uZWxhc3RyYWluLnYxLkdldFN3ZWVwUmVxdWVzdBoTLmVsYXN0cmFpbi52MS5Td2VlcBJECgtDYW5jZWxTd2VlcBIgLmVsYXN0cmFpbi52MS5DYW5jZWxTd2VlcFJlcXVlc3QaEy5lbGFzdHJhaW4udjEuU3dlZXASSQoIUmVydW5Kb2ISHS5lbGFzdHJhaW4udjEuUmVydW5Kb2JSZXF1ZXN0Gh4uZWxhc3RyYWluLnYxLlJlcnVuSm9iUmVzcG9uc2USOAoGVGFnSm9iEhsuZWxhc3RyYWluLnYxLlRhZ0pvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iElsKDkNhbmNlbFVzZXJKb2JzEiMuZWxhc3RyYWluLnYxLkNhbmNlbFVzZXJKb2JzUmVxdWVzdBokLmVsYXN0cmFpbi52MS5DYW5jZWxVc2VySm9ic1Jlc3BvbnNlEjgKBkdldEpvYhIbLmVsYXN0cmFpbi52MS5HZXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJJCghMaXN0Sm9icxIdLmVsYXN0cmFpbi52MS5MaXN0Sm9ic1JlcXVlc3QaHi5lbGFzdHJhaW4udjEuTGlzdEpvYnNSZXNwb25zZRI6CgdXYWl0Sm9iEhwuZWxhc3RyYWluLnYxLldhaXRKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglDYW5jZWxKb2ISHi5lbGFzdHJhaW4udjEuQ2FuY2VsSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPAoIUGF1c2VKb2ISHS5lbGFzdHJhaW4udjEuUGF1c2VKb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhI+CglSZXN1bWVKb2ISHi5lbGFzdHJhaW4udjEuUmVzdW1lSm9iUmVxdWVzdBoRLmVsYXN0cmFpbi52MS5Kb2ISPgoJUmVzaXplSm9iEh4uZWxhc3RyYWluLnYxLlJlc2l6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkYKDVByaW9yaXRpemVKb2ISIi5lbGFzdHJhaW4udjEuUHJpb3JpdGl6ZUpvYlJlcXVlc3QaES5lbGFzdHJhaW4udjEuSm9iEkgKB1JlYWRMb2cSHC5lbGFzdHJhaW4udjEuUmVhZExvZ1JlcXVlc3QaHS5lbGFzdHJhaW4udjEuUmVhZExvZ1Jlc3BvbnNlMAESQwoKR2V0T3V0cHV0cxIfLmVsYXN0cmFpbi52MS5HZXRPdXRwdXRzUmVxdWVzdBoULmVsYXN0cmFpbi52MS5Gb2xkZXISUgoNR2V0Q2hlY2twb2ludBIiLmVsYXN0cmFpbi52MS5HZXRDaGVja3BvaW50UmVxdWVzdBodLmVsYXN0cmFpbi52MS5TYXZlZENoZWNrcG9pbnQSPAoIQ2xlYW5Kb2ISHS5lbGFzdHJhaW4udjEuQ2xlYW5Kb2JSZXF1ZXN0GhEuZWxhc3RyYWluLnYxLkpvYhJPCgpMaXN0RXZlbnRzEh8uZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXF1ZXN0GiAuZWxhc3RyYWluLnYxLkxpc3RFdmVudHNSZXNwb25zZUKcAQoQY29tLmVsYXN0cmFpbi52MUIPSm9iU2VydmljZVByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_elastrain_v1_event, file_elastrain_v1_folder, file_elastrain_v1_job, file_elastrain_v1_search, file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * @generated from message elastrain.v1.CreateJobRequest
@@ -73,6 +75,13 @@ export type Sweep = Message<"elastrain.v1.Sweep"> & {
    * @generated from field: repeated string job_ids = 3;
    */
   jobIds: string[];
+
+  /**
+   * Set if it is a search. Its axes and metric are for its owner and for admins.
+   *
+   * @generated from field: elastrain.v1.Search search = 4;
+   */
+  search?: Search | undefined;
 };
 
 /**
@@ -81,6 +90,185 @@ export type Sweep = Message<"elastrain.v1.Sweep"> & {
  */
 export const SweepSchema: GenMessage<Sweep> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_job_service, 1);
+
+/**
+ * @generated from message elastrain.v1.CreateSearchRequest
+ */
+export type CreateSearchRequest = Message<"elastrain.v1.CreateSearchRequest"> & {
+  /**
+   * @generated from field: elastrain.v1.JobSpec spec = 1;
+   */
+  spec?: JobSpec | undefined;
+
+  /**
+   * @generated from field: elastrain.v1.Search search = 2;
+   */
+  search?: Search | undefined;
+
+  /**
+   * As in CreateJobRequest.
+   *
+   * @generated from field: string request_id = 3;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: bool validate_only = 4;
+   */
+  validateOnly: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.CreateSearchRequest.
+ * Use `create(CreateSearchRequestSchema)` to create a new message.
+ */
+export const CreateSearchRequestSchema: GenMessage<CreateSearchRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 2);
+
+/**
+ * @generated from message elastrain.v1.GetSweepRequest
+ */
+export type GetSweepRequest = Message<"elastrain.v1.GetSweepRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+};
+
+/**
+ * Describes the message elastrain.v1.GetSweepRequest.
+ * Use `create(GetSweepRequestSchema)` to create a new message.
+ */
+export const GetSweepRequestSchema: GenMessage<GetSweepRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 3);
+
+/**
+ * @generated from message elastrain.v1.RerunJobRequest
+ */
+export type RerunJobRequest = Message<"elastrain.v1.RerunJobRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * The new job's whole spec. Unset: the old job's, with the inputs that it got.
+   *
+   * @generated from field: elastrain.v1.JobSpec spec = 2;
+   */
+  spec?: JobSpec | undefined;
+
+  /**
+   * It goes on from the old job's last checkpoint.
+   *
+   * @generated from field: bool from_checkpoint = 3;
+   */
+  fromCheckpoint: boolean;
+
+  /**
+   * As in CreateJobRequest.
+   *
+   * @generated from field: string request_id = 4;
+   */
+  requestId: string;
+
+  /**
+   * @generated from field: bool validate_only = 5;
+   */
+  validateOnly: boolean;
+};
+
+/**
+ * Describes the message elastrain.v1.RerunJobRequest.
+ * Use `create(RerunJobRequestSchema)` to create a new message.
+ */
+export const RerunJobRequestSchema: GenMessage<RerunJobRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 4);
+
+/**
+ * @generated from message elastrain.v1.RerunJobResponse
+ */
+export type RerunJobResponse = Message<"elastrain.v1.RerunJobResponse"> & {
+  /**
+   * @generated from field: elastrain.v1.Job job = 1;
+   */
+  job?: Job | undefined;
+
+  /**
+   * Sentences, each with a reason why the new job may end on another result.
+   *
+   * @generated from field: repeated string warnings = 2;
+   */
+  warnings: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.RerunJobResponse.
+ * Use `create(RerunJobResponseSchema)` to create a new message.
+ */
+export const RerunJobResponseSchema: GenMessage<RerunJobResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 5);
+
+/**
+ * @generated from message elastrain.v1.TagJobRequest
+ */
+export type TagJobRequest = Message<"elastrain.v1.TagJobRequest"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: repeated string add = 2;
+   */
+  add: string[];
+
+  /**
+   * @generated from field: repeated string remove = 3;
+   */
+  remove: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.TagJobRequest.
+ * Use `create(TagJobRequestSchema)` to create a new message.
+ */
+export const TagJobRequestSchema: GenMessage<TagJobRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 6);
+
+/**
+ * @generated from message elastrain.v1.CancelUserJobsRequest
+ */
+export type CancelUserJobsRequest = Message<"elastrain.v1.CancelUserJobsRequest"> & {
+  /**
+   * @generated from field: string user = 1;
+   */
+  user: string;
+};
+
+/**
+ * Describes the message elastrain.v1.CancelUserJobsRequest.
+ * Use `create(CancelUserJobsRequestSchema)` to create a new message.
+ */
+export const CancelUserJobsRequestSchema: GenMessage<CancelUserJobsRequest> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 7);
+
+/**
+ * @generated from message elastrain.v1.CancelUserJobsResponse
+ */
+export type CancelUserJobsResponse = Message<"elastrain.v1.CancelUserJobsResponse"> & {
+  /**
+   * @generated from field: repeated string job_ids = 1;
+   */
+  jobIds: string[];
+};
+
+/**
+ * Describes the message elastrain.v1.CancelUserJobsResponse.
+ * Use `create(CancelUserJobsResponseSchema)` to create a new message.
+ */
+export const CancelUserJobsResponseSchema: GenMessage<CancelUserJobsResponse> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job_service, 8);
 
 /**
  * A parameter and the values to try. docs/train/sweeps.md says how a value reaches the job.
@@ -104,7 +292,7 @@ export type SweepAxis = Message<"elastrain.v1.SweepAxis"> & {
  * Use `create(SweepAxisSchema)` to create a new message.
  */
 export const SweepAxisSchema: GenMessage<SweepAxis> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 2);
+  messageDesc(file_elastrain_v1_job_service, 9);
 
 /**
  * @generated from message elastrain.v1.CreateSweepRequest
@@ -138,7 +326,7 @@ export type CreateSweepRequest = Message<"elastrain.v1.CreateSweepRequest"> & {
  * Use `create(CreateSweepRequestSchema)` to create a new message.
  */
 export const CreateSweepRequestSchema: GenMessage<CreateSweepRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 3);
+  messageDesc(file_elastrain_v1_job_service, 10);
 
 /**
  * @generated from message elastrain.v1.CancelSweepRequest
@@ -155,7 +343,7 @@ export type CancelSweepRequest = Message<"elastrain.v1.CancelSweepRequest"> & {
  * Use `create(CancelSweepRequestSchema)` to create a new message.
  */
 export const CancelSweepRequestSchema: GenMessage<CancelSweepRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 4);
+  messageDesc(file_elastrain_v1_job_service, 11);
 
 /**
  * @generated from message elastrain.v1.GetJobRequest
@@ -172,7 +360,7 @@ export type GetJobRequest = Message<"elastrain.v1.GetJobRequest"> & {
  * Use `create(GetJobRequestSchema)` to create a new message.
  */
 export const GetJobRequestSchema: GenMessage<GetJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 5);
+  messageDesc(file_elastrain_v1_job_service, 12);
 
 /**
  * @generated from message elastrain.v1.ListJobsRequest
@@ -217,6 +405,27 @@ export type ListJobsRequest = Message<"elastrain.v1.ListJobsRequest"> & {
    * @generated from field: string name_prefix = 6;
    */
   namePrefix: string;
+
+  /**
+   * Only jobs in one of these states.
+   *
+   * @generated from field: repeated elastrain.v1.Job.State states = 7;
+   */
+  states: Job_State[];
+
+  /**
+   * Only jobs that were submitted at this time or later.
+   *
+   * @generated from field: google.protobuf.Timestamp since_time = 8;
+   */
+  sinceTime?: Timestamp | undefined;
+
+  /**
+   * Only jobs that have all of these.
+   *
+   * @generated from field: repeated string tags = 9;
+   */
+  tags: string[];
 };
 
 /**
@@ -224,7 +433,7 @@ export type ListJobsRequest = Message<"elastrain.v1.ListJobsRequest"> & {
  * Use `create(ListJobsRequestSchema)` to create a new message.
  */
 export const ListJobsRequestSchema: GenMessage<ListJobsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 6);
+  messageDesc(file_elastrain_v1_job_service, 13);
 
 /**
  * @generated from message elastrain.v1.ListJobsResponse
@@ -246,7 +455,7 @@ export type ListJobsResponse = Message<"elastrain.v1.ListJobsResponse"> & {
  * Use `create(ListJobsResponseSchema)` to create a new message.
  */
 export const ListJobsResponseSchema: GenMessage<ListJobsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 7);
+  messageDesc(file_elastrain_v1_job_service, 14);
 
 /**
  * @generated from message elastrain.v1.WaitJobRequest
@@ -275,7 +484,7 @@ export type WaitJobRequest = Message<"elastrain.v1.WaitJobRequest"> & {
  * Use `create(WaitJobRequestSchema)` to create a new message.
  */
 export const WaitJobRequestSchema: GenMessage<WaitJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 8);
+  messageDesc(file_elastrain_v1_job_service, 15);
 
 /**
  * @generated from message elastrain.v1.CancelJobRequest
@@ -292,7 +501,7 @@ export type CancelJobRequest = Message<"elastrain.v1.CancelJobRequest"> & {
  * Use `create(CancelJobRequestSchema)` to create a new message.
  */
 export const CancelJobRequestSchema: GenMessage<CancelJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 9);
+  messageDesc(file_elastrain_v1_job_service, 16);
 
 /**
  * @generated from message elastrain.v1.PauseJobRequest
@@ -316,7 +525,7 @@ export type PauseJobRequest = Message<"elastrain.v1.PauseJobRequest"> & {
  * Use `create(PauseJobRequestSchema)` to create a new message.
  */
 export const PauseJobRequestSchema: GenMessage<PauseJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 10);
+  messageDesc(file_elastrain_v1_job_service, 17);
 
 /**
  * @generated from message elastrain.v1.ResumeJobRequest
@@ -347,7 +556,7 @@ export type ResumeJobRequest = Message<"elastrain.v1.ResumeJobRequest"> & {
  * Use `create(ResumeJobRequestSchema)` to create a new message.
  */
 export const ResumeJobRequestSchema: GenMessage<ResumeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 11);
+  messageDesc(file_elastrain_v1_job_service, 18);
 
 /**
  * @generated from message elastrain.v1.ResizeJobRequest
@@ -381,7 +590,7 @@ export type ResizeJobRequest = Message<"elastrain.v1.ResizeJobRequest"> & {
  * Use `create(ResizeJobRequestSchema)` to create a new message.
  */
 export const ResizeJobRequestSchema: GenMessage<ResizeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 12);
+  messageDesc(file_elastrain_v1_job_service, 19);
 
 /**
  * @generated from message elastrain.v1.PrioritizeJobRequest
@@ -403,7 +612,7 @@ export type PrioritizeJobRequest = Message<"elastrain.v1.PrioritizeJobRequest"> 
  * Use `create(PrioritizeJobRequestSchema)` to create a new message.
  */
 export const PrioritizeJobRequestSchema: GenMessage<PrioritizeJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 13);
+  messageDesc(file_elastrain_v1_job_service, 20);
 
 /**
  * @generated from message elastrain.v1.ReadLogRequest
@@ -467,7 +676,7 @@ export type ReadLogRequest = Message<"elastrain.v1.ReadLogRequest"> & {
  * Use `create(ReadLogRequestSchema)` to create a new message.
  */
 export const ReadLogRequestSchema: GenMessage<ReadLogRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 14);
+  messageDesc(file_elastrain_v1_job_service, 21);
 
 /**
  * @generated from message elastrain.v1.ReadLogResponse
@@ -498,7 +707,7 @@ export type ReadLogResponse = Message<"elastrain.v1.ReadLogResponse"> & {
  * Use `create(ReadLogResponseSchema)` to create a new message.
  */
 export const ReadLogResponseSchema: GenMessage<ReadLogResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 15);
+  messageDesc(file_elastrain_v1_job_service, 22);
 
 /**
  * @generated from message elastrain.v1.GetOutputsRequest
@@ -522,7 +731,7 @@ export type GetOutputsRequest = Message<"elastrain.v1.GetOutputsRequest"> & {
  * Use `create(GetOutputsRequestSchema)` to create a new message.
  */
 export const GetOutputsRequestSchema: GenMessage<GetOutputsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 16);
+  messageDesc(file_elastrain_v1_job_service, 23);
 
 /**
  * @generated from message elastrain.v1.GetCheckpointRequest
@@ -546,7 +755,7 @@ export type GetCheckpointRequest = Message<"elastrain.v1.GetCheckpointRequest"> 
  * Use `create(GetCheckpointRequestSchema)` to create a new message.
  */
 export const GetCheckpointRequestSchema: GenMessage<GetCheckpointRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 17);
+  messageDesc(file_elastrain_v1_job_service, 24);
 
 /**
  * Both parts are empty if the job has saved nothing.
@@ -581,7 +790,7 @@ export type SavedCheckpoint = Message<"elastrain.v1.SavedCheckpoint"> & {
  * Use `create(SavedCheckpointSchema)` to create a new message.
  */
 export const SavedCheckpointSchema: GenMessage<SavedCheckpoint> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 18);
+  messageDesc(file_elastrain_v1_job_service, 25);
 
 /**
  * @generated from message elastrain.v1.CleanJobRequest
@@ -598,7 +807,7 @@ export type CleanJobRequest = Message<"elastrain.v1.CleanJobRequest"> & {
  * Use `create(CleanJobRequestSchema)` to create a new message.
  */
 export const CleanJobRequestSchema: GenMessage<CleanJobRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 19);
+  messageDesc(file_elastrain_v1_job_service, 26);
 
 /**
  * @generated from message elastrain.v1.ListEventsRequest
@@ -648,7 +857,7 @@ export type ListEventsRequest = Message<"elastrain.v1.ListEventsRequest"> & {
  * Use `create(ListEventsRequestSchema)` to create a new message.
  */
 export const ListEventsRequestSchema: GenMessage<ListEventsRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 20);
+  messageDesc(file_elastrain_v1_job_service, 27);
 
 /**
  * @generated from message elastrain.v1.ListEventsResponse
@@ -670,7 +879,7 @@ export type ListEventsResponse = Message<"elastrain.v1.ListEventsResponse"> & {
  * Use `create(ListEventsResponseSchema)` to create a new message.
  */
 export const ListEventsResponseSchema: GenMessage<ListEventsResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job_service, 21);
+  messageDesc(file_elastrain_v1_job_service, 28);
 
 /**
  * Jobs, for users. Every call carries the metadata "authorization: Bearer {token}".
@@ -700,7 +909,25 @@ export const JobService: GenService<{
     output: typeof SweepSchema;
   },
   /**
-   * Cancels those of its jobs that have not ended.
+   * A sweep with its first trials. The job manager makes the others, also after a restart.
+   *
+   * @generated from rpc elastrain.v1.JobService.CreateSearch
+   */
+  createSearch: {
+    methodKind: "unary";
+    input: typeof CreateSearchRequestSchema;
+    output: typeof SweepSchema;
+  },
+  /**
+   * @generated from rpc elastrain.v1.JobService.GetSweep
+   */
+  getSweep: {
+    methodKind: "unary";
+    input: typeof GetSweepRequestSchema;
+    output: typeof SweepSchema;
+  },
+  /**
+   * Cancels those of its jobs that have not ended. A search makes no more.
    *
    * @generated from rpc elastrain.v1.JobService.CancelSweep
    */
@@ -708,6 +935,34 @@ export const JobService: GenService<{
     methodKind: "unary";
     input: typeof CancelSweepRequestSchema;
     output: typeof SweepSchema;
+  },
+  /**
+   * A new job with the files, seed, settings and inputs of one of the caller's own.
+   *
+   * @generated from rpc elastrain.v1.JobService.RerunJob
+   */
+  rerunJob: {
+    methodKind: "unary";
+    input: typeof RerunJobRequestSchema;
+    output: typeof RerunJobResponseSchema;
+  },
+  /**
+   * @generated from rpc elastrain.v1.JobService.TagJob
+   */
+  tagJob: {
+    methodKind: "unary";
+    input: typeof TagJobRequestSchema;
+    output: typeof JobSchema;
+  },
+  /**
+   * All of a user's jobs and searches that have not ended. For that user and for admins.
+   *
+   * @generated from rpc elastrain.v1.JobService.CancelUserJobs
+   */
+  cancelUserJobs: {
+    methodKind: "unary";
+    input: typeof CancelUserJobsRequestSchema;
+    output: typeof CancelUserJobsResponseSchema;
   },
   /**
    * @generated from rpc elastrain.v1.JobService.GetJob
