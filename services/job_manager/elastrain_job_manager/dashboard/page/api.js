@@ -34,11 +34,11 @@ export async function call(method, request = {}, bearer = token()) {
 }
 
 /** Every item of a paged list. */
-export async function list(method, field) {
+export async function list(method, field, request = {}) {
   const items = [];
   let pageToken = "";
   do {
-    const page = await call(method, { pageToken, pageSize: 1000 });
+    const page = await call(method, { ...request, pageToken, pageSize: 1000 });
     items.push(...page[field]);
     pageToken = page.nextPageToken;
   } while (pageToken);

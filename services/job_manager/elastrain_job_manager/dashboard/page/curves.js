@@ -58,7 +58,7 @@ function chart(job, title, labelledCurves, { format, low = Infinity, high = -Inf
 }
 
 /** A value that is not finite leaves a gap, and a lone point shows as a dot. */
-function outline(points, x, y) {
+export function outline(points, x, y) {
   return points.map(([step, value], index) => {
     if (!Number.isFinite(value)) return "";
     const place = `${(1000 * x(step)).toFixed(1)} ${(1000 * y(value)).toFixed(1)}`;
@@ -82,7 +82,7 @@ function resizeMarks(resizes, x) {
 }
 
 /** A few evenly spaced round numbers, from at or below `low` to at or above `high`. */
-function roundLevels(low, high) {
+export function roundLevels(low, high) {
   if (!Number.isFinite(high - low)) return [0, 1];
   const extent = Math.max(high - low, Math.abs(high) / 100) || 1;
   const unit = 10 ** Math.floor(Math.log10(extent / 4));

@@ -7,9 +7,10 @@ import { h, show } from "./dom.js";
 import { errorCard } from "./error.js";
 import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
 import {
-  card, hasEnded, nothing, queuePlace, stateBadge, sweepLink, table, tile, userLink, workerCounts,
+  card, facts, hasEnded, idLink, nothing, queuePlace, stateBadge, sweepLink, table, tagLinks, tile, userLink, workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
+import { provenanceCard } from "./provenance.js";
 import { runCards } from "./runs.js";
 
 const SHOWN_EVENTS = 200;
@@ -35,13 +36,14 @@ export function jobView({ root, signal, me }, id) {
     show(summary, heading(job, isOwner && controls(job, refresh)), notices(job), tiles(job),
       !isOwner && h("p.card.nothing", `Its metrics, log and outputs are for ${job.user} and admins.`));
     showError(job.errorOutput);
-    show(details, workersCard(job), settingsCard(job));
+    show(details, workersCard(job), settingsCard(job), isOwner && provenanceCard(job, me, refresh));
 
     if (isOwner) {
       showRuns(job);
-      if (curvesAt !== `${job.step} ${job.etag}`) {
+      const progressMark = JSON.stringify([job.step, job.etag, Object.entries(job.metrics).sort()]);
+      if (curvesAt !== progressMark) {
         show(curves, curveCards(job, await call("HistoryService/GetCurves", { name })));
-        curvesAt = `${job.step} ${job.etag}`;
+        curvesAt = progressMark;
       }
     }
     const request = { parent: name, afterId: events.at(-1)?.id, newest: true, pageSize: SHOWN_EVENTS };
@@ -56,7 +58,7 @@ function heading(job, buttons) {
     h("div",
       h("h1", h("span.quiet", `#${job.id} `), h("bdi", job.spec.displayName)),
       h("div.line", stateBadge(job), userLink(job.user),
-        sweepLink(job),
+        sweepLink(job), tagLinks(job),
         job.idleTime && h("span.badge.paused", `idle for ${span(job.idleTime)}`),
         !job.held && h("span.quiet", job.reason))),
     buttons);
@@ -113,7 +115,7 @@ function settingsCard(job) {
   const quoted = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
   const code = (text) => text && h("code", text);
   const pairs = (values) => code(Object.entries(values).map((pair) => pair.join("=")).sort().join("\n"));
-  const rows = Object.entries({
+  return card("Details", null, facts({
     Command: code(spec.shellCommand || spec.argv.map(quoted).join(" ")),
     Parameters: pairs(spec.parameters),
     Environment: pairs(spec.env),
@@ -127,13 +129,12 @@ function settingsCard(job) {
     "Data workers": spec.maxDataWorkers > 0 && range(spec.minDataWorkers, spec.maxDataWorkers),
     Input: job.input?.cut,
     "Time limit": spec.timeLimit && duration(parseFloat(spec.timeLimit)),
-    After: spec.after.length > 0 && spec.after.map((id) => h("a", { href: `#/jobs/${id}` }, `#${id} `)),
+    After: spec.after.length > 0 && spec.after.map(idLink),
     Seed: spec.seed,
     Submitted: moment(job.createTime),
     "Exit code": job.exitCode,
     "Weights' SHA-256": code(job.weightsSha256),
-  }).filter(([, value]) => value || value === 0);
-  return card("Details", null, h("dl", rows.map(([label, value]) => [h("dt", label), h("dd", value)])));
+  }));
 }
 
 function eventsCard(events) {

@@ -2,6 +2,7 @@
 
 import { call, forgetToken, list, token } from "./api.js";
 import { clusterView } from "./cluster.js";
+import { compareView } from "./compare.js";
 import { h, show } from "./dom.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
@@ -9,6 +10,7 @@ import { loginView } from "./login.js";
 import { colourOf } from "./parts.js";
 import { poll } from "./polling.js";
 import { sweepView } from "./sweep.js";
+import { teamView } from "./team.js";
 
 const THEME_KEY = "elastrain-theme";
 const SESSION_CHECK_MS = 5000;
@@ -26,7 +28,7 @@ function navigate(complaint = "") {
   if (session && session.token !== token()) session = null;
   document.title = "Elastrain";
   const [, path, query] = location.hash.match(/^([^?]*)\??(.*)$/s);
-  showBar(path.startsWith("#/jobs"));
+  showBar(path === "#/team" ? path : /^#\/(jobs|compare)/.test(path) ? "#/jobs" : "#/");
 
   if (!token()) return loginView(root, complaint, () => navigate());
   poll(signal, checkSession);
@@ -36,6 +38,8 @@ function navigate(complaint = "") {
   const filters = new URLSearchParams(query);
   const jobId = path.match(/^#\/jobs\/(\d+)$/)?.[1];
   if (jobId) return jobView(context, jobId);
+  if (path === "#/compare") return compareView(context, filters);
+  if (path === "#/team") return teamView(context, filters);
   if (path !== "#/jobs") return clusterView(context);
   return filters.get("sweep") ? sweepView(context, filters) : jobsView(context, filters);
 }
@@ -75,12 +79,12 @@ function signOut(complaint) {
   navigate(complaint);
 }
 
-function showBar(isOnJobs) {
-  const tab = (label, href, isCurrent) => h("a", { href, "aria-current": isCurrent && "page" }, label);
+function showBar(current) {
+  const tab = (label, href) => h("a", { href, "aria-current": href === current && "page" }, label);
   show(document.getElementById("bar"),
     h("a.brand", { href: "#/", "aria-label": "Elastrain" },
       h("img", { src: "icon.svg", alt: "" }), h("span.wide", "Elastrain")),
-    h("nav", session && [tab("Cluster", "#/", !isOnJobs), tab("Jobs", "#/jobs", isOnJobs)]),
+    h("nav", session && [tab("Cluster", "#/"), tab("Jobs", "#/jobs"), tab("Team", "#/team")]),
     session && h("span.quiet.wide", session.me.id),
     h("button.plain", { onclick: switchTheme, title: "Light or dark", "aria-label": "Light or dark" }, h("i.theme")),
     session && h("button.plain", { onclick: () => signOut() }, "Sign out"));

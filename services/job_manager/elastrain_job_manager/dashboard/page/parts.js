@@ -18,7 +18,7 @@ export function keepInAddress(filters, changes) {
     if (value) filters.set(name, value);
     else filters.delete(name);
   }
-  history.replaceState(null, "", jobsAddress(filters));
+  history.replaceState(null, "", `${location.hash.split("?")[0]}?${filters}`);
 }
 
 /** From [value, label] pairs. An option that a user has chosen ignores `selected`, so the key has it replaced. */
@@ -49,7 +49,20 @@ export const jobLink = (job) =>
 
 export const sweepLink = ({ sweepId }) => sweepId && h("a.sweep", { href: jobsAddress({ sweep: sweepId }) }, sweepId);
 
-export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, job.held ? "paused, held" : word(job.state));
+export const stateOf = (job) => (job.stoppedEarly ? "stopped early" : word(job.state));
+export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, job.held ? "paused, held" : stateOf(job));
+export const tagLinks = ({ spec }) => spec.tags.map((tag) => [h("a.sweep", { href: jobsAddress({ tag }) }, `#${tag}`), " "]);
+
+/** A link to a job or to a sweep, as `after` names them. */
+export const idLink = (id) =>
+  (id.startsWith("sweep-") ? sweepLink({ sweepId: id }) : h("a", { href: `#/jobs/${id}` }, `#${id} `));
+
+export const menu = (label, pairs, chosen, choose) =>
+  h("select", { "aria-label": label, onchange: (event) => choose(event.target.value) }, options(pairs, chosen));
+
+/** The rows of [label, value] that have a value. */
+export const facts = (rows) => h("dl", Object.entries(rows).filter(([, value]) => value || value === 0)
+  .map(([label, value]) => [h("dt", label), h("dd", value)]));
 
 export const card = (title, aside, ...content) =>
   h("section.card", { "aria-label": title }, h("header", h("h2", title), aside), content);

@@ -1,10 +1,12 @@
 // All of a sweep's jobs, side by side. The job manager ranks them, with the code that `elastrain compare` uses.
 
+import { actionButton, ask } from "./actions.js";
 import { call } from "./api.js";
 import { h, show } from "./dom.js";
-import { countOf, number, word } from "./format.js";
-import { card, hasEnded, keepInAddress, nothing, options, stateBadge, table, userLink } from "./parts.js";
+import { countOf, number, whole } from "./format.js";
+import { card, hasEnded, keepInAddress, menu, nothing, stateBadge, stateOf, table, userLink } from "./parts.js";
 import { poll } from "./polling.js";
+import { fetchCurves, trialCharts } from "./trials.js";
 
 const METRIC_COLUMNS = 24;
 const ENDED_MS = 10_000;
@@ -12,10 +14,18 @@ const DIRECTIONS = [["", "As its name tells"], ["lowest", "Lowest is best"], ["h
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 
 /** In `filters`, `by` and `best` choose the ranking. `sort` and `reversed` only order its rows. */
-export function sweepView({ root, signal }, filters) {
+export function sweepView({ root, signal, me }, filters) {
   const id = filters.get("sweep");
   document.title = `${id} · Elastrain`;
-  let ranking;
+  let [ranking, curves] = [null, {}];
+  const isOwner = () => me.admin || me.id === ranking.jobs[0].user;
+  const isOver = () => ranking.jobs.every(hasEnded) && (ranking.search?.closed ?? true);
+
+  function cancel() {
+    const noun = ranking.search ? "search" : "sweep";
+    ask(`Cancel ${id}?`, h("p", `Its unfinished jobs end for good${ranking.search ? ", and it makes no more" : ""}.`),
+      h("button.danger", `Cancel the ${noun}`), () => call("JobService/CancelSweep", { name: `sweeps/${id}` }).then(refresh));
+  }
 
   function rankBy(changes) {
     keepInAddress(filters, { ...changes, sort: "", reversed: "" });
@@ -45,15 +55,15 @@ export function sweepView({ root, signal }, filters) {
       job.id === bestJobId && h("span.badge.succeeded", "best"),
     ];
     const parameters = [...new Set(jobs.flatMap((job) => Object.keys(job.spec.parameters)))].sort();
-    const menu = (label, pairs, chosen, choose) =>
-      h("select", { "aria-label": label, onchange: (event) => choose(event.target.value) }, options(pairs, chosen));
 
     show(root, card(id,
       h("div.filters", by && [
         menu("Rank by", metrics.map((name) => [name, `By ${name}`]), by, (name) => rankBy({ by: name, best: "" })),
         menu("Direction", DIRECTIONS, filters.get("best"), (best) => rankBy({ best })),
       ]),
-      h("div.line", h("bdi", jobs[0].spec.displayName), userLink(jobs[0].user), h("span.quiet", census(jobs))),
+      h("div.line", h("bdi", jobs[0].spec.displayName), userLink(jobs[0].user), h("span.quiet", census(jobs)),
+        isOwner() && !isOver() && actionButton(id, "Cancel all", cancel, ".danger.end")),
+      ranking.search && h("p.quiet", progressOf(ranking.search)),
       h("p.summary", ranking.summary),
       h("div.ranking", table(inOrder(ranking, sort, isReversed), [
         sorted("job", "Job", link),
@@ -61,7 +71,7 @@ export function sweepView({ root, signal }, filters) {
         ...parameters.map((name) => sorted(`=${name}`, name, (job) => parameter(job, name), "parameter")),
         sorted("state", "State", (job) => h("span", { title: job.reason }, stateBadge(job))),
         ...metrics.slice(1, METRIC_COLUMNS).map(metric),
-      ]))));
+      ]))), trialCharts(ranking, curves));
   }
 
   const refresh = poll(signal, async () => {
@@ -73,15 +83,20 @@ export function sweepView({ root, signal }, filters) {
       const retry = h("button", { onclick: () => rankBy({ by: "", best: "" }) }, "Rank by the default");
       return show(root, card(id, filters.has("by") && retry, nothing(error.message)));
     }
+    curves = isOwner() ? await fetchCurves(ranking) : {};
     draw();
-    return ranking.jobs.every(hasEnded) ? ENDED_MS : undefined;
+    return isOver() ? ENDED_MS : undefined;
   });
 }
 
 const parameter = (job, name) => (Object.hasOwn(job.spec.parameters, name) ? job.spec.parameters[name] : "");
 
+function progressOf({ trials, madeTrials, atOnce, reason }) {
+  return `The search has made ${whole(madeTrials)} of ${countOf(trials, "trial")}, ${whole(atOnce)} at once. ${reason}`;
+}
+
 function census(jobs) {
-  const states = Object.entries(Object.groupBy(jobs, (job) => word(job.state)));
+  const states = Object.entries(Object.groupBy(jobs, stateOf));
   return `${countOf(jobs.length, "job")}: ${states.map(([state, { length }]) => `${length} ${state}`).join(", ")}`;
 }
 
