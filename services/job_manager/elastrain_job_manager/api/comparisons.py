@@ -132,7 +132,8 @@ def _samples_of_fit(
     tx: Transaction, job: JobRecord, rows: Sequence[metric_rows.StoredRow]
 ) -> list[tuple[float, int, dict[str, str]]]:
     """A fit call without validation has no rows but its last, and one of an earlier release has none."""
-    if not job.metrics or (rows and any(name.startswith("val_") for name in job.metrics)):
+    has_validated = bool(rows) and any(name.startswith("val_") for name in job.metrics)
+    if has_validated or job.metrics.keys() <= job.reported.keys():
         return []
     samples = {
         point.step: (point.created_at, point.step, point.metrics) for point in history.points_of(tx, job)

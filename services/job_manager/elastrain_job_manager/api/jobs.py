@@ -95,8 +95,8 @@ class JobApi(Reruns, JobFiles):
                 raise NotFoundError(f'There is no sweep "{sweep_id[:40]}".')
             caller.require_owner(jobs[0])
             record = searches.find(tx, sweep_id)
-            if record and tx.states_of([sweep_id])[sweep_id] not in ENDED:
-                searches.close(tx, record, f"Cancelled by {caller.name}.")
+            if record:
+                searches.cancel(tx, record, caller.name)
             _cancel_all(tx, jobs, caller)
             return views.sweep(jobs, record.search if record else None)
 
@@ -113,7 +113,7 @@ class JobApi(Reruns, JobFiles):
             if caller.kind is not Kind.ADMIN and caller.name != user:
                 raise PermissionDeniedError(f"Only {user} and admins can cancel the jobs of {user}.")
             for record in (each for each in searches.unfinished(tx) if each.user == user):
-                searches.close(tx, record, f"Cancelled by {caller.name}.")
+                searches.cancel(tx, record, caller.name)
             jobs = tx.page_of_jobs(None, tx.count_unended_jobs(user), user, active_only=True)[::-1]
             _cancel_all(tx, jobs, caller)
             return jobs

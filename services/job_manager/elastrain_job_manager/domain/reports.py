@@ -21,21 +21,30 @@ def take_rows(job: JobRecord, given: Iterable[MetricRow]) -> list[Row]:
     rows = []
     for each in given:
         metrics = {name: repr(value) for name, value in sorted(each.values.items())}
-        job.reported_step = each.step if each.HasField("step") else job.step or job.reported_step + 1
+        # The first time that a callback reports a validation, its chief's report may have come sooner.
+        news = {
+            name: value
+            for name, value in metrics.items()
+            if name in job.reported or not name.startswith("val_") or value != job.metrics.get(name)
+        }
+        job.reported_step = each.step if each.HasField("step") else max(job.step, job.reported_step + 1)
         for name, value in metrics.items():
             if name in job.reported or len(job.reported) < MAX_METRICS:
                 job.reported[name] = value
-        rows += _counted(job, Row(job.reported_step, metrics))
+        rows += _counted(job, Row(job.reported_step, news)) if news else []
     return rows
 
 
 def rows_of_fit(job: JobRecord, metrics_before: Mapping[str, str], had_returned: bool) -> list[Row]:
-    """After a report of its chief: a row for each new validation, and one when the fit call returns."""
-    is_news = any(
-        name.startswith("val_") and value != metrics_before.get(name) for name, value in job.metrics.items()
-    )
-    is_last = job.fit_returned and not had_returned and job.metrics != metrics_before
-    return _counted(job, Row(job.step, dict(job.metrics))) if job.metrics and (is_news or is_last) else []
+    """After a report of its chief: a row for each new validation, and one when the fit call returns.
+
+    What the program reports by itself is left out, or a search would count each epoch twice.
+    """
+    metrics = {name: value for name, value in job.metrics.items() if name not in job.reported}
+    changed = [name for name, value in metrics.items() if value != metrics_before.get(name)]
+    has_returned = job.fit_returned and not had_returned
+    is_news = any(has_returned or name.startswith("val_") for name in changed)
+    return _counted(job, Row(job.step, metrics)) if is_news else []
 
 
 def _counted(job: JobRecord, row: Row) -> list[Row]:

@@ -83,13 +83,15 @@ class _Runner:
                 lambda tx: metric_rows.since(tx, list(numbers), self._last_row, _ROWS_AT_ONCE)
             )
         ):
-            decisions.to_stop |= await asyncio.to_thread(self._judge, search, numbers, rows)
+            await asyncio.to_thread(self._judge, search, numbers, rows, decisions.to_stop)
             self._last_row = rows[-1].id
             if len(rows) < _ROWS_AT_ONCE:
                 break
         await asyncio.to_thread(self._learn_and_propose, search, numbers, jobs, decisions)
         if decisions.to_stop or decisions.proposals or search.metric != metric_before:
             numbers |= await self._database.write(lambda tx: _carry_out(tx, record, decisions))
+        if search.closed and not numbers:
+            await self._database.write(lambda tx: searches.finish(tx, record.sweep_id))
 
     async def _adopt_trials(self, record: SearchRecord) -> dict[int, int]:
         jobs = await self._database.read(lambda tx: tx.jobs_of_sweep(record.sweep_id))
@@ -100,14 +102,12 @@ class _Runner:
 
         return await asyncio.to_thread(adopt)
 
-    def _judge(self, search: Search, numbers: dict[int, int], rows: list[StoredRow]) -> set[int]:
-        weak: set[int] = set()
+    def _judge(self, search: Search, numbers: dict[int, int], rows: list[StoredRow], weak: set[int]) -> None:
         for row in rows:
             if search.metric in row.metrics and row.job_id not in weak:
                 score = _score(search, float(row.metrics[search.metric]))
                 if self._tuner.should_stop(numbers[row.job_id], row.step, score):
                     weak.add(row.job_id)
-        return weak
 
     def _learn_and_propose(
         self, search: Search, numbers: dict[int, int], jobs: list[JobRecord], decisions: _Decisions

@@ -229,6 +229,7 @@ searches = sa.Table(
     sa.Column("spec", sa.LargeBinary, nullable=False),  # the JobSpec message that trials are made from
     sa.Column("search", sa.LargeBinary, nullable=False),  # a Search message
     sa.Column("closed", sa.Boolean, nullable=False),
+    sa.Column("finished", sa.Boolean, nullable=False),  # it has no trial left to judge either
 )
 
 idle_spans = sa.Table(

@@ -6,14 +6,17 @@ import sqlalchemy as sa
 
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.search_pb2 import Search
-from elastrain_job_manager.domain.records import SearchRecord
-from elastrain_job_manager.store.schema import jobs, searches
+from elastrain_job_manager.domain.records import ENDED, SearchRecord
+from elastrain_job_manager.store.schema import searches
 from elastrain_job_manager.store.transaction import SEARCHES_TOPIC, Transaction
 
 
 def add(tx: Transaction, record: SearchRecord) -> None:
     record.spec = tx.keyring.sealed(record.spec)
-    tx.run(searches.insert(), {"sweep_id": record.sweep_id, "user": record.user} | _changing(tx, record))
+    tx.run(
+        searches.insert(),
+        {"sweep_id": record.sweep_id, "user": record.user, "finished": False} | _changing(tx, record),
+    )
 
 
 def save(tx: Transaction, record: SearchRecord) -> None:
@@ -26,6 +29,12 @@ def close(tx: Transaction, record: SearchRecord, reason: str) -> None:
     save(tx, record)
 
 
+def cancel(tx: Transaction, record: SearchRecord, by: str) -> None:
+    """One that has run to its end stays as it is."""
+    if tx.states_of([record.sweep_id])[record.sweep_id] not in ENDED:
+        close(tx, record, f"Cancelled by {by}.")
+
+
 def find(tx: Transaction, sweep_id: str) -> SearchRecord | None:
     """None for a sweep that is no search."""
     return next(iter(_records(tx, searches.c.sweep_id == sweep_id)), None)
@@ -33,8 +42,11 @@ def find(tx: Transaction, sweep_id: str) -> SearchRecord | None:
 
 def unfinished(tx: Transaction) -> list[SearchRecord]:
     """Those that have trials still to make, or to judge."""
-    is_at_work = sa.exists().where(jobs.c.sweep_id == searches.c.sweep_id, jobs.c.ended_at.is_(None))
-    return _records(tx, ~searches.c.closed | is_at_work)
+    return _records(tx, ~searches.c.finished)
+
+
+def finish(tx: Transaction, sweep_id: str) -> None:
+    tx.run(searches.update().filter_by(sweep_id=sweep_id), {"finished": True})
 
 
 def _changing(tx: Transaction, record: SearchRecord) -> dict[str, Any]:

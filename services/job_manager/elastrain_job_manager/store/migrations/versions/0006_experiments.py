@@ -58,6 +58,7 @@ def upgrade() -> None:
         sa.Column("spec", sa.LargeBinary, nullable=False),
         sa.Column("search", sa.LargeBinary, nullable=False),
         sa.Column("closed", sa.Boolean, nullable=False),
+        sa.Column("finished", sa.Boolean, nullable=False),
     )
     op.create_table(
         "idle_spans",
