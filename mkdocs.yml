@@ -21,12 +21,15 @@ nav:
       - train/keras.md
       - train/input.md
       - train/share-a-gpu.md
+      - train/results.md
       - train/sweeps.md
+      - train/pipelines.md
       - train/dashboard.md
       - train/plan.md
       - train/migrate.md
   - If you run the cluster:
       - cluster/start.md
+      - cluster/manage.md
       - cluster/deploy.md
       - cluster/back-up.md
       - cluster/monitor.md

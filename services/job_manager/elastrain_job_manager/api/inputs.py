@@ -17,8 +17,8 @@ from elastrain_job_manager.store.files.outputs import outputs_of
 from elastrain_job_manager.store.transaction import Transaction
 
 
-def check_inputs(tx: Transaction, blobs: BlobStore, spec: JobSpec) -> None:
-    """Those whose jobs have succeeded already, so that a wrong path is refused before the job waits."""
+def check_inputs(tx: Transaction, blobs: BlobStore, spec: JobSpec) -> dict[str, InputOrigin]:
+    """Settles those whose jobs have succeeded, so that a wrong path is refused before the job waits."""
     sources = {name: parse_source(text) for name, text in spec.inputs.items()}
     states = tx.states_of(source.origin for source in sources.values())
     for name, source in sources.items():
@@ -27,7 +27,7 @@ def check_inputs(tx: Transaction, blobs: BlobStore, spec: JobSpec) -> None:
                 f"inputs: {name}: {source.origin} was cancelled. Name one of its jobs, as in job:41."
             )
     ready = {name: source for name, source in sources.items() if states[source.origin] == State.SUCCEEDED}
-    _find(tx, blobs, ready, {})
+    return _find(tx, blobs, ready, {})[1]
 
 
 def inputs_of(tx: Transaction, blobs: BlobStore, job: JobRecord) -> tuple[Inputs, dict[str, InputOrigin]]:

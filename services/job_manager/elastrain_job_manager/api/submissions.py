@@ -83,8 +83,11 @@ class Submissions:
             await self._storage.take(user, 0)
         if first.workdir_digest or (first.requirements and not request.validate_only):
             await asyncio.to_thread(self._require_upload, user, first)
+        origins = {}
         if first.inputs:  # the files are looked at only once they are known to be this user's
-            await self._database.read(lambda tx: check_inputs(tx, self._blobs, new_job(tx, user, first).spec))
+            origins = await self._database.read(
+                lambda tx: check_inputs(tx, self._blobs, new_job(tx, user, first).spec)
+            )
 
         def create(tx: Transaction) -> list[JobRecord]:
             if request_id and (earlier := tx.job_of_request(user, request_id)):
@@ -103,6 +106,7 @@ class Submissions:
                 return jobs
             for job in jobs:
                 job.sweep_id = jobs[0].sweep_id
+                job.provenance["inputs"] = origins
                 tx.add_job(job)
                 if isinstance(request, pb.CreateSweepRequest | pb.CreateSearchRequest) and not job.sweep_id:
                     with tx.changing(job):
