@@ -11,15 +11,17 @@ from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import Inputs
 from elastrain_job_manager.domain import inputs
 from elastrain_job_manager.domain.records import InputOrigin, JobRecord, State
-from elastrain_job_manager.store import searches
+from elastrain_job_manager.store import pipelines, searches
 from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.outputs import outputs_of
 from elastrain_job_manager.store.transaction import Transaction
 
 
-def check_inputs(tx: Transaction, blobs: BlobStore, spec: JobSpec) -> dict[str, InputOrigin]:
+def check_inputs(tx: Transaction, blobs: BlobStore, user: str, spec: JobSpec) -> dict[str, InputOrigin]:
     """Settles those whose jobs have succeeded, so that a wrong path is refused before the job waits."""
     sources = {name: parse_source(text) for name, text in spec.inputs.items()}
+    for name, source in sources.items():  # first, since an error about a path names the job's files
+        pipelines.require_own(tx, user, name, source.origin)
     states = tx.states_of(source.origin for source in sources.values())
     for name, source in sources.items():
         if source.kind != "job" and states[source.origin] == State.CANCELLED:
@@ -49,7 +51,9 @@ def _find(
         for job_id, entries in files.items():
             found.files[job_id].entries.extend(entries)
         everything = (entry for entries in files.values() for entry in entries)
-        origins[name] = InputOrigin(job_ids=job_ids, digest=inputs.digest_of_files(everything, name))
+        origins[name] = settled.get(name) or InputOrigin(
+            job_ids=job_ids, digest=inputs.digest_of_files(everything, name)
+        )
     return found, origins
 
 

@@ -84,10 +84,8 @@ class Submissions:
         if first.workdir_digest or (first.requirements and not request.validate_only):
             await asyncio.to_thread(self._require_upload, user, first)
         origins = {}
-        if first.inputs:  # the files are looked at only once they are known to be this user's
-            origins = await self._database.read(
-                lambda tx: check_inputs(tx, self._blobs, new_job(tx, user, first).spec)
-            )
+        if first.inputs:
+            origins = await self._database.read(lambda tx: check_inputs(tx, self._blobs, user, first))
 
         def create(tx: Transaction) -> list[JobRecord]:
             if request_id and (earlier := tx.job_of_request(user, request_id)):

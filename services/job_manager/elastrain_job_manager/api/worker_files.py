@@ -8,7 +8,7 @@ from elastrain_job_manager.api.inputs import inputs_of
 from elastrain_job_manager.auth.access import Caller
 from elastrain_job_manager.domain import reports
 from elastrain_job_manager.domain.progress import MAX_REASON_CHARACTERS
-from elastrain_job_manager.domain.records import JobRecord, WorkerRecord
+from elastrain_job_manager.domain.records import InputOrigin, JobRecord, WorkerRecord
 from elastrain_job_manager.store import metric_rows
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
@@ -20,8 +20,11 @@ class WorkerFileCalls:
         self._database, self._blobs = database, blobs
 
     async def GetInputs(self, request: pb.GetInputsRequest, caller: Caller) -> pb.Inputs:
-        job, _ = await self._database.read(lambda tx: own_worker(tx, caller, request.worker_id))
-        files, origins = await self._database.read(lambda tx: inputs_of(tx, self._blobs, job))
+        def read(tx: Transaction) -> tuple[JobRecord, pb.Inputs, dict[str, InputOrigin]]:
+            job, _ = own_worker(tx, caller, request.worker_id)
+            return job, *inputs_of(tx, self._blobs, job)
+
+        job, files, origins = await self._database.read(read)
 
         def settle(tx: Transaction) -> None:
             with tx.changing(tx.job(job.id)) as present:

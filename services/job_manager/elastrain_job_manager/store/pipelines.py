@@ -19,7 +19,7 @@ def new_job(tx: Transaction, user: str, spec: JobSpec) -> JobRecord:
     """Ready for `tx.add_job`."""
     for name, text in sorted(spec.inputs.items()):
         source = parse_source(text)
-        _require_own(tx, user, name, source.origin)
+        require_own(tx, user, name, source.origin)
         spec.after[:] = dict.fromkeys([*spec.after, *_awaited_for(tx, source)])
     states = tx.states_of(spec.after)
     for missing in set(spec.after) - states.keys():
@@ -53,14 +53,14 @@ def jobs_that_need(tx: Transaction, job: JobRecord) -> list[int]:
 
 def _awaited_for(tx: Transaction, source: Source) -> list[str]:
     """Four folds must not pass for five, so `all` needs each job of a sweep. A search's may stop or fail."""
+    if source.kind != "all":
+        return [source.origin]
     is_a_search = sa.exists().where(searches.c.sweep_id == source.origin)
     each = sa.select(jobs.c.id).filter_by(sweep_id=source.origin).where(~is_a_search).order_by("id")
-    return [str(job_id) for job_id in (tx.run(each).scalars() if source.kind == "all" else ())] or [
-        source.origin
-    ]
+    return [str(job_id) for job_id in tx.run(each).scalars()] or [source.origin]
 
 
-def _require_own(tx: Transaction, user: str, name: str, origin: str) -> None:
+def require_own(tx: Transaction, user: str, name: str, origin: str) -> None:
     """Not even an admin's job reads another user's outputs."""
     if is_sweep(origin):
         named = jobs.c.sweep_id == origin

@@ -48,19 +48,18 @@ class InputCache:
         root.mkdir(0o700)
         root = root.resolve()
         everything = [entry for files in files_of_job.values() for entry in files.entries]
-        paths = {Path(on_disk(entry.path)): entry for entry in everything}
-        folders = {path for path, entry in paths.items() if not (entry.digest or entry.link_target)}
-        for folder in sorted({above for path in paths for above in path.parents[:-1]} | folders):
-            inside(root, root / folder).mkdir(0o755)
-            (root / folder).chmod(0o755)
+        for folder in sorted(_folders_of(everything)):
+            (place := root / on_disk(folder)).mkdir(0o755)
+            place.chmod(0o755)
         for job_id, files in files_of_job.items():
             if missing := _link_those_at_hand([each for each in files.entries if each.digest], cache, root):
                 with self._alone_for(job_id, go_on):
                     if missing := _link_those_at_hand(missing, cache, root):
                         self._fetch(missing, blobs_of(job_id), cache, root)
-        for path, entry in paths.items():  # last, so that nothing is written through one
+        for entry in everything:  # last, so that nothing is written through one
             if entry.link_target:
-                (inside(root, (root / path).parent) / path.name).symlink_to(on_disk(entry.link_target))
+                link = root / on_disk(entry.path)
+                (inside(root, link.parent) / link.name).symlink_to(on_disk(entry.link_target))
 
     def _fetch(self, entries: Sequence[FolderEntry], blobs: Blobs, cache: Path, root: Path) -> None:
         wanted = {_key(entry): entry for entry in entries}
@@ -110,6 +109,18 @@ class InputCache:
             lock.release()
 
 
+def _folders_of(entries: Sequence[FolderEntry]) -> set[str]:
+    folders: set[str] = set()
+    for entry in entries:
+        if {"", ".", ".."}.intersection(entry.path.split("/")):
+            raise ElastrainError(f"Refused to write {entry.path}, which leads out of its folder.")
+        path = entry.path.rpartition("/")[0] if entry.digest or entry.link_target else entry.path
+        while path and path not in folders:
+            folders.add(path)
+            path = path.rpartition("/")[0]
+    return folders
+
+
 def _key(entry: FolderEntry) -> str:
     """Links to one file share its mode."""
     if not entry.digest.isalnum():
@@ -118,14 +129,14 @@ def _key(entry: FolderEntry) -> str:
 
 
 def _link_those_at_hand(entries: Sequence[FolderEntry], cache: Path, root: Path) -> list[FolderEntry]:
-    """Returns the others."""
+    """Returns the others. Paths are plain text here, since a Path costs more than the link does."""
     missing = []
     for entry in entries:
         try:
-            status = (cached := cache / _key(entry)).stat()
+            status = os.stat(cached := f"{cache}/{_key(entry)}")
             if (status.st_size, status.st_mtime_ns) == (entry.size_bytes, _WRITTEN_AT_NS):
                 os.utime(cached, ns=(time.time_ns(), _WRITTEN_AT_NS))
-                _link(cached, root / on_disk(entry.path))
+                _link(cached, f"{root}/{on_disk(entry.path)}")
                 continue
         except FileNotFoundError:
             pass
@@ -133,7 +144,7 @@ def _link_those_at_hand(entries: Sequence[FolderEntry], cache: Path, root: Path)
     return missing
 
 
-def _link(source: Path, place: Path) -> None:
+def _link(source: Path | str, place: Path | str) -> None:
     try:
         os.link(source, place)
     except OSError as error:
