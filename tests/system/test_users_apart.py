@@ -218,3 +218,19 @@ def test_a_node_that_cannot_keep_users_apart_takes_only_admins_jobs_until_it_is_
     machine.cli("down")
     machine.up(*flags, "--no-isolate-users")
     succeeded(his)
+
+
+def test_an_input_is_read_only_for_its_job_and_out_of_reach_for_another_users(lab):
+    lab.up("--slots", "2", "--no-nats")
+    alice, bob = lab.new_user()[0], lab.new_user()[0]
+    inputs = {"data": lab.submit("echo hush > made", alice)}
+    line = (
+        "! (chmod +w data/made || echo x >> data/made || touch data/new) 2>&- && cat data/made && sleep 600"
+    )
+    taker = lab.submit(line, alice, inputs=inputs)
+    until(taker, lambda status: log_of(taker) == "hush\n")
+
+    copies = [*lab.home.glob("cluster/node/inputs/user-*/*"), *lab.home.glob("**/inputs/data/made")]
+
+    assert len(copies) == 2
+    assert search(lab, bob, files=copies) == []

@@ -15,7 +15,17 @@ from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.worker_service_pb2 import Checkpoint
 from elastrain_job_manager.domain.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, WorkerState
-from elastrain_job_manager.store import checkpoints, database, engines, history, leases, schema
+from elastrain_job_manager.domain.reports import Row
+from elastrain_job_manager.store import (
+    checkpoints,
+    database,
+    engines,
+    history,
+    idle_spans,
+    leases,
+    metric_rows,
+    schema,
+)
 from elastrain_job_manager.store.files.log_store import LogStore
 from elastrain_job_manager.store.transaction import Transaction
 from tests.support.postgres import Postgres
@@ -191,3 +201,23 @@ def test_log_chunks_may_repeat_or_overlap_but_leave_no_gap(tmp_path):
 
     assert sizes == [3, 3, 5, 5]
     assert [logs.read(1, [1, 2, 4], offset).data for offset in (1, 6, 9)] == [b"bcde", b"ext", b""]
+
+
+def test_thinning_keeps_a_rare_metric_and_the_last_row(tx):
+    job = add_job(tx, report_count=1003)
+    rows = [Row(step, {"loss": "1"}) for step in range(1000)] + [Row(n, {"val": "1"}) for n in (5, 6, 7)]
+    metric_rows.add(tx, job, 1, rows)
+
+    kept = metric_rows.thinned(tx, job, 100)
+
+    assert [row.step for row in kept if "val" in row.metrics] == [5, 6, 7]
+    assert (len(kept) in range(80, 104), kept[-1].step) == (True, 999)
+
+
+def test_a_workers_idle_spans_grow_and_never_overlap(tx):
+    with tx.changing(add_job(tx)) as job:
+        job.workers.append(worker := WorkerRecord("one", ["one/slot0"], 0, 0, WorkerState.RUNNING, 0))
+    for since, tx.now in [(10, 20), (10.5, 30), (50, 60), (49, 70)]:
+        idle_spans.extend(tx, worker.id, since)
+
+    assert sorted(idle_spans.between(tx, 0, 100)[worker.id]) == [(10, 30), (50, 70)]

@@ -47,12 +47,14 @@ class JobApi(Reruns, JobFiles):
     async def WaitJob(self, request: pb.WaitJobRequest, caller: Caller) -> Job:
         job_id = names.job_id(request.name)
         seconds = request.timeout.ToMilliseconds() / 1000 if request.HasField("timeout") else MAX_WAIT_SECONDS
-        return await self._database.read_when(
-            job_topic(job_id),
-            lambda tx: _in_full(tx, caller, tx.job(job_id)),
-            lambda job: job.etag != request.etag,
-            min(seconds, MAX_WAIT_SECONDS),
-        )
+
+        def read(tx: Transaction) -> Job | None:
+            """Each line of its log wakes this, so nothing is built until there is news."""
+            job = tx.job(job_id)
+            return None if str(job.version) == request.etag else _in_full(tx, caller, job)
+
+        job = await self._database.read_when(job_topic(job_id), read, bool, min(seconds, MAX_WAIT_SECONDS))
+        return job or await self.GetJob(pb.GetJobRequest(name=request.name), caller)
 
     async def ListJobs(self, request: pb.ListJobsRequest, caller: Caller) -> pb.ListJobsResponse:
         size, before = names.page_size(request.page_size), names.id_in_token(request.page_token)

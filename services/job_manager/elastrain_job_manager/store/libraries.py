@@ -9,6 +9,9 @@ import sqlalchemy as sa
 from elastrain_job_manager.store.schema import library_sets
 from elastrain_job_manager.store.transaction import Transaction
 
+# Built once, since it runs whenever a job is looked at.
+_VERSIONS = sa.select(library_sets.c.versions).filter_by(digest=sa.bindparam("wanted"))
+
 
 def save(tx: Transaction, versions: Mapping[str, str]) -> str:
     ordered = dict(sorted(versions.items()))
@@ -22,4 +25,4 @@ def read(tx: Transaction, digest: str) -> dict[str, str]:
     """Empty for a job or a node that has reported none."""
     if not digest:
         return {}
-    return dict(tx.run(sa.select(library_sets.c.versions).filter_by(digest=digest)).scalar() or {})
+    return dict(tx.run(_VERSIONS, {"wanted": digest}).scalar() or {})

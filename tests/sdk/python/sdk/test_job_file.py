@@ -32,6 +32,8 @@ memory: 8Gi
 secrets: [PATH]
 resumable: true
 allow_cloud: yes
+inputs: {model: job:41/out/model.keras}
+tags: [paper, baseline]
 """
 
 
@@ -71,6 +73,8 @@ def test_every_key_is_read(read):
         "secrets": ["PATH"],
         "resumable": True,
         "allow_cloud": True,
+        "inputs": {"model": "job:41/out/model.keras"},
+        "tags": ["baseline", "paper"],
     }
 
 
