@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from elastrain_planner.files.prices import read_prices
-from elastrain_planner.model import Algorithm, Billing, Options, Order, Quota, SpotRisk, Task
+from elastrain_planner.model import Algorithm, Billing, Options, Order, Quota, SpotRisk, Task, TransferPrices
 from elastrain_planner.planning import make_plan
 
 
@@ -47,13 +47,15 @@ def main() -> None:
         return Order(generate_tasks(args.tasks, gpu_prices, widths, linked), vm_types, deadline=8 * 3600)
 
     quotas = tuple(Quota(32, counts_gpus=True, gpu_type=gpu_type) for gpu_type in gpu_prices)
+    linked = replace(order([1, 1, 2], linked=True), billing=Billing.HOURLY)
     cases = {
         "one GPU each": order([1]),
         "1 to 8 GPUs, hourly, spot": replace(
             order([1, 1, 2, 4, 8]), billing=Billing.HOURLY, spot_risk=SpotRisk()
         ),
         "1 or 2 GPUs, quotas": replace(order([1, 1, 2]), quotas=quotas),
-        "`after`, hourly": replace(order([1, 1, 2], linked=True), billing=Billing.HOURLY),
+        "`after`, hourly": replace(linked, transfer=TransferPrices(0, 0)),
+        "The same, paying to move data": linked,
     }
     print(f"{args.tasks} tasks, {len(vm_types)} offers, {len(gpu_prices)} GPU types, {args.seconds:g} s.\n")
     print(f"| case | one VM a task | {' | '.join(a.value for a in algorithms)} | bound | most CPU seconds |")

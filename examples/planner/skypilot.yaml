@@ -11,11 +11,14 @@ launch: |
     --instance-type "$ELASTRAIN_INSTANCE_TYPE" --gpus "$ELASTRAIN_GPU_TYPE:$ELASTRAIN_GPUS" "$spot" \
     --down --idle-minutes-to-autostop 1 --wait-for jobs \
     --env ELASTRAIN_ADDRESS --env ELASTRAIN_LEASE --env ELASTRAIN_SHUTDOWN_AT --secret ELASTRAIN_JOIN_TOKEN \
+    --env ELASTRAIN_PYTHON --env ELASTRAIN_CONSTRAINTS \
     --workdir vm '
+      printf "%s\n" $ELASTRAIN_CONSTRAINTS > constraints.txt
       left=$((ELASTRAIN_SHUTDOWN_AT - $(date +%s)))
       test "$left" -gt 0 && timeout --kill-after 10 "$left" sh -ec "
         pip install uv
-        uv tool run --python 3.11 --from \"$(ls ./elastrain-*.whl)[gpu]\" \
+        uv tool run --python $ELASTRAIN_PYTHON --constraints constraints.txt \
+          --from \"$(ls ./elastrain-*.whl)[gpu]\" \
           elastrain join $ELASTRAIN_ADDRESS --name $ELASTRAIN_LEASE"'
 
 list: |

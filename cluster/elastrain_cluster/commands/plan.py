@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from elastrain import ElastrainError, InvalidInputError, Leases
+from elastrain import Client, ElastrainError, InvalidInputError, Leases
 from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.commands import leases
 from elastrain.cli.output import JsonFlag, console, plain, print_json, print_table, say
@@ -41,7 +42,16 @@ def plan(
         ),
     ],
     deadline: Annotated[
-        str | None, typer.Option(metavar="8h", help="Find the cheapest plan that ends within this time.")
+        str | None,
+        typer.Option(
+            metavar="8h|Friday", help="Find the cheapest plan that ends within this time, or by this date."
+        ),
+    ] = None,
+    margin: Annotated[
+        str | None,
+        typer.Option(
+            metavar="10%", help="Meet the deadline even if all takes this much longer. Default: 10%."
+        ),
     ] = None,
     budget: Annotated[
         str | None,
@@ -80,6 +90,14 @@ def plan(
         bool,
         typer.Option("--queue", help="Plan for the jobs that wait, not a file.", rich_help_panel=_CLUSTER),
     ] = False,
+    own: Annotated[
+        bool | None,
+        typer.Option(
+            help="Count the cluster's machines as free once their jobs end. Default: with --queue.",
+            show_default=False,
+            rich_help_panel=_CLUSTER,
+        ),
+    ] = None,
     runtime: Annotated[
         str | None,
         typer.Option(
@@ -108,7 +126,13 @@ def plan(
     Flags override the task file. If no plan meets the limits, it prints the nearest and exits with 1.
     """
     from elastrain_planner.files.order import read_order
-    from elastrain_planner.files.tasks import parse_billing, parse_budget, parse_deadline
+    from elastrain_planner.files.tasks import (
+        parse_billing,
+        parse_budget,
+        parse_deadline,
+        parse_interval,
+        parse_margin,
+    )
     from elastrain_planner.model import Options, SpotRisk
     from elastrain_planner.validation import validate
 
@@ -121,30 +145,46 @@ def plan(
     if chart:
         _check_chart_path(chart)
     order, warnings = read_order(tasks, prices)
+    now, share = time.time(), _flag("--margin", margin, parse_margin)
     order = replace(
         order,
         deadline=_flag("--deadline", deadline, parse_deadline) or order.deadline,
+        margin=order.margin if share is None else share,
+        own=() if own is False else order.own,
         budget=_flag("--budget", budget, parse_budget) or order.budget,
         billing=_flag("--billing", billing, parse_billing) or order.billing,
         regions=tuple(region or order.regions),
         spot_risk=order.spot_risk if spot is None else (order.spot_risk or SpotRisk()) if spot else None,
     )
-    for warning in warnings[:_MOST_WARNINGS]:
-        say(f"Warning: {warning}")
+    if apply:
+        if tasks and (own or order.own):
+            raise InvalidInputError("--apply runs a task file only on leased VMs. Add --no-own.")
+        # The job manager takes only leases that have GPUs.
+        order = replace(order, vm_types=tuple(vm for vm in order.vm_types if vm.gpus))
 
     with ExitStack() as stack:
-        calls = stack.enter_context(connect()).leases if queue or apply else None
+        client = stack.enter_context(connect()) if queue or apply or own else None
+        calls = client.leases if client else None
+        if client and (own or (queue and own is None)):
+            order, remarks = _with_own_machines(order, client, now)
+            here = {machine.gpu_type for machine in order.own}
+            warnings = [each for each in warnings if not any(f'"{name}"' in each for name in here)] + remarks
+        for warning in warnings[:_MOST_WARNINGS]:
+            say(f"Warning: {warning}")
         job_ids: dict[str, str] = {}
-        if calls and queue:
+        if client and queue:
             order, job_ids = _with_waiting_jobs(
-                order, calls, _flag("--runtime", runtime, parse_deadline) or 0, applying=apply
+                order, client, _flag("--runtime", runtime, parse_interval) or 0, applying=apply
             )
         validate(order, options)  # before the slow import of the search
         application = _Application(calls, order, tasks, job_ids) if calls and apply else None
 
         answer = _search(order, options)
+        if application and not answer.plan.rented and not answer.shortfall:
+            say("The cluster's own machines are enough, so nothing is leased.")
+            application = None
         if application is None or answer.shortfall or not as_json:
-            _print_answer(order, answer, as_json)
+            _print_answer(order, answer, as_json, now)
         if chart:
             from elastrain_planner.report.as_chart import draw_chart
 
@@ -155,19 +195,36 @@ def plan(
             application.carry_out(options, answer, yes, wait, as_json)
 
 
+def _with_own_machines(order: "Order", client: Client, now: float) -> tuple["Order", list[str]]:
+    from elastrain_planner.own_machines import own_machines
+
+    # A task's own word for a card comes before a price list's.
+    names = {name for task in order.tasks for name in task.runtimes} or {vm.gpu_type for vm in order.vm_types}
+    nodes, jobs = client.nodes(), client.jobs(active=True)
+    machines, remarks = own_machines(nodes, jobs, sorted(names), now)
+    if order.tasks and (waiting := sum(job.state == "queued" for job in jobs)):
+        remarks.append(f"The cluster's queue has {count_of(waiting, 'job')}, which this plan does not count.")
+    return replace(order, own=(*order.own, *machines)), remarks
+
+
 def _with_waiting_jobs(
-    order: "Order", calls: Leases, assumed_seconds: int, *, applying: bool
+    order: "Order", client: Client, assumed_seconds: int, *, applying: bool
 ) -> tuple["Order", dict[str, str]]:
+    from elastrain_planner.own_machines import held_by_quota
     from elastrain_planner.quote import read_queue
     from elastrain_planner.validation import check_regions
 
     check_regions(order)
-    jobs = calls.waiting_jobs()
-    queue = read_queue(jobs, order.allowed_vm_types(), assumed_seconds, applying=applying)
+    jobs = client.leases.waiting_jobs()
+    held = held_by_quota(client.nodes(), client.jobs(active=True))
+    queue = read_queue(jobs, order.allowed_vm_types(), assumed_seconds, applying=applying, held_by_quota=held)
     for line in queue.remark_lines()[:_MOST_WARNINGS]:
         say(line)
-    if staying := sum(not job.may_leave for job in jobs if f"job {job.id}" in queue.job_ids):
+    staying = sum(not job.may_leave for job in jobs if f"job {job.id}" in queue.job_ids)
+    if staying and not applying:
         say(f"--apply would leave out {staying} of these jobs, for not being submitted with --allow-cloud.")
+    if jobs and all(job.id in held for job in jobs):
+        raise ElastrainError("There is nothing to rent: the jobs wait only for their owners' quotas.")
     if not queue.tasks:
         raise ElastrainError("No waiting job can be planned for." if jobs else "No job waits for devices.")
     return replace(order, tasks=tuple(queue.tasks)), queue.job_ids
@@ -189,17 +246,18 @@ class _Application:
         self._provider = calls.provider_for(self._specs)
 
     def carry_out(self, options: "Options", answer: "Answer", yes: bool, wait: bool, as_json: bool) -> None:
-        from elastrain_planner.applying.request import creation
+        from elastrain_planner.applying.request import creation, rented_part
         from elastrain_planner.report.as_json import answer_json
         from elastrain_planner.wording import money
 
-        request = creation(self._order, options, answer.plan, self._specs, self._job_ids)
-        if request.limit_usd < _TIGHT_BUDGET * answer.plan.cost:
+        order, rented = rented_part(self._order, answer.plan)
+        request = creation(order, options, rented, self._specs, self._job_ids)
+        if request.limit_usd < _TIGHT_BUDGET * request.plan.cost_usd:
             say("Warning: the budget leaves under 10% to spare, so a task that runs late may be stopped.")
         if not yes:
             trial = " on this machine, as a trial" if self._provider == "local" else ""
             _confirm(
-                f"Launch {count_of(len(answer.plan.leases), 'VM')}{trial}, for {money(answer.plan.cost)} as "
+                f"Launch {count_of(len(rented.leases), 'VM')}{trial}, for {money(request.plan.cost_usd)} as "
                 f"planned and at most {money(request.limit_usd)}?"
             )
         applied = self._calls.apply(request, self._workdir)
@@ -275,7 +333,7 @@ def _search(order: "Order", options: "Options") -> "Answer":
         return make_plan(order, options, Bar())
 
 
-def _print_answer(order: "Order", answer: "Answer", as_json: bool) -> None:
+def _print_answer(order: "Order", answer: "Answer", as_json: bool, now: float) -> None:
     from elastrain_planner.report import as_text
     from elastrain_planner.report.as_json import answer_json
 
@@ -286,7 +344,7 @@ def _print_answer(order: "Order", answer: "Answer", as_json: bool) -> None:
         width = min(shutil.get_terminal_size((100, 0)).columns, 140)
         print("", *map(plain, as_text.gantt_lines(answer.plan, width)), "", sep="\n")
         if answer.front:
-            print_table(as_text.FRONT_HEADER, as_text.front_rows(answer))
+            print_table(as_text.FRONT_HEADER, as_text.front_rows(order, answer, now))
             print()
-        print(*as_text.summary_lines(order, answer), sep="\n")
+        print(*as_text.summary_lines(order, answer, now), sep="\n")
     sys.stdout.flush()

@@ -3,6 +3,7 @@
 The relaxation gives each task a VM type, but pools all the leases of a type: their GPU-seconds must hold
 the work, and each pays for a boot, ends by the deadline and is billed in whole steps. Every real plan is
 one of its solutions, so none costs less than its optimum, or than the solver's bound on that.
+It leaves out the cost of moving data.
 """
 
 import math
@@ -35,6 +36,10 @@ def cost_bound(tables: Tables, deadline: int, seconds: float, whole_tasks: bool 
     span = min(deadline, tables.horizon()) - tables.order.boot_time
     before, behind = tables.chains(tables.shortest_runtimes())
     fits = (tables.runtime > 0) & (tables.runtime <= (span - before - behind)[:, None])
+    free_after = tables.free_after[:, tables.task_gpus - 1].T
+    fits &= tables.runtime <= span + tables.order.boot_time - free_after - behind[:, None]
+    if not fits.any(axis=1).all():
+        return Bound(math.inf)
     work = _SAFETY * float(np.where(fits, tables.work_costs(), np.inf).min(axis=1).sum())
     if fits.sum() > MOST_CHOICES or seconds <= 0:
         return Bound(work)
@@ -110,6 +115,10 @@ def _relaxation(tables: Tables, span: int, task: Ints, vm_type: Ints, whole_task
         program.at_most(0, (leased[each], 1), (leases[each], -(boot + room)))
         program.at_most(0, (leased[each], 1), (billed[each], -1))
         program.at_most(0, (leases[each], billing.minimum_seconds / _HOUR), (billed[each], -1))
+        if tables.is_own[each]:
+            free_after = np.maximum(tables.free_after[each, :gpus] / _HOUR, boot)
+            free_hours = float(np.maximum(boot + room - free_after, 0).sum())
+            program.at_most(free_hours, (choices, hours[choices] * width[choices]))
         # A GPU has time for at most k tasks that each take more than a (k+1)th of it.
         for k in (1, 2):
             long = tables.runtime[task[choices], each] * (k + 1) > span
@@ -123,7 +132,7 @@ def _relaxation(tables: Tables, span: int, task: Ints, vm_type: Ints, whole_task
         if use.any():
             program.at_most(limit - limit % np.gcd.reduce(use), (leased, use / (boot + room)))
 
-    links = [(earlier, later) for later, before in enumerate(tables.predecessors) for earlier in before]
+    links = tables.links.T.tolist()
     if links:
         starts = program.columns(tasks, room, False)
         for each, choices in enumerate(of_task):

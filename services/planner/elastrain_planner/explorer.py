@@ -16,6 +16,7 @@ from elastrain_planner.search.race import Race
 from elastrain_planner.tables import Schedule, Tables, tabulate
 
 CLOSE_ENOUGH = 1e-5  # a plan within this share of its bound ends the search
+AS_GOOD_AS_FREE = 1e-5  # dollars
 BOUND_SHARE = 0.2  # of a search's time, at most
 
 _ONE_TASK = Order((Task("task", {"GPU": 1}),), (VmType("vm", "GPU", 1, 1.0),))
@@ -99,7 +100,7 @@ class Explorer:
             return
         if least > (budget or math.inf) or math.isinf(least):
             return
-        good_enough = max(least * (1 + CLOSE_ENOUGH), budget or 0)
+        good_enough = max(least * (1 + CLOSE_ENOUGH), budget or 0, AS_GOOD_AS_FREE)
         *first, last = kernels_for(self._tables)
         for kernels in first:  # the quick kernels find most, and the others what only they can express
             self._search_with(kernels, deadline, 0.7 * (end - self._clock()), good_enough)

@@ -27,12 +27,21 @@ def order_of(request: planner_pb2.PlanLeasesRequest) -> model.Order:
         quotas=tuple(_quota(quota, f"quotas[{index}]") for index, quota in enumerate(request.quotas)),
         regions=tuple(request.regions),
         spot_risk=_spot_risk(request.spot_risk) if request.HasField("spot_risk") else None,
+        margin=request.margin if request.HasField("margin") else model.DEFAULT_MARGIN,
+        transfer=model.TransferPrices(**{key.name: usd for key, usd in request.transfer_prices.ListFields()}),
     )
 
 
 def task_of(task: planner_pb2.PlanTask) -> model.Task:
     runtimes = {gpu_type: _seconds(task.runtimes[gpu_type]) for gpu_type in sorted(task.runtimes)}
-    return model.Task(task.name, runtimes, task.gpus or 1, tuple(task.after), tuple(task.command))
+    return model.Task(
+        task.name,
+        runtimes,
+        0 if task.no_gpu else task.gpus or 1,
+        tuple(task.after),
+        tuple(task.command),
+        output_gb=task.output_gb if task.HasField("output_gb") else model.Task.output_gb,
+    )
 
 
 def vm_type_of(vm: planner_pb2.VmType) -> model.VmType:
@@ -95,25 +104,40 @@ def plan_message(plan: model.Plan) -> planner_pb2.LeasePlan:
         for run in plan.runs
     ]
     return planner_pb2.LeasePlan(
-        cost_usd=plan.cost, makespan=Duration(seconds=plan.makespan), leases=leases, tasks=tasks
+        cost_usd=plan.cost,
+        makespan=Duration(seconds=plan.makespan),
+        leases=leases,
+        tasks=tasks,
+        transfer_cost_usd=plan.transfer_cost,
     )
 
 
 def request_message(order: model.Order, options: model.Options) -> planner_pb2.PlanLeasesRequest:
     """With only the VM types that a plan could lease, and the quotas on those."""
-    wanted = {name.casefold() for task in order.tasks for name in task.runtimes}
-    vm_types = [vm for vm in order.allowed_vm_types() if vm.gpu_type.casefold() in wanted]
+    vm_types = [vm for vm in order.usable_vm_types() if not isinstance(vm, model.OwnMachine)]
     request = planner_pb2.PlanLeasesRequest(
         vm_types=[planner_pb2.VmType(**vars(vm)) for vm in vm_types],
         deadline=None if order.deadline is None else Duration(seconds=order.deadline),
         budget_usd=order.budget,
+        margin=order.margin,
+        transfer_prices=planner_pb2.TransferPrices(**vars(order.transfer)),
         billing=planner_pb2.Billing.Value(f"BILLING_{order.billing.name}"),
         boot_time=Duration(seconds=order.boot_time),
         algorithm=planner_pb2.PlanAlgorithm.Value(f"PLAN_ALGORITHM_{options.algorithm.name}"),
     )
     for task in order.tasks:
         runtimes = {name: Duration(seconds=seconds) for name, seconds in task.runtimes.items()}
-        request.tasks.add(name=task.name, gpus=task.gpus, runtimes=runtimes, after=task.after)
+        if not task.gpus:  # the launch loop looks a runtime up by its VM's type of GPU
+            named = {vm.gpu_type.casefold(): vm.gpu_type for vm in vm_types}.values()
+            runtimes = {name: Duration(seconds=time) for name in named if (time := task.runtime_on(name))}
+        request.tasks.add(
+            name=task.name,
+            gpus=task.gpus,
+            no_gpu=not task.gpus,
+            runtimes=runtimes,
+            after=task.after,
+            output_gb=task.output_gb,
+        )
     for quota in order.quotas:
         if any(map(quota.matches, vm_types)):
             names = {key: getattr(quota, key) for key in ("cloud", "region", "instance_type", "gpu_type")}

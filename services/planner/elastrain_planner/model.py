@@ -11,7 +11,11 @@ MAX_GPUS_PER_VM = 64
 MAX_SECONDS = 366 * 86400
 MAX_USD_PER_HOUR = 100_000
 MAX_TIME_LIMIT = 600
+MAX_OUTPUT_GB = 1e7
+MAX_OWN_MACHINES = 400
 DEFAULT_TIME_LIMIT = 10
+DEFAULT_MARGIN = 0.1
+CPU = "CPU"  # stands for a GPU type where there is no GPU
 
 
 class Billing(enum.Enum):
@@ -48,6 +52,13 @@ class Task:
     requirements: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     retries: int = 0
+    output_gb: float = 100.0  # what the tasks that follow it read; large, so that by default they stay near
+    may_leave: bool = True  # whether it may run on a leased VM
+
+    def runtime_on(self, gpu_type: str) -> int:
+        """0 if it cannot run there. A task without a GPU takes its CPU time on any type not named."""
+        runtimes = {name.casefold(): seconds for name, seconds in self.runtimes.items()}
+        return runtimes.get(gpu_type.casefold(), 0 if self.gpus else runtimes.get(CPU.casefold(), 0))
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,37 @@ class VmType:
     region: str = ""
     zone: str = ""
     spot: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """How many tasks it runs at once. One without a GPU takes the CPUs that would feed one."""
+        return max(self.gpus, 1)
+
+
+@dataclass(frozen=True)
+class OwnMachine(VmType):
+    """One machine that costs nothing. Its `instance_type` is its name."""
+
+    free_after: tuple[int, ...] = ()  # for each GPU, soonest first
+
+
+def own_machine(name: str, gpu_type: str, free_after: list[int]) -> OwnMachine:
+    return OwnMachine(name, gpu_type, len(free_after), 0.0, "own", free_after=tuple(sorted(free_after)))
+
+
+@dataclass(frozen=True)
+class TransferPrices:
+    """Dollars a GB, near the large clouds' list prices. They charge for what leaves them."""
+
+    between_regions: float = 0.02
+    between_clouds: float = 0.09
+
+    def per_gb(self, source: VmType, target: VmType) -> float:
+        if isinstance(source, OwnMachine):
+            return 0.0
+        if source.cloud != target.cloud:
+            return self.between_clouds
+        return self.between_regions if source.region != target.region else 0.0
 
 
 @dataclass(frozen=True)
@@ -75,6 +117,8 @@ class Quota:
     place: str = field(default="", compare=False)
 
     def matches(self, vm: VmType) -> bool:
+        if isinstance(vm, OwnMachine):
+            return False
         wanted = (self.cloud, self.region, self.instance_type, self.gpu_type)
         offered = (vm.cloud, vm.region, vm.instance_type, vm.gpu_type)
         return all(not a or a.casefold() == b.casefold() for a, b in zip(wanted, offered, strict=True))
@@ -100,11 +144,25 @@ class Order:
     spot_risk: SpotRisk | None = None
     regions: tuple[str, ...] = ()  # empty for all
     workdir: str = "."  # of the tasks' commands, from the task file's folder
+    margin: float = 0.0  # everything may take this share longer, and still end by the deadline
+    own: tuple[OwnMachine, ...] = ()
+    transfer: TransferPrices = TransferPrices()
+
+    @property
+    def aim(self) -> int | None:
+        """When a plan has to end to keep the margin."""
+        return None if self.deadline is None else max(int(self.deadline / (1 + self.margin) + 1e-6), 1)
+
+    def usable_vm_types(self) -> list[VmType]:
+        """Those that are allowed, and on which some task has a runtime."""
+        named = {name.casefold() for task in self.tasks for name in task.runtimes}
+        takes_any = any(not task.gpus and task.runtime_on(CPU) for task in self.tasks)
+        return [vm for vm in self.allowed_vm_types() if takes_any or vm.gpu_type.casefold() in named]
 
     def allowed_vm_types(self) -> list[VmType]:
         regions = {region.casefold() for region in self.regions}
         in_regions = (vm for vm in self.vm_types if not regions or vm.region.casefold() in regions)
-        return [vm for vm in in_regions if self.spot_risk or not vm.spot]
+        return [*self.own, *(vm for vm in in_regions if self.spot_risk or not vm.spot)]
 
 
 @dataclass(frozen=True)
@@ -142,6 +200,11 @@ class Plan:
     runs: tuple[Run, ...]
     cost: float
     makespan: int
+    transfer_cost: float = 0.0  # a part of `cost`
+
+    @property
+    def rented(self) -> list[Lease]:
+        return [lease for lease in self.leases if not isinstance(lease.vm_type, OwnMachine)]
 
 
 @dataclass(frozen=True)

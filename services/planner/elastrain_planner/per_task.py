@@ -4,6 +4,7 @@ import heapq
 
 import numpy as np
 
+from elastrain_planner.locality import with_transfers
 from elastrain_planner.tables import Floats, Ints, Schedule, Tables, make_schedule
 
 _MAX_SPEED_UP_ROUNDS = 200
@@ -12,7 +13,8 @@ _MAX_SPEED_UP_ROUNDS = 200
 def per_task_schedule(tables: Tables, deadline: int) -> Schedule:
     """Each task on the cheapest VM that is fast enough. Waiting for a quota can make it late."""
     costs = tables.billed_seconds(tables.runtime + tables.order.boot_time) * tables.usd_per_second
-    vm_type = choose_vm_types(tables, np.where(tables.runtime > 0, costs, np.inf), deadline)
+    costs = tables.unless_needed(np.where(tables.runtime > 0, costs, np.inf), tables.is_own)
+    vm_type = choose_vm_types(tables, costs, deadline)
     count = len(vm_type)
     return make_schedule(
         tables, np.arange(count), vm_type, np.zeros(count, np.int64), _starts(tables, vm_type)
@@ -25,6 +27,7 @@ def choose_vm_types(tables: Tables, costs: Floats, deadline: int) -> Ints:
     span = max(deadline, tables.critical_path()) - tables.order.boot_time
     before, behind = tables.chains(tables.shortest_runtimes())
     costs = np.where(tables.runtime <= (span - before - behind)[:, None], costs, np.inf)
+    costs = with_transfers(tables, costs)
     choice: Ints = costs.argmin(axis=1)
     # Each round walks the whole graph, so a large graph gets fewer and coarser rounds.
     rounds = min(_MAX_SPEED_UP_ROUNDS, 1 + 100_000 // (len(tasks) + sum(map(len, tables.predecessors))))
@@ -55,7 +58,8 @@ def _starts(tables: Tables, vm_type: Ints) -> Ints:
     start, end = np.zeros((2, len(vm_type)), np.int64)
     for task, earlier in enumerate(tables.predecessors):
         units = [heapq.heappop(free_at[q]) for q in free_at for _ in range(needs[q, task])]
-        start[task] = max([max(units, default=0) + boot, *end[earlier]])
+        free = tables.free_after[vm_type[task], tables.task_gpus[task] - 1]
+        start[task] = max([max(units, default=0) + boot, free, *end[earlier]])
         end[task] = start[task] + tables.runtime[task, vm_type[task]]
         for quota, heap in free_at.items():
             for _ in range(needs[quota, task]):

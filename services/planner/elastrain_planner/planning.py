@@ -90,11 +90,11 @@ class _Planning:
         self._end = self._final_end
         schedule = self._choose()
         plan = self._checked(schedule)
-        in_time = checker.meets_deadline(self._order, plan)
+        in_time = checker.keeps_margin(self._order, plan)
         in_budget = checker.meets_budget(self._order, plan)
         # The bound and the saving speak of plans that end as soon as this one had to.
-        if self._order.deadline is not None and in_time:
-            compared_at = min(self._order.deadline, self._horizon)
+        if self._order.aim is not None and in_time:
+            compared_at = min(self._order.aim, self._horizon)
         elif self._order.deadline is None and (self._order.budget is None or not in_budget):
             compared_at = self._horizon
         else:
@@ -114,7 +114,7 @@ class _Planning:
         )
 
     def _search_for_limits(self) -> None:
-        deadline, budget = self._order.deadline, self._order.budget
+        deadline, budget = self._order.aim, self._order.budget
         explorer = self._explorer
         if deadline is not None:
             deadline = min(deadline, self._horizon)
@@ -186,8 +186,8 @@ class _Planning:
         return too_soon + 1
 
     def _choose(self) -> Schedule:
-        """Where the limits conflict, the budget is kept and the deadline gives way."""
-        deadline, budget = self._order.deadline, self._order.budget
+        """Where the limits conflict, the budget is kept and the margin and then the deadline give way."""
+        deadline, budget = self._order.aim, self._order.budget
         if deadline is not None and self._meets(deadline, budget):
             chosen = self._explorer.cheapest(deadline)
         elif deadline is None and budget is None:

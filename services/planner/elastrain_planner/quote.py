@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from elastrain.base.units import count_of, format_duration
 from elastrain.v1.lease_service_pb2 import WaitingJob
-from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Order, Task, VmType
+from elastrain_planner.model import MAX_SECONDS, Algorithm, Options, Order, OwnMachine, Task, VmType
 from elastrain_planner.wording import money
 
 _SLOT_TYPE = "CPU"
@@ -33,27 +33,51 @@ def read_queue(
     assumed_seconds: int = 0,
     *,
     applying: bool = False,
+    held_by_quota: Mapping[str, str] | None = None,
 ) -> Queue:
     """`jobs` are oldest first. `assumed_seconds` is the runtime of one of which nothing was measured."""
+    for_rent = _largest(vm for vm in vm_types if not isinstance(vm, OwnMachine))
+    own = _largest(vm for vm in vm_types if isinstance(vm, OwnMachine))
+    queue = Queue()
+    for job in jobs:
+        after = tuple(f"job {job_id}" for job_id in job.after)
+        runtimes, remark = _runtimes(job, for_rent, assumed_seconds)
+        at_home, home_remark = _runtimes(job, own, assumed_seconds)
+        may_leave = bool(runtimes) and (job.may_leave or not applying)
+        if applying and not job.may_leave:
+            runtimes, remark = (
+                {},
+                f"{'kept here' if at_home else 'left out'}, for not being submitted with --allow-cloud.",
+            )
+        elif at_home and not runtimes:
+            remark = home_remark
+        runtimes = at_home | runtimes
+        if not all(name in queue.job_ids for name in after):
+            runtimes, remark = {}, "left out, for following a job that is not in this plan."
+        if owner := (held_by_quota or {}).get(job.id):
+            runtimes, remark = (
+                {},
+                (
+                    f"left out, since the cluster has room, and the cause of the wait is {owner}'s quota. "
+                    f"`elastrain users set {owner} --quota N` raises it."
+                ),
+            )
+        if runtimes:
+            queue.tasks.append(Task(f"job {job.id}", runtimes, job.gpus, after, may_leave=may_leave))
+            queue.job_ids[f"job {job.id}"] = job.id
+        if remark:
+            queue.remarks.setdefault(remark, []).append(job.id)
+    return queue
+
+
+def _largest(vm_types: Iterable[VmType]) -> dict[str, int]:
+    """The most GPUs that one machine has of each type."""
     largest: dict[str, int] = {}
     spelling: dict[str, str] = {}
     for vm in vm_types:
         name = spelling.setdefault(vm.gpu_type.casefold(), vm.gpu_type)
         largest[name] = max(vm.gpus, largest.get(name, 0))
-    queue = Queue()
-    for job in jobs:
-        after = tuple(f"job {job_id}" for job_id in job.after)
-        runtimes, remark = _runtimes(job, largest, assumed_seconds)
-        if not all(name in queue.job_ids for name in after):
-            runtimes, remark = {}, "left out, for following a job that is not in this plan."
-        if applying and not job.may_leave:
-            runtimes, remark = {}, "left out, for not being submitted with --allow-cloud."
-        if runtimes:
-            queue.tasks.append(Task(f"job {job.id}", runtimes, job.gpus, after))
-            queue.job_ids[f"job {job.id}"] = job.id
-        if remark:
-            queue.remarks.setdefault(remark, []).append(job.id)
-    return queue
+    return largest
 
 
 def _runtimes(
@@ -64,12 +88,12 @@ def _runtimes(
         for name, gpus in sorted(largest.items())
         if gpus >= job.gpus
         and (not job.gpu_types or any(_names(wanted, name) for wanted in job.gpu_types))
-        and (job.device_type in ("", _SLOT_TYPE) or name == _priced_type(job.device_type, largest))
+        and (job.device_type in ("", _SLOT_TYPE) or name == priced_type(job.device_type, largest))
     ]
     if not usable:
         return {}, "left out, since no VM on offer has enough GPUs of a usable type."
     measured = _measured_seconds(job)
-    runtimes = {name: seconds for kind, seconds in measured.items() if (name := _priced_type(kind, largest))}
+    runtimes = {name: seconds for kind, seconds in measured.items() if (name := priced_type(kind, largest))}
     runtimes, remark = {name: runtimes[name] for name in usable if name in runtimes}, ""
     if not runtimes:
         if measured:
@@ -112,7 +136,8 @@ def _names(name: str, device_type: str) -> bool:
     return words <= all_words
 
 
-def _priced_type(device_type: str, names: Iterable[str]) -> str:
+def priced_type(device_type: str, names: Iterable[str]) -> str:
+    """The name that a price list has for a card, or "" if it has none."""
     fitting = [name for name in names if "+" not in device_type and _names(name, device_type)]
     return max(fitting, key=len, default="")
 

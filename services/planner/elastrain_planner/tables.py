@@ -1,19 +1,18 @@
 """An order as arrays: the VM types worth leasing, and tasks numbered so that each follows its `after`."""
 
 import graphlib
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from elastrain.base.errors import InvalidInputError
-from elastrain_planner.model import MAX_SECONDS, Lease, Order, Plan, Run, SpotRisk, Task, VmType
+from elastrain_planner.model import Lease, Order, OwnMachine, Plan, Run, Task, VmType
+from elastrain_planner.offers import quota_use, site_of, useful_vm_types
+from elastrain_planner.spot import spot_runtime
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
-
-MAX_USEFUL_VM_TYPES = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +26,31 @@ class Tables:
     vm_gpus: Ints
     usd_per_second: Floats
     quota_use: Ints  # [quota, VM type]: how much of the quota one lease takes
-    quota_limit: Ints
+    quota_limit: Ints  # after the order's quotas, one for each own machine, since there is only one of it
+    is_own: NDArray[np.bool_]  # [VM type]
+    free_after: Ints  # [VM type, GPU], rising; 0 on a VM
+    site: Ints  # [VM type]
+    usd_per_gb: Floats  # [from site, to site]
+    output_gb: Floats  # [task]
+    links: Ints  # [2, link]: an earlier task, and one that follows it
+
+    @property
+    def moves_data(self) -> bool:
+        return bool(self.usd_per_gb.any() and self.output_gb[self.links[0]].any())
+
+    def transfer_cost(self, vm_type: Ints) -> float:
+        """An output goes once to each site that reads it."""
+        if not self.moves_data:
+            return 0.0
+        site = self.site[vm_type]
+        task, target = np.unique(np.stack([self.links[0], site[self.links[1]]]), axis=1)
+        return float(self.output_gb[task] @ self.usd_per_gb[site[task], target])
+
+    def unless_needed(self, costs: Floats, shunned: NDArray[np.bool_]) -> Floats:
+        """[task, VM type]: the costs, with the shunned types made dearer than any other."""
+        dearest = float(costs[np.isfinite(costs)].max(initial=0))
+        dearer: Floats = costs + shunned * 1e3 * (1 + dearest)
+        return dearer
 
     def billed_seconds(self, seconds: Ints) -> Ints:
         step = self.order.billing.step_seconds
@@ -61,7 +84,7 @@ class Tables:
 
     def horizon(self) -> int:
         """A deadline so late that it rules out no cheapest plan."""
-        return int((self.runtime.max(axis=1) + self.order.boot_time).sum())
+        return int((self.runtime.max(axis=1) + self.order.boot_time).sum() + self.free_after.max())
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,16 +105,17 @@ def tabulate(order: Order) -> Tables:
     sorter = graphlib.TopologicalSorter({task.name: task.after for task in order.tasks})
     tasks = [by_name[name] for name in sorter.static_order()]
     number = {task.name: index for index, task in enumerate(tasks)}
-    vm_types = _useful_vm_types(order)
-    task_gpus = np.array([task.gpus for task in tasks])
-    runtimes = [{name.casefold(): seconds for name, seconds in task.runtimes.items()} for task in tasks]
+    vm_types = useful_vm_types(order)
+    task_gpus, may_leave = np.array([task.gpus for task in tasks]), np.array([t.may_leave for t in tasks])
+    is_own = np.array([isinstance(vm, OwnMachine) for vm in vm_types], bool)
     columns = {
-        (name, spot): np.array([_expected_runtime(row.get(name, 0), spot, order) for row in runtimes])
-        for name, spot in {(vm.gpu_type.casefold(), vm.spot) for vm in vm_types}
+        (name, spot): np.array([_runtime(task.runtime_on(name), spot, order) for task in tasks])
+        for name, spot in {(vm.gpu_type, vm.spot) for vm in vm_types}
     }
     runtime = np.zeros((len(tasks), len(vm_types)), np.int64)
     for column, vm in enumerate(vm_types):
-        runtime[:, column] = columns[vm.gpu_type.casefold(), vm.spot] * (task_gpus <= vm.gpus)
+        fits = (task_gpus <= vm.gpus) & (may_leave | is_own[column])
+        runtime[:, column] = columns[vm.gpu_type, vm.spot] * fits
     if not runtime.any(axis=1).all():
         stuck = tasks[int(runtime.any(axis=1).argmin())]
         risk = ", or too often interrupted" if order.spot_risk else ""
@@ -99,17 +123,35 @@ def tabulate(order: Order) -> Tables:
             f'Every VM that task "{stuck.name}" can use is beyond a quota{risk}. '
             "Raise the quota, or give the task a runtime on another GPU type."
         )
+    predecessors = [sorted({number[name] for name in task.after}) for task in tasks]
+    links = [(earlier, later) for later, before in enumerate(predecessors) for earlier in before]
+    free_after = np.zeros((len(vm_types), max(vm.lanes for vm in vm_types)), np.int64)
+    for row, vm in zip(free_after, vm_types, strict=True):
+        if isinstance(vm, OwnMachine):
+            row[: vm.gpus] = vm.free_after
+    # Only linked tasks care where they are, so without them one site stands for all.
+    sites = {site_of(vm): vm for vm in (vm_types if links else vm_types[:1])}
+    site_number = {site: index for index, site in enumerate(sites)}
+    use = np.array([quota_use(vm, order) for vm in vm_types], np.int64).T
     return Tables(
         order,
         tasks,
         vm_types,
         runtime,
-        task_gpus,
-        predecessors=[sorted({number[name] for name in task.after}) for task in tasks],
-        vm_gpus=np.array([vm.gpus for vm in vm_types]),
+        np.maximum(task_gpus, 1),
+        predecessors,
+        vm_gpus=np.array([vm.lanes for vm in vm_types]),
         usd_per_second=np.array([vm.usd_per_hour / 3600 for vm in vm_types]),
-        quota_use=np.array([_quota_use(vm, order) for vm in vm_types], np.int64).T.copy(),
-        quota_limit=np.array([quota.limit for quota in order.quotas], np.int64),
+        quota_use=np.ascontiguousarray(np.vstack([use, np.eye(len(vm_types), dtype=np.int64)[is_own]])),
+        quota_limit=np.array([*(quota.limit for quota in order.quotas), *[1] * int(is_own.sum())], np.int64),
+        is_own=is_own,
+        free_after=free_after,
+        site=np.array([site_number.get(site_of(vm), 0) for vm in vm_types]),
+        usd_per_gb=np.array(
+            [[order.transfer.per_gb(a, b) for b in sites.values()] for a in sites.values()], float
+        ),
+        output_gb=np.array([task.output_gb for task in tasks], float),
+        links=np.array(links, np.int64).reshape(-1, 2).T,
     )
 
 
@@ -117,7 +159,8 @@ def make_schedule(tables: Tables, lease: Ints, vm_type: Ints, first_gpu: Ints, s
     """Prices the tasks' places and times, and numbers the leases from 0."""
     lease = np.unique(lease, return_inverse=True)[1]
     _, _, release, costs = _leases(tables, lease, vm_type, start)
-    return Schedule(lease, vm_type, first_gpu, start, float(costs.sum()), int(release.max()))
+    cost = float(costs.sum()) + tables.transfer_cost(vm_type)
+    return Schedule(lease, vm_type, first_gpu, start, cost, int(release.max()))
 
 
 def to_plan(tables: Tables, schedule: Schedule) -> Plan:
@@ -137,9 +180,10 @@ def to_plan(tables: Tables, schedule: Schedule) -> Plan:
         start, gpu = int(schedule.start[index]), int(schedule.first_gpu[index])
         end = start + int(tables.runtime[index, schedule.vm_type[index]])
         lease = leases[int(schedule.lease[index])]
-        runs[task.name] = Run(task.name, lease.id, start, end, tuple(range(gpu, gpu + task.gpus)))
+        runs[task.name] = Run(task.name, lease.id, start, end, tuple(range(gpu, gpu + max(task.gpus, 1))))
     in_given_order = tuple(runs[task.name] for task in tables.order.tasks)
-    return Plan(tuple(leases.values()), in_given_order, schedule.cost, schedule.makespan)
+    transfer_cost = tables.transfer_cost(schedule.vm_type)
+    return Plan(tuple(leases.values()), in_given_order, schedule.cost, schedule.makespan, transfer_cost)
 
 
 def _leases(tables: Tables, lease: Ints, vm_type: Ints, start: Ints) -> tuple[Ints, Ints, Ints, Floats]:
@@ -152,50 +196,9 @@ def _leases(tables: Tables, lease: Ints, vm_type: Ints, start: Ints) -> tuple[In
     return types, launch, release, tables.billed_seconds(release - launch) * tables.usd_per_second[types]
 
 
-def _quota_use(vm: VmType, order: Order) -> tuple[int, ...]:
-    return tuple((vm.gpus if q.counts_gpus else 1) if q.matches(vm) else 0 for q in order.quotas)
-
-
-def _useful_vm_types(order: Order) -> list[VmType]:
-    """Drops each VM type for which another has the same GPUs, costs no more and takes no more quota."""
-    wanted = {name.casefold() for task in order.tasks for name in task.runtimes}
-    quotas_of_kept: dict[tuple[str, int, bool], list[set[int]]] = {}
-    useful = []
-    for vm in sorted(order.allowed_vm_types(), key=lambda vm: vm.usd_per_hour):
-        if vm.gpu_type.casefold() not in wanted:
-            continue
-        use = _quota_use(vm, order)
-        if any(amount > quota.limit for amount, quota in zip(use, order.quotas, strict=True)):
-            continue
-        quotas = {index for index, amount in enumerate(use) if amount}
-        rivals = quotas_of_kept.setdefault((vm.gpu_type.casefold(), vm.gpus, vm.spot), [])
-        if not any(rival <= quotas for rival in rivals):
-            rivals.append(quotas)
-            useful.append(vm)
-        if len(useful) > MAX_USEFUL_VM_TYPES:
-            raise InvalidInputError(
-                f"More than {MAX_USEFUL_VM_TYPES} VM types differ in their GPUs or quotas, "
-                "which is the limit. Name fewer GPU types, regions or quotas."
-            )
-    return useful
-
-
-def _expected_runtime(seconds: int, spot: bool, order: Order) -> int:
-    """0 if the task would practically never end."""
-    if not (spot and seconds and order.spot_risk):
-        return seconds
-    try:
-        expected = _with_interruptions(seconds, order.spot_risk, order.boot_time)
-    except OverflowError:
-        return 0
-    return math.ceil(expected) if expected <= MAX_SECONDS else 0
-
-
-def _with_interruptions(seconds: int, risk: SpotRisk, boot_time: int) -> float:
-    """Interruptions come at random. Each costs a boot, and the work since the last checkpoint."""
-    mean = risk.interruption_interval
-    stretches, rest = divmod(seconds, risk.checkpoint_interval)
-    failures = math.expm1(rest / mean)
-    if stretches:
-        failures += stretches * math.expm1(risk.checkpoint_interval / mean)
-    return failures * mean * math.exp(boot_time / mean)
+def _runtime(seconds: int, spot: bool, order: Order) -> int:
+    return (
+        spot_runtime(seconds, order.spot_risk, order.boot_time)
+        if spot and seconds and order.spot_risk
+        else seconds
+    )

@@ -16,7 +16,7 @@ def validate(order: Order, options: Options) -> None:
     _check_sizes(order)
     _check_terms(order)
     _check_options(options)
-    for vm in order.vm_types:
+    for vm in (*order.vm_types, *order.own):
         _check_vm_type(vm)
     for quota in order.quotas:
         _check_quota(quota, order.vm_types)
@@ -53,6 +53,7 @@ def _check_sizes(order: Order) -> None:
         (len(order.tasks), model.MAX_TASKS, "tasks"),
         (sum(len(task.after) for task in order.tasks), 20 * model.MAX_TASKS, "names in `after`"),
         (len(order.vm_types), model.MAX_VM_TYPES, "VM types"),
+        (len(order.own), model.MAX_OWN_MACHINES, "own machines"),
         (len(order.quotas), model.MAX_QUOTAS, "quotas"),
     ]:
         if count > limit:
@@ -69,6 +70,11 @@ def _check_terms(order: Order) -> None:
             raise InvalidInputError(f"The {name} is {seconds}s. It must be from {least}s to {_LONGEST}.")
     if order.budget is not None and not 0 < order.budget < 1e15:
         raise InvalidInputError(f"The budget is {order.budget:g}. It must be a number of dollars above zero.")
+    if not 0 <= order.margin <= 10:
+        raise InvalidInputError(f"The margin is {order.margin:.0%}. It must be from 0% to 1000%.")
+    for price in vars(order.transfer).values():
+        if not 0 <= price <= 100:
+            raise InvalidInputError(f"Moving a GB costs {price:g} dollars. Give a price from 0 to 100.")
 
 
 def _check_options(options: Options) -> None:
@@ -82,14 +88,14 @@ def _check_options(options: Options) -> None:
 
 
 def _check_vm_type(vm: VmType) -> None:
-    if not 1 <= vm.gpus <= model.MAX_GPUS_PER_VM:
+    if not (vm.gpu_type != model.CPU) <= vm.gpus <= model.MAX_GPUS_PER_VM:
         raise InvalidInputError(
             f'VM type "{vm.instance_type}" has {vm.gpus} GPUs. It must have 1 to {model.MAX_GPUS_PER_VM}.'
         )
-    if not 0 < vm.usd_per_hour <= model.MAX_USD_PER_HOUR:
+    if not 0 <= vm.usd_per_hour <= model.MAX_USD_PER_HOUR:
         raise InvalidInputError(
             f'VM type "{vm.instance_type}" costs {vm.usd_per_hour:g} dollars an hour. '
-            f"Give a price above zero and at most {model.MAX_USD_PER_HOUR}."
+            f"Give a price from 0 to {model.MAX_USD_PER_HOUR}."
         )
 
 
@@ -115,8 +121,12 @@ def _check_tasks(tasks: Collection[Task]) -> None:
         if task.name in by_name:
             raise _task_error(task, "is named twice. Give each task its own name.")
         by_name[task.name] = task
-        if task.gpus < 1:
-            raise _task_error(task, f"asks for {task.gpus} GPUs. It needs 1 or more.")
+        if task.gpus < 0:
+            raise _task_error(task, f"asks for {task.gpus} GPUs. It needs 0 or more.")
+        if not 0 <= task.output_gb <= model.MAX_OUTPUT_GB:
+            raise _task_error(
+                task, f"has an output of {task.output_gb:g} GB. The limit is {model.MAX_OUTPUT_GB:,.0f}."
+            )
         if not task.runtimes:
             raise _task_error(task, "has no runtime. Write, say, `runtime: {V100: 2h}`.")
         if len({gpu_type.casefold() for gpu_type in task.runtimes}) < len(task.runtimes):
@@ -142,6 +152,8 @@ def _check_every_task_has_a_vm(order: Order) -> None:
     for vm in offered:
         largest[vm.gpu_type.casefold()] = max(vm.gpus, largest.get(vm.gpu_type.casefold(), 0))
     for task in order.tasks:
+        if offered and not task.gpus and task.runtime_on(model.CPU):
+            continue
         sizes = [largest[name.casefold()] for name in task.runtimes if name.casefold() in largest]
         names = " or ".join(task.runtimes)
         if not sizes:

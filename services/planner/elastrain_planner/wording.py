@@ -1,5 +1,8 @@
 """Money, times and VM types as the planner writes them."""
 
+import math
+import time
+
 from elastrain_planner.model import VmType
 
 
@@ -14,7 +17,12 @@ def exact_duration(seconds: int) -> str:
 
 
 def gpus_of(vm: VmType) -> str:
-    return f"{vm.gpus}x{vm.gpu_type}{' spot' if vm.spot else ''}"
+    return (f"{vm.gpus}x{vm.gpu_type}" if vm.gpus else "none") + " spot" * vm.spot
+
+
+def date_in(seconds: float, now: float) -> str:
+    """`Fri 2027-01-01 17:00`, in local time. Rounded up, since a user may paste it back as a deadline."""
+    return time.strftime("%a %Y-%m-%d %H:%M", time.localtime(math.ceil((now + seconds) / 60) * 60))
 
 
 def one_line(name: str) -> str:

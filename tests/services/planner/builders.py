@@ -1,8 +1,10 @@
 """Small orders for the planner's tests."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from elastrain_planner.model import Billing, Order, Quota, SpotRisk, Task, VmType
+from elastrain_planner.model import Billing, Order, Quota, SpotRisk, Task, VmType, own_machine
 
 HOUR = 3600
 T4 = VmType("t4-1", "T4", 1, 1.0, region="east")
@@ -57,4 +59,26 @@ def random_order(seed: int, most_tasks: int = 12) -> Order:
         boot_time=int(rng.choice([0, 20, 200])),
         quotas=tuple(quota for quota in quotas if rng.random() < 0.2),
         spot_risk=SpotRisk(2 * HOUR, 900) if rng.random() < 0.3 else None,
+    )
+
+
+def with_own_machines(drawn: Order, seed: int) -> Order:
+    """Also with a free VM, a task without a GPU, a margin, and outputs small enough to be worth moving."""
+    rng = np.random.default_rng(seed)
+    longest = max(max(each.runtimes.values()) for each in drawn.tasks)
+    own = [
+        own_machine(f"own-{n}", "ab"[n % 2], rng.integers(0, longest, rng.integers(1, 5)).tolist())
+        for n in range(rng.integers(0, 4))
+    ]
+    first, *others = (replace(each, output_gb=rng.uniform(0, 5)) for each in drawn.tasks)
+    return replace(
+        drawn,
+        tasks=(replace(first, gpus=0, runtimes={"CPU": longest}), *others),
+        vm_types=(
+            *drawn.vm_types,
+            VmType("free", "a", 1, 0.0, region="east"),
+            VmType("plain", "CPU", 0, 0.1),
+        ),
+        own=tuple(own),
+        margin=0.1,
     )

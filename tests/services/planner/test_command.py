@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def plan_unpacked(tmp_path):
 
 
 def test_a_plan_is_printed_with_its_gantt_chart(plan_unpacked):
-    assert plan_unpacked().stdout.splitlines() == [
+    assert re.sub(r"\w+ \d{4}-\S+ \d\d:\d\d", "DATE", plan_unpacked().stdout).splitlines() == [
         "LEASE    VM    GPUS  WHERE    START  END  COST   TASKS",
         "lease-1  t4-1  1xT4  us-east  0s     2h   $1.10  first",
         "lease-2  l4-1  1xL4  us-east  2h     4h   $1.70  second",
@@ -48,7 +49,8 @@ def test_a_plan_is_printed_with_its_gantt_chart(plan_unpacked):
         "        0s                                      4h",
         "",
         "Cost:         $2.80 for 2 tasks on 2 VMs",
-        "Ends after:   4h (deadline 9h)",
+        "Ends after:   4h (deadline 9h, at DATE)",
+        "Margin:       everything may take 125% longer (at least 10%, by --margin)",
         "Saving:       $0.00 (0.0%) less than one VM a task, at $2.80",
         "Lower bound:  $2.80, so this plan is the cheapest",
     ]
@@ -81,6 +83,32 @@ def test_an_impossible_deadline_prints_the_nearest_plan_and_fails(plan_unpacked)
     assert (printed["feasible"], printed["makespan_seconds"]) == (False, 3 * 3600)
     assert type(result.exception) is ElastrainError
     assert str(result.exception) == printed["shortfall"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "vm", "kept"),
+    [([], "v100-1", True), (["--margin", "0"], "t4-1", True), (["--margin", "200%"], "v100-1", False)],
+)
+def test_a_plan_keeps_a_margin_or_else_is_the_fastest(plan_unpacked, flags, vm, kept):
+    text = "deadline: 1h3m\ntasks: [{name: a, runtime: {T4: 1h, V100: 30m}}]"
+    printed = json.loads(plan_unpacked("--json", *flags, text=text).stdout)
+    assert (printed["leases"][0]["instance_type"], printed["keeps_margin"]) == (vm, kept)
+    assert printed["feasible"]
+
+
+def test_a_task_without_a_gpu_takes_the_cheapest_vm_with_or_without_one(plan_unpacked, tmp_path):
+    text = "tasks: [{name: a, gpus: 0, runtime: 1h}]"
+    assert "t4-1" in plan_unpacked(text=text).stdout
+    (tmp_path / "cpus.csv").write_text("InstanceType,AcceleratorName,AcceleratorCount,Price\nplain,,,0.1")
+    assert "lease-1  plain  none" in plan_unpacked("--prices", tmp_path / "cpus.csv", text=text).stdout
+
+
+def test_a_plan_may_cost_nothing(plan_unpacked, tmp_path):
+    (tmp_path / "lab.csv").write_text("InstanceType,AcceleratorName,AcceleratorCount,Price\nlab,T4,1,0")
+    text = "tasks: [{name: a, runtime: {T4: 1h}}]"
+    printed = plan_unpacked("--prices", tmp_path / "lab.csv", "--front", text=text).stdout
+    assert "$0.00 for 1 task on 1 VM" in printed
+    assert "lab, priced at 0" in printed
 
 
 def test_an_unknown_gpu_is_named_even_if_the_task_has_others(plan_unpacked):

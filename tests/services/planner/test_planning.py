@@ -5,9 +5,28 @@ from dataclasses import replace
 import pytest
 
 from elastrain_planner.checker import find_faults
-from elastrain_planner.model import Algorithm, Answer, Billing, Options, Order, Quota, SpotRisk, VmType
+from elastrain_planner.model import (
+    Algorithm,
+    Answer,
+    Billing,
+    Options,
+    Order,
+    Quota,
+    SpotRisk,
+    VmType,
+    own_machine,
+)
 from elastrain_planner.planning import Watcher, make_plan
-from tests.services.planner.builders import HOUR, T4, V100, V100_X4, order, random_order, task
+from tests.services.planner.builders import (
+    HOUR,
+    T4,
+    V100,
+    V100_X4,
+    order,
+    random_order,
+    task,
+    with_own_machines,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -136,6 +155,39 @@ def test_any_order_gets_a_sound_plan_and_bound_from_any_algorithm(seed):
         some_order.budget or math.inf
     )
     assert within == (not answer.shortfall)
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_so_does_one_with_own_machines_and_free_vms(seed):
+    some_order = with_own_machines(random_order(seed, most_tasks=8), seed)
+    answer = solve(some_order, algorithm=list(Algorithm)[seed % len(Algorithm)], iterations=1)
+    assert find_faults(some_order, answer.plan) == []
+    assert 0 <= answer.lower_bound <= answer.plan.cost
+    assert answer.makespan_lower_bound <= answer.plan.makespan
+
+
+def test_only_what_the_own_machines_cannot_do_in_time_is_rented():
+    own = (own_machine("lab", "T4", [0, 2 * HOUR]),)
+    tasks = [task(name, T4=1) for name in "abcdef"]
+    answer = solve(order(*tasks, own=own, deadline=3 * HOUR, quotas=(Quota(1),)))
+    assert (answer.plan.cost, len(answer.plan.rented)) == (pytest.approx(2), 1)
+    assert answer.lower_bound == pytest.approx(2, rel=1e-4)
+    front = solve(order(*tasks, own=own), front=True).front
+    assert [(plan.makespan / HOUR, round(plan.cost, 6)) for plan in front] == [(1, 5), (2, 4), (3, 2), (4, 0)]
+
+
+@pytest.mark.parametrize("algorithm", [Algorithm.AUTO, Algorithm.GREEDY, Algorithm.PER_TASK])
+@pytest.mark.parametrize(("output_gb", "clouds", "cost"), [(100, "xxx", 7), (10, "xyy", 5.9)])
+def test_linked_tasks_stay_together_unless_the_saving_pays_for_their_data(algorithm, output_gb, clouds, cost):
+    prices = [(T4, "x", 1), (V100, "x", 3), (T4, "y", 4), (V100, "y", 2)]
+    offers = [replace(vm, cloud=cloud, usd_per_hour=usd) for vm, cloud, usd in prices]
+    first = replace(task("a", T4=1), output_gb=output_gb)
+    tasks = first, task("b", after="a", V100=1), task("c", after="a", V100=1)
+    plan = solve(order(*tasks, vm_types=offers), algorithm=algorithm).plan
+    cloud_of = {lease.id: lease.vm_type.cloud for lease in plan.leases}
+    if algorithm is Algorithm.AUTO or output_gb == 100:  # the others charge each reader for the transfer
+        assert ("".join(cloud_of[run.lease] for run in plan.runs), plan.cost) == (clouds, pytest.approx(cost))
+    assert plan.cost <= 7 + 1e-9
 
 
 def cheapest_by_brute_force(order: Order) -> float:

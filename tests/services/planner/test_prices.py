@@ -1,10 +1,12 @@
 import http.server
 import threading
+from dataclasses import replace
 
 import pytest
 
 from elastrain.base.errors import ElastrainError, InvalidInputError
 from elastrain_planner.files import prices
+from elastrain_planner.files.order import read_order
 from elastrain_planner.files.prices import parse_prices, read_prices
 from elastrain_planner.model import VmType
 
@@ -62,14 +64,35 @@ a2-highgpu-1g,,,,r,r-a,1,
 
 def test_fractions_of_a_gpu_and_blank_or_zero_prices_are_not_on_offer():
     parsed = parse_prices(
-        CLEAN + "third,A10,0.333,0.9,,east\nx,H100,8,,,east\ny,B200,8,0.0,0,east\n", "p.csv", ""
+        CLEAN + "third,A10,0.333,0.9,,east\nx,H100,8,,,east\ny,B200,8,0.0,0,east\n", "p.csv", "aws"
     )
-    assert parsed.vm_types == OFFERS
+    assert parsed.vm_types == [replace(vm, cloud="aws") for vm in OFFERS]
     assert parsed.left_out == {
         "a10": "p.csv:4 has 0.333 GPUs, where a VM needs 1 to 64 whole ones",
         "h100": "p.csv:5 has no price",
         "b200": "p.csv:6 has no price",
     }
+
+
+def test_zero_is_a_price_in_a_list_that_is_no_clouds_catalogue():
+    assert parse_prices(HEADER + "lab,T4,1,0,0,east", "p.csv", "").vm_types == [
+        VmType("lab", "T4", 1, 0, region="east")
+    ]
+
+
+def test_gpus_that_tensorflow_cannot_use_are_left_out_and_said(tmp_path):
+    unusable = ["Gaudi HL-205", "K80", "M60", "MI25", "Radeon Pro V520", "tpu-v3-8"]
+    usable = ["A10G", "P100", "V100-32GB", "H100-MEGA", "RTX6000", "GH200"]
+    (tmp_path / "p.csv").write_text(HEADER + "".join(f"vm,{name},1,1,,east\n" for name in unusable + usable))
+    order, warnings = read_order(None, [str(tmp_path / "p.csv")])
+    assert [vm.gpu_type for vm in order.vm_types] == usable
+    assert warnings == [f"TensorFlow cannot use {', '.join(unusable)}, so those VMs are left out."]
+
+
+def test_a_vm_without_a_gpu_is_on_offer_if_it_is_large_enough_and_can_be_had_alone():
+    rows = "tiny,,,0.01,2,1\nroomy,,,0.2,4,16\na2-highgpu-1g,,,0.1,12,85\nTotal,,,0.31,,\n"
+    parsed = parse_prices(HEADER.replace("SpotPrice,Region", "vCPUs,MemoryGiB") + rows, "p.csv", "")
+    assert parsed.without_gpus == [VmType("roomy", "CPU", 0, 0.2)]
 
 
 @pytest.mark.parametrize(

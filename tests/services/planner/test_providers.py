@@ -1,6 +1,7 @@
 import os
 import socket
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -71,6 +72,17 @@ def test_the_skypilot_file_passes_the_lease_to_a_stand_in_for_sky(tmp_path):
     variables = lease_variables(Lease(id="lease-1", vm_type=vm)) | {"PATH": str(tmp_path)}
     words = run(read_provider(str(EXAMPLES / "skypilot.yaml"), "").launch, tmp_path, variables).output.split()
     assert {"lease-1", "gcp/r/z", "T4:2", "--use-spot", "--down"} <= set(words)
+    assert {"ELASTRAIN_CONSTRAINTS", "--constraints"} <= set(words)
+
+
+def test_a_zones_id_is_not_given_as_its_name():
+    variables = lease_variables(Lease(vm_type={"zone": "use1-az1"}))
+    assert (variables["ELASTRAIN_ZONE"], variables["ELASTRAIN_ZONE_ID"]) == ("", "use1-az1")
+
+
+def test_a_vm_is_told_the_clusters_own_versions():
+    pins = lease_variables(Lease())["ELASTRAIN_CONSTRAINTS"].split()
+    assert {f"{name}=={version(name)}" for name in ("numpy", "keras", "tensorflow")} <= set(pins)
 
 
 @pytest.mark.slow

@@ -22,15 +22,27 @@ def test_a_task_that_quotas_shut_out_is_named():
         tabulate(order(task("a", T4=1), quotas=(Quota(0, gpu_type="T4"),)))
 
 
-def test_the_expected_runtime_on_spot_matches_a_simulation():
-    rng, boot, trials = np.random.default_rng(0), 300, 20_000
-    total = 0.0
-    for stretch in [1500, 1500, 600] * trials:
-        needed = stretch
-        while (life := rng.exponential(HOUR)) < needed:
-            total, needed = total + life, boot + stretch
-        total += needed
-    risky = order(
-        task("a", T4=1), vm_types=[replace(T4, spot=True)], boot_time=boot, spot_risk=SpotRisk(HOUR, 1500)
-    )
-    assert tabulate(risky).runtime[0, 0] == pytest.approx(total / trials, rel=0.01)
+@pytest.mark.parametrize(
+    ("risk", "hours"),
+    [
+        (SpotRisk(), 1),
+        (SpotRisk(), 2),
+        (SpotRisk(), 10),
+        (SpotRisk(12 * HOUR, 9 * HOUR), 2),
+        (SpotRisk(HOUR, 2 * HOUR), 2),
+        (SpotRisk(HOUR, 1500), 1),
+        (SpotRisk(1200, 600), 30),
+    ],
+)
+def test_the_runtime_on_spot_is_enough_in_95_of_100_simulated_runs(risk, hours):
+    rng, boot, trials = np.random.default_rng(0), 300, 4000
+    whole, rest = divmod(hours * HOUR, risk.checkpoint_interval)
+    totals = np.zeros(trials)
+    for stretch in [risk.checkpoint_interval] * whole + [rest]:
+        running, needed = np.arange(trials), stretch
+        while len(running):
+            life = rng.exponential(risk.interruption_interval, len(running))
+            totals[running] += np.minimum(life, needed)
+            running, needed = running[life < needed], boot + stretch
+    risky = order(task("a", T4=hours), vm_types=[replace(T4, spot=True)], boot_time=boot, spot_risk=risk)
+    assert np.quantile(totals, 0.95) <= tabulate(risky).runtime[0, 0] <= 1.7 * np.quantile(totals, 0.95)

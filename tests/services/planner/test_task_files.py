@@ -1,8 +1,11 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from elastrain.base.errors import InvalidInputError
-from elastrain_planner.files.tasks import read_tasks
-from elastrain_planner.model import Billing, Order, Quota, SpotRisk, Task
+from elastrain.base.units import parse_size
+from elastrain_planner.files.tasks import parse_deadline, read_tasks
+from elastrain_planner.model import Billing, Order, Quota, SpotRisk, Task, TransferPrices, own_machine
 
 TASKS = (Task("prepare data", {"T4": 5400}), Task("train", {"T4": 9000, "V100": 1800}, 2, ("prepare data",)))
 
@@ -21,6 +24,9 @@ def read(tmp_path, monkeypatch):
 def test_every_key_of_a_task_file(read):
     text = """
 deadline: 8h
+margin: 25%
+own: [{gpu_type: T4, gpus: 2, machines: 2, free_from: 1h}, {gpu_type: V100, free_from: 2020-01-01}]
+transfer: {between_clouds: 0.12}
 budget: $1,200.50
 Billing: Hourly
 boot-time: 90s
@@ -35,11 +41,13 @@ tasks:
       T4: 1,5h
     command: python a.py > log
   - {name: 010, gpus: 2, after: no, runtime: {V100: "0:30:00"}, command: [python, b.py]}
+  - {name: c, gpus: 0, runtime: 10m, requirements: r.txt, output_size: 2GB}
 """
     assert read(text) == Order(
         tasks=(
             Task("no", {"T4": 5400}, command=("/bin/sh", "-c", "python a.py > log")),
             Task("010", {"V100": 1800}, 2, ("no",), ("python", "b.py")),
+            Task("c", {"CPU": 780}, 0, requirements="r.txt", output_gb=parse_size("2GB") / 1e9),
         ),
         vm_types=(),
         deadline=8 * 3600,
@@ -49,7 +57,34 @@ tasks:
         quotas=(Quota(8, counts_gpus=True, region="east", gpu_type="V100"), Quota(20)),
         spot_risk=SpotRisk(checkpoint_interval=300),
         regions=("east", "west"),
+        margin=0.25,
+        own=(
+            own_machine("own-1", "T4", [3600, 3600]),
+            own_machine("own-2", "T4", [3600, 3600]),
+            own_machine("own-3", "V100", [0]),
+        ),
+        transfer=TransferPrices(between_clouds=0.12),
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("Friday", datetime(2027, 1, 1, 23, 59)),
+        ("fri 5pm", datetime(2027, 1, 1, 17)),
+        ("Thursday", datetime(2026, 12, 31, 23, 59)),
+        ("Thursday at 9:30", datetime(2027, 1, 7, 9, 30)),
+        ("tomorrow 12am", datetime(2027, 1, 1)),
+        ("2027-01-01 17:00", datetime(2027, 1, 1, 17)),
+        ("Fri 2027-01-01 17:00", datetime(2027, 1, 1, 17)),
+        ("2027-01-04", datetime(2027, 1, 4, 23, 59)),
+        ("2027-01-03T17:00:00+02:00", datetime(2027, 1, 3, 15, tzinfo=UTC)),
+        ("1:30:00", datetime(2026, 12, 31, 13, 30)),
+    ],
+)
+def test_a_deadline_may_be_a_date(text, meant):
+    thursday_noon = datetime(2026, 12, 31, 12).timestamp()
+    assert parse_deadline(text, thursday_noon) == meant.timestamp() - thursday_noon
 
 
 @pytest.mark.parametrize(
@@ -80,6 +115,13 @@ def test_in_a_sheet_spaces_commas_and_semicolons_part_the_names_in_after(read):
         ("deadline: 8", 'tasks.yaml:1: deadline: "8" has no unit'),
         ("deadline: 0", '"0" is too short'),
         ("deadline: 400d", "above the limit of 366 days"),
+        ("deadline: 2020-01-01 17:00", "has passed"),
+        ("deadline: 2020-02-30", "is not a date: day"),
+        ("deadline: Mon 2027-01-01", "2027-01-01 is a Friday"),
+        ("deadline: Fryday", "Write, say, 8h, Friday or"),
+        ("margin: 10", '"10" is not a percentage'),
+        ("own: [{gpus: 4}]", "has no GPU type"),
+        ("own: [{gpu_type: T4, machines: 999999}]", "up to 400 machines"),
         ("budget: lots", '"lots" is not an amount of dollars'),
         ("budget: 1,200", "can be read in two ways"),
         ("deadline:", 'tasks.yaml:1: deadline: "" is not a duration'),

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65lastrain/v1/planner.proto\x12\x0c\x65lastrain.v1\x1a\x1egoogle/protobuf/duration.proto\"\x88\x04\n\x11PlanLeasesRequest\x12%\n\x05tasks\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.PlanTask\x12&\n\x08vm_types\x18\x02 \x03(\x0b\x32\x14.elastrain.v1.VmType\x12+\n\x08\x64\x65\x61\x64line\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\nbudget_usd\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12&\n\x07\x62illing\x18\x05 \x01(\x0e\x32\x15.elastrain.v1.Billing\x12,\n\tboot_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x06quotas\x18\x07 \x03(\x0b\x32\x15.elastrain.v1.VmQuota\x12)\n\tspot_risk\x18\x08 \x01(\x0b\x32\x16.elastrain.v1.SpotRisk\x12\x15\n\rinclude_front\x18\t \x01(\x08\x12.\n\talgorithm\x18\n \x01(\x0e\x32\x1b.elastrain.v1.PlanAlgorithm\x12-\n\ntime_limit\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\niterations\x18\x0c \x01(\x05\x12\x0c\n\x04seed\x18\r \x01(\x03\x12\x0f\n\x07regions\x18\x0e \x03(\tB\r\n\x0b_budget_usd\"\xe3\x01\n\x12PlanLeasesResponse\x12%\n\x04plan\x18\x01 \x01(\x0b\x32\x17.elastrain.v1.LeasePlan\x12\x17\n\x0flower_bound_usd\x18\x02 \x01(\x01\x12\x37\n\x14makespan_lower_bound\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11per_task_cost_usd\x18\x04 \x01(\x01\x12\x11\n\tshortfall\x18\x05 \x01(\t\x12&\n\x05\x66ront\x18\x06 \x03(\x0b\x32\x17.elastrain.v1.LeasePlan\"\xca\x01\n\x08PlanTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04gpus\x18\x02 \x01(\x05\x12\x36\n\x08runtimes\x18\x03 \x03(\x0b\x32$.elastrain.v1.PlanTask.RuntimesEntry\x12\r\n\x05\x61\x66ter\x18\x04 \x03(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x03(\t\x1aJ\n\rRuntimesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration:\x02\x38\x01\"\x90\x01\n\x06VmType\x12\r\n\x05\x63loud\x18\x01 \x01(\t\x12\x15\n\rinstance_type\x18\x02 \x01(\t\x12\x0e\n\x06region\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x10\n\x08gpu_type\x18\x05 \x01(\t\x12\x0c\n\x04gpus\x18\x06 \x01(\x05\x12\x14\n\x0cusd_per_hour\x18\x07 \x01(\x01\x12\x0c\n\x04spot\x18\x08 \x01(\x08\"\x81\x01\n\x07VmQuota\x12\r\n\x05\x63loud\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\t\x12\x15\n\rinstance_type\x18\x03 \x01(\t\x12\x10\n\x08gpu_type\x18\x04 \x01(\t\x12\x11\n\x07max_vms\x18\x05 \x01(\x05H\x00\x12\x12\n\x08max_gpus\x18\x06 \x01(\x05H\x00\x42\x07\n\x05limit\"|\n\x08SpotRisk\x12\x38\n\x15interruption_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x36\n\x13\x63heckpoint_interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa0\x01\n\tLeasePlan\x12\x10\n\x08\x63ost_usd\x18\x01 \x01(\x01\x12+\n\x08makespan\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x06leases\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.PlannedLease\x12(\n\x05tasks\x18\x04 \x03(\x0b\x32\x19.elastrain.v1.PlannedTask\"\xa5\x01\n\x0cPlannedLease\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x07vm_type\x18\x02 \x01(\x0b\x32\x14.elastrain.v1.VmType\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x63ost_usd\x18\x05 \x01(\x01\"\x91\x01\n\x0bPlannedTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0bgpu_indexes\x18\x05 \x03(\x05*N\n\x07\x42illing\x12\x17\n\x13\x42ILLING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42ILLING_PER_SECOND\x10\x01\x12\x12\n\x0e\x42ILLING_HOURLY\x10\x02*\xf4\x01\n\rPlanAlgorithm\x12\x1e\n\x1aPLAN_ALGORITHM_UNSPECIFIED\x10\x00\x12\x17\n\x13PLAN_ALGORITHM_AUTO\x10\x01\x12\x19\n\x15PLAN_ALGORITHM_GAACOA\x10\x02\x12\x1a\n\x16PLAN_ALGORITHM_GENETIC\x10\x03\x12\x1d\n\x19PLAN_ALGORITHM_ANT_COLONY\x10\x04\x12\x1c\n\x18PLAN_ALGORITHM_ANNEALING\x10\x05\x12\x19\n\x15PLAN_ALGORITHM_GREEDY\x10\x06\x12\x1b\n\x17PLAN_ALGORITHM_PER_TASK\x10\x07\x32\x61\n\x0ePlannerService\x12O\n\nPlanLeases\x12\x1f.elastrain.v1.PlanLeasesRequest\x1a .elastrain.v1.PlanLeasesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65lastrain/v1/planner.proto\x12\x0c\x65lastrain.v1\x1a\x1egoogle/protobuf/duration.proto\"\xdf\x04\n\x11PlanLeasesRequest\x12%\n\x05tasks\x18\x01 \x03(\x0b\x32\x16.elastrain.v1.PlanTask\x12&\n\x08vm_types\x18\x02 \x03(\x0b\x32\x14.elastrain.v1.VmType\x12+\n\x08\x64\x65\x61\x64line\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\nbudget_usd\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12&\n\x07\x62illing\x18\x05 \x01(\x0e\x32\x15.elastrain.v1.Billing\x12,\n\tboot_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x06quotas\x18\x07 \x03(\x0b\x32\x15.elastrain.v1.VmQuota\x12)\n\tspot_risk\x18\x08 \x01(\x0b\x32\x16.elastrain.v1.SpotRisk\x12\x15\n\rinclude_front\x18\t \x01(\x08\x12.\n\talgorithm\x18\n \x01(\x0e\x32\x1b.elastrain.v1.PlanAlgorithm\x12-\n\ntime_limit\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\niterations\x18\x0c \x01(\x05\x12\x0c\n\x04seed\x18\r \x01(\x03\x12\x0f\n\x07regions\x18\x0e \x03(\t\x12\x13\n\x06margin\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x35\n\x0ftransfer_prices\x18\x10 \x01(\x0b\x32\x1c.elastrain.v1.TransferPricesB\r\n\x0b_budget_usdB\t\n\x07_margin\"r\n\x0eTransferPrices\x12\x1c\n\x0f\x62\x65tween_regions\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62\x65tween_clouds\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\x12\n\x10_between_regionsB\x11\n\x0f_between_clouds\"\xe3\x01\n\x12PlanLeasesResponse\x12%\n\x04plan\x18\x01 \x01(\x0b\x32\x17.elastrain.v1.LeasePlan\x12\x17\n\x0flower_bound_usd\x18\x02 \x01(\x01\x12\x37\n\x14makespan_lower_bound\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x11per_task_cost_usd\x18\x04 \x01(\x01\x12\x11\n\tshortfall\x18\x05 \x01(\t\x12&\n\x05\x66ront\x18\x06 \x03(\x0b\x32\x17.elastrain.v1.LeasePlan\"\x80\x02\n\x08PlanTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04gpus\x18\x02 \x01(\x05\x12\x36\n\x08runtimes\x18\x03 \x03(\x0b\x32$.elastrain.v1.PlanTask.RuntimesEntry\x12\r\n\x05\x61\x66ter\x18\x04 \x03(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x03(\t\x12\x0e\n\x06no_gpu\x18\x06 \x01(\x08\x12\x16\n\toutput_gb\x18\x07 \x01(\x01H\x00\x88\x01\x01\x1aJ\n\rRuntimesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration:\x02\x38\x01\x42\x0c\n\n_output_gb\"\x90\x01\n\x06VmType\x12\r\n\x05\x63loud\x18\x01 \x01(\t\x12\x15\n\rinstance_type\x18\x02 \x01(\t\x12\x0e\n\x06region\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x10\n\x08gpu_type\x18\x05 \x01(\t\x12\x0c\n\x04gpus\x18\x06 \x01(\x05\x12\x14\n\x0cusd_per_hour\x18\x07 \x01(\x01\x12\x0c\n\x04spot\x18\x08 \x01(\x08\"\x81\x01\n\x07VmQuota\x12\r\n\x05\x63loud\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\t\x12\x15\n\rinstance_type\x18\x03 \x01(\t\x12\x10\n\x08gpu_type\x18\x04 \x01(\t\x12\x11\n\x07max_vms\x18\x05 \x01(\x05H\x00\x12\x12\n\x08max_gpus\x18\x06 \x01(\x05H\x00\x42\x07\n\x05limit\"|\n\x08SpotRisk\x12\x38\n\x15interruption_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x36\n\x13\x63heckpoint_interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xbb\x01\n\tLeasePlan\x12\x10\n\x08\x63ost_usd\x18\x01 \x01(\x01\x12+\n\x08makespan\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x06leases\x18\x03 \x03(\x0b\x32\x1a.elastrain.v1.PlannedLease\x12(\n\x05tasks\x18\x04 \x03(\x0b\x32\x19.elastrain.v1.PlannedTask\x12\x19\n\x11transfer_cost_usd\x18\x05 \x01(\x01\"\xa5\x01\n\x0cPlannedLease\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x07vm_type\x18\x02 \x01(\x0b\x32\x14.elastrain.v1.VmType\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08\x63ost_usd\x18\x05 \x01(\x01\"\x91\x01\n\x0bPlannedTask\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12(\n\x05start\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0bgpu_indexes\x18\x05 \x03(\x05*N\n\x07\x42illing\x12\x17\n\x13\x42ILLING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x42ILLING_PER_SECOND\x10\x01\x12\x12\n\x0e\x42ILLING_HOURLY\x10\x02*\xf4\x01\n\rPlanAlgorithm\x12\x1e\n\x1aPLAN_ALGORITHM_UNSPECIFIED\x10\x00\x12\x17\n\x13PLAN_ALGORITHM_AUTO\x10\x01\x12\x19\n\x15PLAN_ALGORITHM_GAACOA\x10\x02\x12\x1a\n\x16PLAN_ALGORITHM_GENETIC\x10\x03\x12\x1d\n\x19PLAN_ALGORITHM_ANT_COLONY\x10\x04\x12\x1c\n\x18PLAN_ALGORITHM_ANNEALING\x10\x05\x12\x19\n\x15PLAN_ALGORITHM_GREEDY\x10\x06\x12\x1b\n\x17PLAN_ALGORITHM_PER_TASK\x10\x07\x32\x61\n\x0ePlannerService\x12O\n\nPlanLeases\x12\x1f.elastrain.v1.PlanLeasesRequest\x1a .elastrain.v1.PlanLeasesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +34,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PLANTASK_RUNTIMESENTRY']._loaded_options = None
   _globals['_PLANTASK_RUNTIMESENTRY']._serialized_options = b'8\001'
-  _globals['_BILLING']._serialized_start=1918
-  _globals['_BILLING']._serialized_end=1996
-  _globals['_PLANALGORITHM']._serialized_start=1999
-  _globals['_PLANALGORITHM']._serialized_end=2243
+  _globals['_BILLING']._serialized_start=2202
+  _globals['_BILLING']._serialized_end=2280
+  _globals['_PLANALGORITHM']._serialized_start=2283
+  _globals['_PLANALGORITHM']._serialized_end=2527
   _globals['_PLANLEASESREQUEST']._serialized_start=77
-  _globals['_PLANLEASESREQUEST']._serialized_end=597
-  _globals['_PLANLEASESRESPONSE']._serialized_start=600
-  _globals['_PLANLEASESRESPONSE']._serialized_end=827
-  _globals['_PLANTASK']._serialized_start=830
-  _globals['_PLANTASK']._serialized_end=1032
-  _globals['_PLANTASK_RUNTIMESENTRY']._serialized_start=958
-  _globals['_PLANTASK_RUNTIMESENTRY']._serialized_end=1032
-  _globals['_VMTYPE']._serialized_start=1035
-  _globals['_VMTYPE']._serialized_end=1179
-  _globals['_VMQUOTA']._serialized_start=1182
-  _globals['_VMQUOTA']._serialized_end=1311
-  _globals['_SPOTRISK']._serialized_start=1313
-  _globals['_SPOTRISK']._serialized_end=1437
-  _globals['_LEASEPLAN']._serialized_start=1440
-  _globals['_LEASEPLAN']._serialized_end=1600
-  _globals['_PLANNEDLEASE']._serialized_start=1603
-  _globals['_PLANNEDLEASE']._serialized_end=1768
-  _globals['_PLANNEDTASK']._serialized_start=1771
-  _globals['_PLANNEDTASK']._serialized_end=1916
-  _globals['_PLANNERSERVICE']._serialized_start=2245
-  _globals['_PLANNERSERVICE']._serialized_end=2342
+  _globals['_PLANLEASESREQUEST']._serialized_end=684
+  _globals['_TRANSFERPRICES']._serialized_start=686
+  _globals['_TRANSFERPRICES']._serialized_end=800
+  _globals['_PLANLEASESRESPONSE']._serialized_start=803
+  _globals['_PLANLEASESRESPONSE']._serialized_end=1030
+  _globals['_PLANTASK']._serialized_start=1033
+  _globals['_PLANTASK']._serialized_end=1289
+  _globals['_PLANTASK_RUNTIMESENTRY']._serialized_start=1201
+  _globals['_PLANTASK_RUNTIMESENTRY']._serialized_end=1275
+  _globals['_VMTYPE']._serialized_start=1292
+  _globals['_VMTYPE']._serialized_end=1436
+  _globals['_VMQUOTA']._serialized_start=1439
+  _globals['_VMQUOTA']._serialized_end=1568
+  _globals['_SPOTRISK']._serialized_start=1570
+  _globals['_SPOTRISK']._serialized_end=1694
+  _globals['_LEASEPLAN']._serialized_start=1697
+  _globals['_LEASEPLAN']._serialized_end=1884
+  _globals['_PLANNEDLEASE']._serialized_start=1887
+  _globals['_PLANNEDLEASE']._serialized_end=2052
+  _globals['_PLANNEDTASK']._serialized_start=2055
+  _globals['_PLANNEDTASK']._serialized_end=2200
+  _globals['_PLANNERSERVICE']._serialized_start=2529
+  _globals['_PLANNERSERVICE']._serialized_end=2626
 # @@protoc_insertion_point(module_scope)

@@ -100,6 +100,8 @@ class PlanLeasesRequest(_message.Message):
     ITERATIONS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
+    MARGIN_FIELD_NUMBER: _builtins.int
+    TRANSFER_PRICES_FIELD_NUMBER: _builtins.int
     budget_usd: _builtins.float
     """The most that the plan may cost."""
     billing: Global___Billing.ValueType
@@ -111,6 +113,10 @@ class PlanLeasesRequest(_message.Message):
     `time_limit` then defaults to its maximum.
     """
     seed: _builtins.int
+    margin: _builtins.float
+    """The plan should meet the deadline even if everything takes this share longer. Default: 0.1.
+    If no plan can, the fastest is returned, and only a missed deadline is a shortfall.
+    """
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlanTask]:
         """At most 5,000."""
@@ -143,6 +149,8 @@ class PlanLeasesRequest(_message.Message):
     def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If any are named, only VM types in these regions are leased."""
 
+    @_builtins.property
+    def transfer_prices(self) -> Global___TransferPrices: ...
     def __init__(
         self,
         *,
@@ -160,16 +168,56 @@ class PlanLeasesRequest(_message.Message):
         iterations: _builtins.int = ...,
         seed: _builtins.int = ...,
         regions: _abc.Iterable[_builtins.str] | None = ...,
+        margin: _builtins.float | None = ...,
+        transfer_prices: Global___TransferPrices | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "spot_risk", b"spot_risk", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "_margin", b"_margin", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "margin", b"margin", "spot_risk", b"spot_risk", "time_limit", b"time_limit", "transfer_prices", b"transfer_prices"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "algorithm", b"algorithm", "billing", b"billing", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "include_front", b"include_front", "iterations", b"iterations", "quotas", b"quotas", "regions", b"regions", "seed", b"seed", "spot_risk", b"spot_risk", "tasks", b"tasks", "time_limit", b"time_limit", "vm_types", b"vm_types"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd", "_margin", b"_margin", "algorithm", b"algorithm", "billing", b"billing", "boot_time", b"boot_time", "budget_usd", b"budget_usd", "deadline", b"deadline", "include_front", b"include_front", "iterations", b"iterations", "margin", b"margin", "quotas", b"quotas", "regions", b"regions", "seed", b"seed", "spot_risk", b"spot_risk", "tasks", b"tasks", "time_limit", b"time_limit", "transfer_prices", b"transfer_prices", "vm_types", b"vm_types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget_usd: _TypeAlias = _typing.Literal["budget_usd"]  # noqa: Y015
     _WhichOneofArgType__budget_usd: _TypeAlias = _typing.Literal["_budget_usd", b"_budget_usd"]  # noqa: Y015
+    _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
+    _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__budget_usd) -> _WhichOneofReturnType__budget_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__margin) -> _WhichOneofReturnType__margin | None: ...
 
 Global___PlanLeasesRequest: _TypeAlias = PlanLeasesRequest  # noqa: Y015
+
+@_typing.final
+class TransferPrices(_message.Message):
+    """Dollars for each GB that a task reads from an earlier one in another place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BETWEEN_REGIONS_FIELD_NUMBER: _builtins.int
+    BETWEEN_CLOUDS_FIELD_NUMBER: _builtins.int
+    between_regions: _builtins.float
+    """Within one cloud. Default: 0.02."""
+    between_clouds: _builtins.float
+    """Default: 0.09."""
+    def __init__(
+        self,
+        *,
+        between_regions: _builtins.float | None = ...,
+        between_clouds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_between_clouds", b"_between_clouds", "_between_regions", b"_between_regions", "between_clouds", b"between_clouds", "between_regions", b"between_regions"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_between_clouds", b"_between_clouds", "_between_regions", b"_between_regions", "between_clouds", b"between_clouds", "between_regions", b"between_regions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__between_clouds: _TypeAlias = _typing.Literal["between_clouds"]  # noqa: Y015
+    _WhichOneofArgType__between_clouds: _TypeAlias = _typing.Literal["_between_clouds", b"_between_clouds"]  # noqa: Y015
+    _WhichOneofReturnType__between_regions: _TypeAlias = _typing.Literal["between_regions"]  # noqa: Y015
+    _WhichOneofArgType__between_regions: _TypeAlias = _typing.Literal["_between_regions", b"_between_regions"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__between_clouds) -> _WhichOneofReturnType__between_clouds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__between_regions) -> _WhichOneofReturnType__between_regions | None: ...
+
+Global___TransferPrices: _TypeAlias = TransferPrices  # noqa: Y015
 
 @_typing.final
 class PlanLeasesResponse(_message.Message):
@@ -182,8 +230,8 @@ class PlanLeasesResponse(_message.Message):
     SHORTFALL_FIELD_NUMBER: _builtins.int
     FRONT_FIELD_NUMBER: _builtins.int
     lower_bound_usd: _builtins.float
-    """No plan that ends by the deadline costs less. Where `plan` was made for a budget or misses the
-    deadline, no plan that ends as soon as it does costs less.
+    """No plan that keeps the margin costs less. Where `plan` was made for a budget or misses the
+    margin, no plan that ends as soon as it does costs less.
     """
     per_task_cost_usd: _builtins.float
     """The cost of leasing a fresh VM for each task: the cheapest that is fast enough."""
@@ -249,10 +297,16 @@ class PlanTask(_message.Message):
     RUNTIMES_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    NO_GPU_FIELD_NUMBER: _builtins.int
+    OUTPUT_GB_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique within the request."""
     gpus: _builtins.int
     """Default: 1."""
+    no_gpu: _builtins.bool
+    """It needs no GPU. Its runtime for "CPU" then holds on any VM type that `runtimes` does not name."""
+    output_gb: _builtins.float
+    """What the tasks that follow it read. Default: 100."""
     @_builtins.property
     def runtimes(self) -> _containers.MessageMap[_builtins.str, _duration_pb2.Duration]:
         """The runtime on `gpus` GPUs of each type that the task can use."""
@@ -273,12 +327,16 @@ class PlanTask(_message.Message):
         runtimes: _abc.Mapping[_builtins.str, _duration_pb2.Duration] | None = ...,
         after: _abc.Iterable[_builtins.str] | None = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
+        no_gpu: _builtins.bool = ...,
+        output_gb: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_gb", b"_output_gb", "output_gb", b"output_gb"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "command", b"command", "gpus", b"gpus", "name", b"name", "runtimes", b"runtimes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_gb", b"_output_gb", "after", b"after", "command", b"command", "gpus", b"gpus", "name", b"name", "no_gpu", b"no_gpu", "output_gb", b"output_gb", "runtimes", b"runtimes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__output_gb: _TypeAlias = _typing.Literal["output_gb"]  # noqa: Y015
+    _WhichOneofArgType__output_gb: _TypeAlias = _typing.Literal["_output_gb", b"_output_gb"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_gb) -> _WhichOneofReturnType__output_gb | None: ...
 
 Global___PlanTask: _TypeAlias = PlanTask  # noqa: Y015
 
@@ -302,7 +360,7 @@ class VmType(_message.Message):
     zone: _builtins.str
     """Empty if the price holds in the whole region."""
     gpu_type: _builtins.str
-    """Matched to `PlanTask.runtimes` in any letter case."""
+    """Matched to `PlanTask.runtimes` in any letter case. "CPU" for a VM with no GPU."""
     gpus: _builtins.int
     usd_per_hour: _builtins.float
     """For the whole VM."""
@@ -406,7 +464,10 @@ class LeasePlan(_message.Message):
     MAKESPAN_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    TRANSFER_COST_USD_FIELD_NUMBER: _builtins.int
     cost_usd: _builtins.float
+    transfer_cost_usd: _builtins.float
+    """The part of `cost_usd` that is for moving data."""
     @_builtins.property
     def makespan(self) -> _duration_pb2.Duration:
         """When the last task ends."""
@@ -422,10 +483,11 @@ class LeasePlan(_message.Message):
         makespan: _duration_pb2.Duration | None = ...,
         leases: _abc.Iterable[Global___PlannedLease] | None = ...,
         tasks: _abc.Iterable[Global___PlannedTask] | None = ...,
+        transfer_cost_usd: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["makespan", b"makespan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "leases", b"leases", "makespan", b"makespan", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "leases", b"leases", "makespan", b"makespan", "tasks", b"tasks", "transfer_cost_usd", b"transfer_cost_usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -484,7 +546,7 @@ class PlannedTask(_message.Message):
     def start(self) -> _duration_pb2.Duration: ...
     @_builtins.property
     def end(self) -> _duration_pb2.Duration:
-        """On a spot VM this includes the expected loss from interruptions."""
+        """On a spot VM this allows for the interruptions of 95 runs in 100."""
 
     @_builtins.property
     def gpu_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -1,7 +1,9 @@
 """The admin's commands that launch, list and release VMs."""
 
 import contextlib
+import importlib.metadata
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from elastrain.base.errors import InvalidInputError
@@ -22,6 +25,11 @@ from elastrain.v1.lease_service_pb2 import Lease
 
 _COMMANDS = ("launch", "list", "release")
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+# AWS gives each account its own names for zones, so catalogues list ids, which launchers do not take.
+_ZONE_ID = re.compile(r"[a-z]+\d+(-[a-z]+\d+)*-az\d+")
+_DECIDES_BITS = re.compile(
+    r"tensorflow|keras|numpy|ml[-_]dtypes|torch|pandas|scipy|scikit[-_]learn|nvidia[-_].*"
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,10 @@ def lease_variables(lease: Lease) -> dict[str, str]:
         "LEASE": lease.id,
         "CLOUD": vm.cloud,
         "REGION": vm.region,
-        "ZONE": vm.zone,
+        "ZONE": "" if _ZONE_ID.fullmatch(vm.zone) else vm.zone,
+        "ZONE_ID": vm.zone if _ZONE_ID.fullmatch(vm.zone) else "",
+        "PYTHON": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "CONSTRAINTS": _constraints(),
         "INSTANCE_TYPE": vm.instance_type,
         "GPU_TYPE": vm.gpu_type,
         "GPUS": vm.gpus,
@@ -95,6 +106,16 @@ def lease_variables(lease: Lease) -> dict[str, str]:
         "SHUTDOWN_AT": lease.shutdown_time.seconds,
     }
     return {f"ELASTRAIN_{name}": str(value).replace("\0", "") for name, value in values.items()}
+
+
+@cache
+def _constraints() -> str:
+    """This install's versions of the libraries that an exact job's checkpoint depends on, for pip."""
+    versions = {each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name}
+    pins = (
+        f"{name}=={versions[name].partition('+')[0]}" for name in versions if _DECIDES_BITS.fullmatch(name)
+    )
+    return " ".join(sorted(pins))
 
 
 class Command:

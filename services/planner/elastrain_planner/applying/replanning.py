@@ -38,7 +38,7 @@ def search(working: WorkingPlan) -> Plan:
     def plan_on(vm_types: Sequence[VmType]) -> Plan:
         quotas = tuple(quota for quota in working.terms.quotas if any(map(quota.matches, vm_types)))
         order = replace(working.terms, tasks=tasks, vm_types=(*vm_types, _WAITING_ROOM), quotas=quotas)
-        order = replace(order, deadline=deadline, budget=budget, regions=())
+        order = replace(order, deadline=deadline, budget=budget, regions=(), margin=0)  # now it is spent
         return make_plan(order, Options(algorithm, SEARCH_SECONDS)).plan
 
     # A VM type whose launch has failed is tried again only if a task has no other.
@@ -74,6 +74,7 @@ def _tasks_with_waits(working: WorkingPlan) -> tuple[Task, ...]:
             f"{_WAIT}{end}",
             {_WAIT: min(end - start, MAX_SECONDS)},
             after=(f"{_WAIT}{start}",) if start > booted else (),
+            output_gb=0,
         )
         for start, end in itertools.pairwise(sorted({booted, *ready.values()}))
     ]

@@ -1,6 +1,7 @@
 """A plan as the job manager takes it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from elastrain.base.errors import InvalidInputError
@@ -39,13 +40,31 @@ def _job_spec(task: Task, workdir: Path) -> JobSpec:
     )
 
 
+def rented_part(order: Order, plan: Plan) -> tuple[Order, Plan]:
+    """Without the tasks on own machines, which are left to the cluster's scheduler."""
+    rented = {lease.id for lease in plan.rented}
+    runs = tuple(run for run in plan.runs if run.lease in rented)
+    names = {run.task for run in runs}
+    tasks = tuple(task for task in order.tasks if task.name in names)
+    for task in tasks:
+        for name in set(task.after) - names:
+            raise InvalidInputError(
+                f'A VM would wait for "{name}" on an own machine, to run "{task.name}", and --apply cannot '
+                "time that. Nothing was leased. Add --no-own."
+            )
+    makespan = max((run.end for run in runs), default=0)
+    return replace(order, tasks=tasks, own=()), replace(
+        plan, leases=tuple(plan.rented), runs=runs, makespan=makespan
+    )
+
+
 def creation(
     order: Order, options: Options, plan: Plan, specs: Mapping[str, JobSpec], job_ids: Mapping[str, str]
 ) -> CreateAppliedPlanRequest:
     return CreateAppliedPlanRequest(
         order=request_message(order, options),
-        plan=plan_message(plan),
+        plan=plan_message(replace(plan, cost=plan.cost - plan.transfer_cost, transfer_cost=0)),
         limit_usd=limit_of(order, plan),
         job_specs=specs,
-        job_ids=job_ids,
+        job_ids={task.name: job_ids[task.name] for task in order.tasks if task.name in job_ids},
     )

@@ -28,10 +28,16 @@ def longest_life(planned_seconds: int) -> int:
 
 
 def limit_of(order: Order, plan: Plan) -> float:
-    """The budget, or else enough for the longest life of each VM, and for a second plan like this one."""
-    return order.budget or plan.cost + sum(
-        cost_of(longest_life(lease.end - lease.start), lease.vm_type.usd_per_hour, order.billing)
-        for lease in plan.leases
+    """For VMs: what the budget leaves, or else enough for the longest life of each and a second such plan."""
+    if order.budget:
+        return order.budget - plan.transfer_cost
+    return (
+        plan.cost
+        - plan.transfer_cost
+        + sum(
+            cost_of(longest_life(lease.end - lease.start), lease.vm_type.usd_per_hour, order.billing)
+            for lease in plan.leases
+        )
     )
 
 
@@ -61,5 +67,7 @@ def spare_granted(planned: Sequence[Lease], free_usd: float, billing: Billing) -
 
 def life_of(lease: Lease, free_usd: float, granted: float, billing: Billing) -> int:
     """Seconds from its launch to its timer."""
+    if not lease.vm_type.usd_per_hour:
+        return longest_life(lease.planned_duration.seconds)
     share = lease.planned_cost_usd + granted * spare_wanted(lease, billing)
     return seconds_for(min(share, free_usd), lease.vm_type.usd_per_hour, billing)

@@ -6,24 +6,29 @@ from pathlib import Path
 
 from elastrain_planner.files.prices import read_prices
 from elastrain_planner.files.tasks import read_tasks
-from elastrain_planner.model import Order
+from elastrain_planner.model import CPU, DEFAULT_MARGIN, Order
 from elastrain_planner.validation import suggestion
 
 
 def read_order(task_file: Path | None, price_sources: Sequence[str]) -> tuple[Order, list[str]]:
-    order = read_tasks(task_file) if task_file else Order((), ())
+    order = read_tasks(task_file) if task_file else Order((), (), margin=DEFAULT_MARGIN)
     lists = [read_prices(source) for source in price_sources]
-    order = replace(order, vm_types=tuple(vm for prices in lists for vm in prices.vm_types))
+    vm_types = [vm for prices in lists for vm in prices.vm_types]
+    if any(not task.gpus for task in order.tasks):
+        vm_types += [vm for prices in lists for vm in prices.without_gpus]
+    order = replace(order, vm_types=tuple(vm_types))
     left_out = {gpu_type: reason for prices in lists for gpu_type, reason in prices.left_out.items()}
     priced = {vm.gpu_type for vm in order.vm_types}
-    on_demand = {vm.gpu_type.casefold() for vm in order.vm_types if not vm.spot}
+    on_demand = {vm.gpu_type.casefold() for vm in (*order.vm_types, *order.own) if not vm.spot}
     spot = {vm.gpu_type.casefold() for vm in order.vm_types if vm.spot}
 
     warnings: dict[str, str] = {}
+    if unusable := sorted(set().union(*(prices.unusable for prices in lists))):
+        warnings[""] = f"TensorFlow cannot use {', '.join(unusable)}, so those VMs are left out."
     for task in order.tasks:
         for gpu_type in task.runtimes:
             key = gpu_type.casefold()
-            if key in on_demand or key in warnings:
+            if key in on_demand or key in warnings or (key == CPU.casefold() and not task.gpus):
                 continue
             if key in spot:
                 warnings[key] = f'{task.place}: the GPU type "{gpu_type}" has only a spot price.'

@@ -9,7 +9,7 @@ from elastrain.base.errors import InvalidInputError
 from elastrain.base.readers.text_file import read_text
 from elastrain_kit.sheet import Row, Sheet, parse_sheet
 from elastrain_planner.files.download import download_text, is_url, public_part
-from elastrain_planner.model import MAX_GPUS_PER_VM, MAX_USD_PER_HOUR, VmType
+from elastrain_planner.model import CPU, MAX_GPUS_PER_VM, MAX_USD_PER_HOUR, VmType
 
 MAX_BYTES = 64 * 1024 * 1024
 
@@ -34,12 +34,21 @@ _GCP_FIXED_HOSTS = {
 }
 # The older ones go on any N1 host. We take 8 vCPUs a GPU, enough to feed it.
 _GCP_N1_GPUS = ("K80", "P4", "P100", "T4", "V100")
+# TensorFlow's wheel needs an NVIDIA card of compute capability 6.0, which came after Kepler and Maxwell.
+_UNUSABLE = re.compile(
+    r"\b([km]\d{1,4}m?|mi\d+x?|v[567]\d0|radeon|amd|instinct|gaudi\d?|inferentia\d?|trainium\d?|tpu|fpga|virtex)\b",
+    re.IGNORECASE,
+)
+# The cheapest VMs of a catalogue are too small to install and run a task.
+_LEAST_HOST = {"vcpus": 4, "memorygib": 8}
 
 
 @dataclass
 class PriceList:
     vm_types: list[VmType] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # by GPU type in lower case: a row, and why
+    unusable: set[str] = field(default_factory=set)  # GPU types
+    without_gpus: list[VmType] = field(default_factory=list)
 
 
 def read_prices(source: str) -> PriceList:
@@ -59,13 +68,21 @@ def parse_prices(text: str, source: str, cloud: str) -> PriceList:
     }
     prices = PriceList()
     for row in sheet.rows:
-        if row.has("acceleratorname"):
+        gpu_type = row.text("acceleratorname")
+        if not row.has("acceleratorname"):
+            prices.without_gpus += _offers_without_gpus(sheet, row, cloud, decimal_mark)
+        elif _UNUSABLE.search(gpu_type):
+            prices.unusable.add(gpu_type)
+            prices.left_out.setdefault(
+                gpu_type.casefold(), f"{row.place} has a GPU that TensorFlow cannot use"
+            )
+        else:
             for offer in _offers(sheet, row, hosts, cloud, decimal_mark):
                 if isinstance(offer, VmType):
                     prices.vm_types.append(offer)
                 else:
-                    prices.left_out.setdefault(row.text("acceleratorname").casefold(), f"{row.place} {offer}")
-    if not prices.vm_types:
+                    prices.left_out.setdefault(gpu_type.casefold(), f"{row.place} {offer}")
+    if not (prices.vm_types or (prices.without_gpus and not prices.left_out)):
         example = next((f" For one, {reason}." for reason in prices.left_out.values()), "")
         raise InvalidInputError(f"{source} has no price for a VM with whole GPUs.{example}")
     return prices
@@ -90,18 +107,50 @@ def _offers(
         parts.append(host)
         instance_type, cloud = host.text("instancetype"), "gcp"
     for key in ("price", "spotprice"):
-        # Catalogues write both a blank and 0 for what is not offered.
+        # Clouds' catalogues write a blank or 0 for what is not offered. In one's own list, 0 is free.
+        may_be_free = key == "price" and cloud not in _CLOUDS and "gpuinfo" not in sheet.titles
         known = [sheet.number(part, key, decimal_mark) for part in parts if part.has(key)]
         if sum(known) > MAX_USD_PER_HOUR:
             raise sheet.error(
                 row, key, f'"{row.text(key)}" is above the limit of {MAX_USD_PER_HOUR} an hour.'
             )
-        if len(known) == len(parts) and known[0] > 0:
+        if len(known) == len(parts) and (known[0] > 0 or may_be_free):
             region, zone = row.text("region"), row.text("availabilityzone")
             price = round(sum(known), 9)
             yield VmType(instance_type, gpu_type, int(count), price, cloud, region, zone, key == "spotprice")
         elif key == "price":
             yield "has no price"
+
+
+def _offers_without_gpus(sheet: Sheet, row: Row, cloud: str, decimal_mark: str) -> list[VmType]:
+    name = row.text("instancetype")
+    needs_gpus = re.match(r"(a[234]x?|g[24])-", name)  # GCP's hosts that come only with their GPUs
+    if not name or needs_gpus or name.lower().endswith(("total", "sum")) or "arm" in row.text("arch").lower():
+        return []
+    try:
+        numbers = {
+            key: sheet.number(row, key, decimal_mark)
+            for key in ("price", "spotprice", *_LEAST_HOST)
+            if row.has(key)
+        }
+    except InvalidInputError:  # a note or a subtotal, say, which must not spoil the GPUs' prices
+        return []
+    if any(numbers.get(key, least) < least for key, least in _LEAST_HOST.items()):
+        return []
+    return [
+        VmType(
+            name,
+            CPU,
+            0,
+            numbers[key],
+            cloud,
+            row.text("region"),
+            row.text("availabilityzone"),
+            key == "spotprice",
+        )
+        for key in ("price", "spotprice")
+        if 0 < numbers.get(key, 0) <= MAX_USD_PER_HOUR
+    ]
 
 
 def _gcp_hosts(gpu_type: str, count: int) -> list[str]:

@@ -3,19 +3,38 @@
 import difflib
 import math
 import re
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.readers.text_file import read_text
 from elastrain.base.readers.yaml_file import MAX_BYTES, Value, read_yaml
-from elastrain.base.units import parse_duration
+from elastrain.base.units import parse_duration, parse_size
 from elastrain_kit.sheet import AmbiguousNumberError, Row, Sheet, parse_number, parse_sheet
-from elastrain_planner.model import MAX_SECONDS, Billing, Order, Quota, SpotRisk, Task
+from elastrain_planner.files.dates import parse_date
+from elastrain_planner.model import (
+    CPU,
+    DEFAULT_MARGIN,
+    MAX_GPUS_PER_VM,
+    MAX_OWN_MACHINES,
+    MAX_SECONDS,
+    Billing,
+    Order,
+    OwnMachine,
+    Quota,
+    SpotRisk,
+    Task,
+    TransferPrices,
+    own_machine,
+)
 
 _TASK_KEYS = ("name", "gpus", "runtime", "after", "command")
-_JOB_KEYS = ("requirements", "env", "retries")  # for one task, or at the top for all
+_INSTALL_SECONDS = 180
+# For one task, or at the top for all.
+_JOB_KEYS = ("requirements", "install_time", "env", "retries", "output_size")
 _QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
 _RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
 _NULLS = ("~", "null")
@@ -26,9 +45,12 @@ _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
 def read_tasks(path: Path) -> Order:
     """An order that has no VM types yet."""
     if path.suffix.lower() in (".csv", ".tsv"):
-        return Order(_tasks_in_sheet(read_text(path, MAX_BYTES), str(path)), ())
+        return Order(_tasks_in_sheet(read_text(path, MAX_BYTES), str(path)), (), margin=DEFAULT_MARGIN)
     readers: dict[str, Callable[[Value], Any]] = {
         "deadline": lambda value: value.parse(parse_deadline),
+        "margin": lambda value: value.parse(parse_margin),
+        "own": _own_machines,
+        "transfer": _transfer_prices,
         "budget": lambda value: value.parse(parse_budget),
         "billing": lambda value: value.parse(parse_billing),
         "boot_time": lambda value: value.parse(_parse_seconds),
@@ -46,11 +68,37 @@ def read_tasks(path: Path) -> Order:
         raise InvalidInputError(
             f"{path} has no tasks. List them under `tasks:`, each with a name and a runtime."
         )
+    terms.setdefault("margin", DEFAULT_MARGIN)
     return Order(vm_types=(), spot_risk=terms.pop("spot", None), **terms)
 
 
-def parse_deadline(text: str) -> int:
-    return _above_zero(text, _parse_seconds(text, rounding=math.floor))
+def parse_deadline(text: str, now: float | None = None) -> int:
+    """Seconds from now, for a duration or a date."""
+    seconds = _seconds_until(text, time.time() if now is None else now, math.floor)
+    if seconds < 0:
+        raise InvalidInputError(f'"{text}" has passed. Write a later date.')
+    return _above_zero(text, seconds)
+
+
+def parse_margin(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,3}(?:\.\d+)?)\s*%|0", text.strip())):
+        raise InvalidInputError(f'"{text}" is not a percentage. Write, say, 10% or 0.')
+    return float(found[1] or 0) / 100
+
+
+def _seconds_until(text: str, now: float, rounding: Callable[[float], int]) -> int:
+    if (moment := parse_date(text, now)) is None:
+        try:
+            return _parse_seconds(text, rounding)
+        except InvalidInputError as error:
+            if "is not a duration" not in str(error):
+                raise
+            raise InvalidInputError(
+                f'"{text}" is not a duration or a date. Write, say, 8h, Friday or 2027-01-01 17:00.'
+            ) from None
+    if moment - now > MAX_SECONDS:
+        raise InvalidInputError(f'"{text}" is further off than the limit of {MAX_SECONDS // 86400} days.')
+    return rounding(moment - now)
 
 
 def parse_budget(text: str) -> float:
@@ -81,7 +129,7 @@ def _parse_seconds(text: str, rounding: Callable[[float], int] = math.ceil) -> i
     return rounding(round(seconds, 6))
 
 
-def _parse_interval(text: str) -> int:
+def parse_interval(text: str) -> int:
     return _above_zero(text, _parse_seconds(text))
 
 
@@ -106,12 +154,21 @@ def _task(value: Value, for_all: dict[str, Value]) -> Task:
     if "name" not in fields:
         raise value.error("this task has no name. Add `name:`.")
     runtime, command = fields.get("runtime", Value("", "")), fields.get("command", Value([], ""))
-    if isinstance(runtime.content, str) and runtime.content:
+    gpus = fields["gpus"].parse(_parse_count) if "gpus" in fields else 1
+    if not (isinstance(runtime.content, str) and runtime.content):
+        runtimes = runtime.mapping()
+    elif gpus:
         raise runtime.error(f"name the GPU type too, as in `runtime: {{V100: {runtime.content}}}`.")
+    else:
+        runtimes = {CPU: runtime}
+    install = _INSTALL_SECONDS * ("requirements" in fields)
+    if "install_time" in fields:
+        install = fields["install_time"].parse(_parse_seconds)
     return Task(
         name=fields["name"].text().strip(),
-        runtimes={gpu.strip(): time.parse(_parse_interval) for gpu, time in runtime.mapping().items()},
-        gpus=fields["gpus"].parse(_parse_count) if "gpus" in fields else 1,
+        runtimes={gpu.strip(): install + each.parse(parse_interval) for gpu, each in runtimes.items()},
+        gpus=gpus,
+        output_gb=fields["output_size"].parse(_parse_gb) if "output_size" in fields else Task.output_gb,
         after=tuple(item.text().strip() for item in fields["after"].items()) if "after" in fields else (),
         command=_for_shell(command.content)
         if isinstance(command.content, str)
@@ -126,6 +183,40 @@ def _task(value: Value, for_all: dict[str, Value]) -> Task:
             for name, text in source["env"].mapping().items()
         },
     )
+
+
+def _parse_gb(text: str) -> float:
+    return 0.0 if text.strip() == "0" else parse_size(text) / 1e9
+
+
+def _transfer_prices(value: Value) -> TransferPrices:
+    fields = _given(value.mapping(("between_regions", "between_clouds")))
+    return TransferPrices(
+        **{key: each.parse(lambda text: parse_number(text, decimal_mark=".")) for key, each in fields.items()}
+    )
+
+
+def _own_machines(value: Value) -> tuple[OwnMachine, ...]:
+    machines: list[OwnMachine] = []
+    for item in value.items():
+        fields = _given(item.mapping(("gpu_type", "gpus", "machines", "free_from")))
+        if "gpu_type" not in fields:
+            raise item.error("this machine has no GPU type. Add `gpu_type:`.")
+        gpus, count = (
+            fields[key].parse(_parse_count) if key in fields else 1 for key in ("gpus", "machines")
+        )
+        if not 1 <= gpus <= MAX_GPUS_PER_VM or len(machines) + count > MAX_OWN_MACHINES:
+            raise item.error(
+                f"give up to {MAX_OWN_MACHINES} machines, with 1 to {MAX_GPUS_PER_VM} GPUs each."
+            )
+        free = fields.get("free_from", Value("0s", "")).parse(
+            lambda text: max(_seconds_until(text, time.time(), math.ceil), 0)
+        )
+        for _ in range(count):
+            machines.append(
+                own_machine(f"own-{len(machines) + 1}", fields["gpu_type"].text().strip(), [free] * gpus)
+            )
+    return tuple(machines)
 
 
 def _for_shell(command: str) -> tuple[str, ...]:
@@ -144,7 +235,7 @@ def _quota(value: Value) -> Quota:
 def _spot_risk(value: Value) -> SpotRisk | None:
     if not isinstance(value.content, str):
         fields = value.mapping(("interruption_interval", "checkpoint_interval"))
-        return SpotRisk(**{key: time.parse(_parse_interval) for key, time in fields.items()})
+        return SpotRisk(**{key: each.parse(parse_interval) for key, each in fields.items()})
     word = value.content.strip().lower()
     if word not in ("true", "yes", "on", "false", "no", "off"):
         raise value.error(f'"{value.content}" is neither true nor false.')
@@ -180,14 +271,19 @@ def _tasks_in_sheet(text: str, source: str) -> tuple[Task, ...]:
         }
         gpus = Value(row.text("gpus") or "1", f"{row.place}: gpus").parse(_parse_count)
         after = _split_names(row.text("after"), names) if row.has("after") else ()
-        return Task(row.text(name_key), runtimes, gpus, after, _for_shell(row.text("command")), row.place)
+        task = Task(row.text(name_key), runtimes, gpus, after, _for_shell(row.text("command")), row.place)
+        if row.has("outputsize"):
+            return replace(
+                task, output_gb=Value(row.text("outputsize"), f"{row.place}: output_size").parse(_parse_gb)
+            )
+        return task
 
     return tuple(map(task, sheet.rows))
 
 
 def _runtime_in_cell(sheet: Sheet, row: Row, key: str, unit: str, decimal_mark: str) -> int:
     if unit == "runtime":
-        return Value(row.text(key), f"{row.place}: {sheet.titles[key]}").parse(_parse_interval)
+        return Value(row.text(key), f"{row.place}: {sheet.titles[key]}").parse(parse_interval)
     return math.ceil(round(min(sheet.number(row, key, decimal_mark), 1e12) * _UNIT_SECONDS[unit], 6))
 
 

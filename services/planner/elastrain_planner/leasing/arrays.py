@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from elastrain_planner.search.kernel import Dice, below, kernel
 from elastrain_planner.tables import Floats, Ints, Tables
@@ -17,6 +18,8 @@ HOT, COLD = 0.01, 0.0005
 GENTLE, STEEP = 1.3, 50.0
 # This share of the energy is the price of the work alone, which tells apart plans with equal bills.
 WORK_SHARE = 0.2
+# To a search, what is free costs this much a second, since it compares costs by their ratios.
+NEXT_TO_NOTHING = 1e-13
 
 
 class Terms(NamedTuple):
@@ -36,19 +39,28 @@ class Terms(NamedTuple):
     task_cost: float  # of a mean task
     late_usd_per_second: float  # times the steepness
     ceiling: float  # above the cost of any plan that meets the deadline
+    is_own: NDArray[np.bool_]
+    free_after: Ints
+    site: Ints
+    usd_per_gb: Floats
+    output_gb: Floats
+    moves_data: bool
 
 
 def make_terms(tables: Tables, deadline: int) -> Terms:
     order = tables.order
     longest_lease = max(min(deadline, tables.horizon()), order.billing.minimum_seconds) + 3600
-    cheapest = tables.work_costs().min(axis=1)
-    quickest = np.where(tables.runtime == tables.shortest_runtimes()[:, None], tables.work_costs(), np.inf)
+    costs = paid_work_costs(tables)
+    cheapest = costs.min(axis=1)
+    quickest = np.where(tables.runtime == tables.shortest_runtimes()[:, None], costs, np.inf)
+    prices = np.maximum(tables.usd_per_second, NEXT_TO_NOTHING)
+    most_transfers = tables.output_gb[tables.links[0]].sum() * tables.usd_per_gb.max()
     return Terms(
         tables.runtime,
         np.argsort(tables.runtime.T, axis=1, kind="stable").copy(),
         tables.task_gpus,
         tables.vm_gpus,
-        tables.usd_per_second,
+        prices,
         tables.quota_use,
         tables.quota_limit,
         np.array([task for earlier in tables.predecessors for task in earlier], np.int64),
@@ -59,8 +71,24 @@ def make_terms(tables: Tables, deadline: int) -> Terms:
         deadline,
         task_cost=float(cheapest.mean()),
         late_usd_per_second=0.4 * float((quickest.min(axis=1) / tables.shortest_runtimes()).mean()),
-        ceiling=float(len(cheapest) * longest_lease * tables.usd_per_second.max()),
+        ceiling=float(len(cheapest) * longest_lease * _dearest(tables) + most_transfers),
+        is_own=tables.is_own,
+        free_after=tables.free_after,
+        site=tables.site,
+        usd_per_gb=tables.usd_per_gb,
+        output_gb=tables.output_gb,
+        moves_data=tables.moves_data,
     )
+
+
+def paid_work_costs(tables: Tables) -> Floats:
+    """`Tables.work_costs`, with what is free at the dearest price. It sets the scale of a search."""
+    at_the_dearest = tables.runtime * tables.task_gpus[:, None] * _dearest(tables)
+    return np.where(tables.work_costs() > 0, tables.work_costs(), at_the_dearest)
+
+
+def _dearest(tables: Tables) -> float:
+    return float(tables.usd_per_second.max()) or 1 / 3600
 
 
 @kernel
@@ -114,13 +142,16 @@ def over_quota(terms: Terms, used: Ints, opened: int, closed: int) -> int:
 def insertion_score(
     terms: Terms, task: int, vm_type: int, wish: int, paid_before: int, paid_after: int, seconds_late: int
 ) -> float:
-    """Lower is better: first be in time, then on the VM type wished for, then add least to the bill."""
+    """Lower is better: first be in time, then on the VM type wished for, then add least to the bill.
+
+    A free VM type is as good as the one wished for.
+    """
     price = terms.usd_per_second[vm_type]
     work = terms.runtime[task, vm_type] * terms.task_gpus[task] / terms.vm_gpus[vm_type]
     score = price * (paid_after - paid_before + 0.01 * work)
     if seconds_late > 0:
         return float(score + terms.ceiling * (2 + seconds_late / terms.deadline))
-    return float(score + terms.ceiling * (wish != NONE and wish != vm_type))
+    return float(score + terms.ceiling * (wish != NONE and wish != vm_type and price > NEXT_TO_NOTHING))
 
 
 @kernel

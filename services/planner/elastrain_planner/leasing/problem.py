@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastrain_planner.leasing import packing, timeline
-from elastrain_planner.leasing.arrays import GPU, LEASE, NONE, ORDER, VM_TYPE, make_terms
+from elastrain_planner.leasing.arrays import GPU, LEASE, NONE, ORDER, VM_TYPE, make_terms, paid_work_costs
+from elastrain_planner.locality import with_transfers
 from elastrain_planner.per_task import choose_vm_types
 from elastrain_planner.search.algorithms import BROOD, Genes, Rng
 from elastrain_planner.search.kernel import new_dice
@@ -25,7 +26,9 @@ Mask = NDArray[np.bool_]
 
 
 def kernels_for(tables: Tables) -> list[ModuleType]:
-    """Packing is much faster, but knows no `after`, nor that an ended lease frees quota for another type."""
+    """Packing is much faster, but knows no `after`, no own machines, nor that an ended lease frees quota."""
+    if tables.is_own.any():
+        return [timeline]
     widths = sorted(set(tables.task_gpus.tolist()))
     if any(tables.predecessors) or any(wide % narrow for narrow, wide in itertools.pairwise(widths)):
         return [timeline]
@@ -41,11 +44,12 @@ class LeaseProblem:
         self._workspace = kernels.new_workspace(self._terms)
         self._tasks = np.arange(len(tables.tasks))
         self._shortest = tables.shortest_runtimes()
-        self._work_costs = tables.work_costs()
+        # Tasks go to what is free unasked, so a wish says what to rent once that is full.
+        self._work_costs = paid_work_costs(tables)
         before, behind = tables.chains(self._shortest)
         self._latest_due = deadline - behind
         room = np.maximum(self._latest_due - before - tables.order.boot_time, self._shortest)
-        costs = np.where(tables.runtime <= room[:, None], self._work_costs, np.inf)
+        costs = with_transfers(tables, np.where(tables.runtime <= room[:, None], self._work_costs, np.inf))
         self._appeal = (costs.min(axis=1, keepdims=True) / costs) ** THRIFT
         count = len(self._tasks)
         self._steps = min(STEPS_PER_TASK * count, MOST_STEPS)
@@ -106,6 +110,7 @@ class LeaseProblem:
         """Longest task first: where it adds least, or on its cheapest type if shared, or if alone."""
         tables = self._tables
         alone = np.where(tables.runtime > 0, tables.runtime * tables.usd_per_second, np.inf)
+        alone = tables.unless_needed(alone, tables.is_own)
         thrifty = [
             choose_vm_types(tables, costs, self._terms.deadline) for costs in (self._work_costs, alone)
         ]

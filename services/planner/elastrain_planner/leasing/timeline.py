@@ -45,6 +45,8 @@ class Workspace(NamedTuple):
     queue_head: Ints  # [quota]
     queue_tail: Ints  # [quota]
     accepted: Ints  # the genes before the change being tried
+    sent: Ints  # [task, site]: the latest pricing in which its output went there
+    pricings: Ints  # [1]: their count
 
 
 def new_workspace(terms: Terms) -> Workspace:
@@ -66,6 +68,8 @@ def new_workspace(terms: Terms) -> Workspace:
         head,
         tail,
         accepted,
+        np.zeros((tasks, len(terms.usd_per_gb)), np.int64),
+        np.zeros(1, np.int64),
     )
 
 
@@ -73,6 +77,7 @@ def start_times(terms: Terms, work: Workspace, genes: Ints) -> Ints:
     """Each task as early as its lease's launch allows, which leaves the most slack for overruns."""
     _play(terms, work, genes, 1.0)
     free_at = np.repeat(work.first_start[:, None], work.free_at.shape[1], axis=1)
+    free_at = np.maximum(free_at, terms.free_after[work.vm_type])
     runtime = terms.runtime[np.arange(genes.shape[1]), genes[VM_TYPE]]
     end = np.zeros_like(runtime)
     for task in genes[ORDER]:
@@ -99,7 +104,7 @@ def complete(terms: Terms, work: Workspace, genes: Ints, wishes: Ints, due: Ints
         lease, vm_type = genes[LEASE, task], genes[VM_TYPE, task]
         leases = max(leases, lease + 1)
         if work.vm_type[lease] == NONE:
-            _open(terms, work, lease, vm_type, ready)
+            _open(terms, work, lease, vm_type, terms.boot_time if terms.is_own[vm_type] else ready)
             for quota in range(len(work.quota_used)):
                 work.quota_used[quota] += terms.quota_use[quota, vm_type]
         start = max(ready, _free_at(work, lease, genes[GPU, task], width))
@@ -117,14 +122,16 @@ def _choose_place(
         vm_type = option - leases if is_new else work.vm_type[option]
         if vm_type == NONE or not terms.runtime[task, vm_type]:
             continue
+        transfer = _cost_of_inputs(terms, genes, task, terms.site[vm_type]) if terms.moves_data else 0.0
         for gpu in range(1 if is_new else terms.vm_gpus[vm_type] - width + 1):
-            start = ready if is_new else max(ready, _free_at(work, option, gpu, width))
+            free = terms.free_after[vm_type, width - 1] if is_new else _free_at(work, option, gpu, width)
+            start = max(ready, free)
             end = start + terms.runtime[task, vm_type]
             launch = (start if is_new else work.first_start[option]) - terms.boot_time
             paid = 0 if is_new else billed(terms, work.release[option] - launch)
             to_pay = max(paid, billed(terms, end - launch))
             score = insertion_score(terms, task, vm_type, wish, paid, to_pay, end - due)
-            score += 1e-4 * terms.task_cost * end / terms.deadline
+            score += transfer + 1e-4 * terms.task_cost * end / terms.deadline
             if is_new and over_quota(terms, work.quota_used, vm_type, NONE) > excess:
                 score += 1e6 * terms.ceiling
             if score < least:
@@ -228,7 +235,32 @@ def _play(terms: Terms, work: Workspace, genes: Ints, steepness: float) -> tuple
             late += max(0, work.release[lease] - terms.deadline)
     energy = (1 - WORK_SHARE) * smooth_cost + WORK_SHARE * work_cost
     energy += 10 * steepness * terms.late_usd_per_second * late + excess * terms.ceiling
-    return energy, fitness(terms, cost, late, excess)
+    transfers = _cost_of_transfers(terms, work, genes) if terms.moves_data else 0.0
+    return energy + transfers, fitness(terms, cost + transfers, late, excess)
+
+
+@kernel
+def _cost_of_inputs(terms: Terms, genes: Ints, task: int, site: int) -> float:
+    cost = 0.0
+    for link in range(terms.first_predecessor[task], terms.first_predecessor[task + 1]):
+        earlier = terms.predecessors[link]
+        cost += terms.output_gb[earlier] * terms.usd_per_gb[terms.site[genes[VM_TYPE, earlier]], site]
+    return cost
+
+
+@kernel
+def _cost_of_transfers(terms: Terms, work: Workspace, genes: Ints) -> float:
+    """An output goes once to each site that reads it."""
+    cost = 0.0
+    work.pricings[0] += 1
+    for task in range(genes.shape[1]):
+        site = terms.site[genes[VM_TYPE, task]]
+        for link in range(terms.first_predecessor[task], terms.first_predecessor[task + 1]):
+            earlier = terms.predecessors[link]
+            if work.sent[earlier, site] != work.pricings[0]:
+                work.sent[earlier, site] = work.pricings[0]
+                cost += terms.output_gb[earlier] * terms.usd_per_gb[terms.site[genes[VM_TYPE, earlier]], site]
+    return cost
 
 
 @kernel
@@ -268,7 +300,8 @@ def _slide_late(terms: Terms, work: Workspace, genes: Ints) -> float:
     work_cost = 0.0
     for lease in range(len(work.vm_type)):
         if work.vm_type[lease] != NONE:
-            work.first_start[lease] = work.release[lease]
+            if not terms.is_own[work.vm_type[lease]]:  # where waiting is free, tasks start early
+                work.first_start[lease] = work.release[lease]
             for gpu in range(terms.vm_gpus[work.vm_type[lease]]):
                 work.free_at[lease, gpu] = work.release[lease]
     for index in range(genes.shape[1] - 1, -1, -1):
@@ -304,7 +337,7 @@ def _take_quota(work: Workspace, quota: int, amount: int) -> tuple[int, int]:
 def _open(terms: Terms, work: Workspace, lease: int, vm_type: int, booted: int) -> None:
     work.vm_type[lease], work.first_start[lease], work.release[lease] = vm_type, booted, booted
     for gpu in range(terms.vm_gpus[vm_type]):
-        work.free_at[lease, gpu] = booted
+        work.free_at[lease, gpu] = max(booted, terms.free_after[vm_type, gpu])
 
 
 @kernel

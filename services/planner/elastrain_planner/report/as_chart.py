@@ -21,7 +21,7 @@ _LIMIT_COLOUR = "#b22222"
 
 
 def draw_chart(order: Order, answer: Answer, path: Path) -> None:
-    lanes = sum(lease.vm_type.gpus + 0.3 for lease in answer.plan.leases)
+    lanes = sum(lease.vm_type.lanes + 0.3 for lease in answer.plan.leases)
     heights = [min(1.2 + lanes * _LANE_HEIGHT, _MOST_HEIGHT), *[_FRONT_HEIGHT] * bool(answer.front)]
     # A `$` in a name or a price is not mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
@@ -45,9 +45,9 @@ def _draw_gantt(axes: Axes, order: Order, plan: Plan, has_room: bool) -> None:
     def box(start: int, end: int, top: float, bottom: float) -> list[tuple[float, float]]:
         return [(start / unit, top), (end / unit, top), (end / unit, bottom), (start / unit, bottom)]
 
-    tops = list(itertools.accumulate((lease.vm_type.gpus + 0.3 for lease in plan.leases), initial=0.0))
+    tops = list(itertools.accumulate((lease.vm_type.lanes + 0.3 for lease in plan.leases), initial=0.0))
     placed = {lease.id: (lease, top) for lease, top in zip(plan.leases, tops, strict=False)}
-    paid = [box(lease.start, lease.end, top, top + lease.vm_type.gpus) for lease, top in placed.values()]
+    paid = [box(lease.start, lease.end, top, top + lease.vm_type.lanes) for lease, top in placed.values()]
     axes.add_collection(PolyCollection(paid, facecolors="#dddddd", label="booting or idle"))
     boxes: dict[str, list[list[tuple[float, float]]]] = {}
     for run in plan.runs:
@@ -69,9 +69,9 @@ def _draw_gantt(axes: Axes, order: Order, plan: Plan, has_room: bool) -> None:
 
     named = list(placed.values())[:: 1 + len(placed) // 200]
     labels = [one_line(f"{lease.id}  {gpus_of(lease.vm_type)}") for lease, _ in named]
-    axes.set_yticks([top + lease.vm_type.gpus / 2 for lease, top in named], labels, size=8)
+    axes.set_yticks([top + lease.vm_type.lanes / 2 for lease, top in named], labels, size=8)
     title = (
-        f"{count_of(len(plan.leases), 'VM')} for {money(plan.cost)}, done in {format_duration(plan.makespan)}"
+        f"{count_of(len(plan.rented), 'VM')} for {money(plan.cost)}, done in {format_duration(plan.makespan)}"
     )
     axes.set(xlim=(0, 1.02 * span / unit), ylim=(tops[-1], -0.3), xlabel=unit_name, title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)

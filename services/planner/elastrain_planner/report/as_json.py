@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from elastrain_planner.model import Answer, Order, Plan
+from elastrain_planner.checker import keeps_margin
+from elastrain_planner.model import Answer, Order, OwnMachine, Plan
 
 
 def answer_json(order: Order, answer: Answer) -> dict[str, Any]:
@@ -13,6 +14,8 @@ def answer_json(order: Order, answer: Answer) -> dict[str, Any]:
         "makespan_seconds": answer.plan.makespan,
         "makespan_lower_bound_seconds": answer.makespan_lower_bound,
         "deadline_seconds": order.deadline,
+        "margin": order.margin,
+        "keeps_margin": keeps_margin(order, answer.plan),
         "budget": order.budget,
         "feasible": not answer.shortfall,
         "shortfall": answer.shortfall or None,
@@ -24,11 +27,13 @@ def answer_json(order: Order, answer: Answer) -> dict[str, Any]:
 def _plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "cost": _dollars(plan.cost),
+        "transfer_cost": _dollars(plan.transfer_cost),
         "makespan_seconds": plan.makespan,
         "leases": [
             {
                 "id": lease.id,
                 **vars(lease.vm_type),
+                "own": isinstance(lease.vm_type, OwnMachine),
                 "start_seconds": lease.start,
                 "end_seconds": lease.end,
                 "cost": _dollars(lease.cost),

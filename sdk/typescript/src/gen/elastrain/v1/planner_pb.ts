@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/planner.proto.
  */
 export const file_elastrain_v1_planner: GenFile = /*@__PURE__*/
-  fileDesc("ChplbGFzdHJhaW4vdjEvcGxhbm5lci5wcm90bxIMZWxhc3RyYWluLnYxIogEChFQbGFuTGVhc2VzUmVxdWVzdBIlCgV0YXNrcxgBIAMoCzIWLmVsYXN0cmFpbi52MS5QbGFuVGFzaxImCgh2bV90eXBlcxgCIAMoCzIULmVsYXN0cmFpbi52MS5WbVR5cGUSKwoIZGVhZGxpbmUYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SFwoKYnVkZ2V0X3VzZBgEIAEoAUgAiAEBEiYKB2JpbGxpbmcYBSABKA4yFS5lbGFzdHJhaW4udjEuQmlsbGluZxIsCglib290X3RpbWUYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SJQoGcXVvdGFzGAcgAygLMhUuZWxhc3RyYWluLnYxLlZtUXVvdGESKQoJc3BvdF9yaXNrGAggASgLMhYuZWxhc3RyYWluLnYxLlNwb3RSaXNrEhUKDWluY2x1ZGVfZnJvbnQYCSABKAgSLgoJYWxnb3JpdGhtGAogASgOMhsuZWxhc3RyYWluLnYxLlBsYW5BbGdvcml0aG0SLQoKdGltZV9saW1pdBgLIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhISCgppdGVyYXRpb25zGAwgASgFEgwKBHNlZWQYDSABKAMSDwoHcmVnaW9ucxgOIAMoCUINCgtfYnVkZ2V0X3VzZCLjAQoSUGxhbkxlYXNlc1Jlc3BvbnNlEiUKBHBsYW4YASABKAsyFy5lbGFzdHJhaW4udjEuTGVhc2VQbGFuEhcKD2xvd2VyX2JvdW5kX3VzZBgCIAEoARI3ChRtYWtlc3Bhbl9sb3dlcl9ib3VuZBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIZChFwZXJfdGFza19jb3N0X3VzZBgEIAEoARIRCglzaG9ydGZhbGwYBSABKAkSJgoFZnJvbnQYBiADKAsyFy5lbGFzdHJhaW4udjEuTGVhc2VQbGFuIsoBCghQbGFuVGFzaxIMCgRuYW1lGAEgASgJEgwKBGdwdXMYAiABKAUSNgoIcnVudGltZXMYAyADKAsyJC5lbGFzdHJhaW4udjEuUGxhblRhc2suUnVudGltZXNFbnRyeRINCgVhZnRlchgEIAMoCRIPCgdjb21tYW5kGAUgAygJGkoKDVJ1bnRpbWVzRW50cnkSCwoDa2V5GAEgASgJEigKBXZhbHVlGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uOgI4ASKQAQoGVm1UeXBlEg0KBWNsb3VkGAEgASgJEhUKDWluc3RhbmNlX3R5cGUYAiABKAkSDgoGcmVnaW9uGAMgASgJEgwKBHpvbmUYBCABKAkSEAoIZ3B1X3R5cGUYBSABKAkSDAoEZ3B1cxgGIAEoBRIUCgx1c2RfcGVyX2hvdXIYByABKAESDAoEc3BvdBgIIAEoCCKBAQoHVm1RdW90YRINCgVjbG91ZBgBIAEoCRIOCgZyZWdpb24YAiABKAkSFQoNaW5zdGFuY2VfdHlwZRgDIAEoCRIQCghncHVfdHlwZRgEIAEoCRIRCgdtYXhfdm1zGAUgASgFSAASEgoIbWF4X2dwdXMYBiABKAVIAEIHCgVsaW1pdCJ8CghTcG90UmlzaxI4ChVpbnRlcnJ1cHRpb25faW50ZXJ2YWwYASABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SNgoTY2hlY2twb2ludF9pbnRlcnZhbBgCIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiKgAQoJTGVhc2VQbGFuEhAKCGNvc3RfdXNkGAEgASgBEisKCG1ha2VzcGFuGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEioKBmxlYXNlcxgDIAMoCzIaLmVsYXN0cmFpbi52MS5QbGFubmVkTGVhc2USKAoFdGFza3MYBCADKAsyGS5lbGFzdHJhaW4udjEuUGxhbm5lZFRhc2sipQEKDFBsYW5uZWRMZWFzZRIKCgJpZBgBIAEoCRIlCgd2bV90eXBlGAIgASgLMhQuZWxhc3RyYWluLnYxLlZtVHlwZRIoCgVzdGFydBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhImCgNlbmQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEAoIY29zdF91c2QYBSABKAEikQEKC1BsYW5uZWRUYXNrEgwKBG5hbWUYASABKAkSDQoFbGVhc2UYAiABKAkSKAoFc3RhcnQYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SJgoDZW5kGAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhMKC2dwdV9pbmRleGVzGAUgAygFKk4KB0JpbGxpbmcSFwoTQklMTElOR19VTlNQRUNJRklFRBAAEhYKEkJJTExJTkdfUEVSX1NFQ09ORBABEhIKDkJJTExJTkdfSE9VUkxZEAIq9AEKDVBsYW5BbGdvcml0aG0SHgoaUExBTl9BTEdPUklUSE1fVU5TUEVDSUZJRUQQABIXChNQTEFOX0FMR09SSVRITV9BVVRPEAESGQoVUExBTl9BTEdPUklUSE1fR0FBQ09BEAISGgoWUExBTl9BTEdPUklUSE1fR0VORVRJQxADEh0KGVBMQU5fQUxHT1JJVEhNX0FOVF9DT0xPTlkQBBIcChhQTEFOX0FMR09SSVRITV9BTk5FQUxJTkcQBRIZChVQTEFOX0FMR09SSVRITV9HUkVFRFkQBhIbChdQTEFOX0FMR09SSVRITV9QRVJfVEFTSxAHMmEKDlBsYW5uZXJTZXJ2aWNlEk8KClBsYW5MZWFzZXMSHy5lbGFzdHJhaW4udjEuUGxhbkxlYXNlc1JlcXVlc3QaIC5lbGFzdHJhaW4udjEuUGxhbkxlYXNlc1Jlc3BvbnNlQpkBChBjb20uZWxhc3RyYWluLnYxQgxQbGFubmVyUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM", [file_google_protobuf_duration]);
+  fileDesc("ChplbGFzdHJhaW4vdjEvcGxhbm5lci5wcm90bxIMZWxhc3RyYWluLnYxIt8EChFQbGFuTGVhc2VzUmVxdWVzdBIlCgV0YXNrcxgBIAMoCzIWLmVsYXN0cmFpbi52MS5QbGFuVGFzaxImCgh2bV90eXBlcxgCIAMoCzIULmVsYXN0cmFpbi52MS5WbVR5cGUSKwoIZGVhZGxpbmUYAyABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SFwoKYnVkZ2V0X3VzZBgEIAEoAUgAiAEBEiYKB2JpbGxpbmcYBSABKA4yFS5lbGFzdHJhaW4udjEuQmlsbGluZxIsCglib290X3RpbWUYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SJQoGcXVvdGFzGAcgAygLMhUuZWxhc3RyYWluLnYxLlZtUXVvdGESKQoJc3BvdF9yaXNrGAggASgLMhYuZWxhc3RyYWluLnYxLlNwb3RSaXNrEhUKDWluY2x1ZGVfZnJvbnQYCSABKAgSLgoJYWxnb3JpdGhtGAogASgOMhsuZWxhc3RyYWluLnYxLlBsYW5BbGdvcml0aG0SLQoKdGltZV9saW1pdBgLIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhISCgppdGVyYXRpb25zGAwgASgFEgwKBHNlZWQYDSABKAMSDwoHcmVnaW9ucxgOIAMoCRITCgZtYXJnaW4YDyABKAFIAYgBARI1Cg90cmFuc2Zlcl9wcmljZXMYECABKAsyHC5lbGFzdHJhaW4udjEuVHJhbnNmZXJQcmljZXNCDQoLX2J1ZGdldF91c2RCCQoHX21hcmdpbiJyCg5UcmFuc2ZlclByaWNlcxIcCg9iZXR3ZWVuX3JlZ2lvbnMYASABKAFIAIgBARIbCg5iZXR3ZWVuX2Nsb3VkcxgCIAEoAUgBiAEBQhIKEF9iZXR3ZWVuX3JlZ2lvbnNCEQoPX2JldHdlZW5fY2xvdWRzIuMBChJQbGFuTGVhc2VzUmVzcG9uc2USJQoEcGxhbhgBIAEoCzIXLmVsYXN0cmFpbi52MS5MZWFzZVBsYW4SFwoPbG93ZXJfYm91bmRfdXNkGAIgASgBEjcKFG1ha2VzcGFuX2xvd2VyX2JvdW5kGAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhkKEXBlcl90YXNrX2Nvc3RfdXNkGAQgASgBEhEKCXNob3J0ZmFsbBgFIAEoCRImCgVmcm9udBgGIAMoCzIXLmVsYXN0cmFpbi52MS5MZWFzZVBsYW4igAIKCFBsYW5UYXNrEgwKBG5hbWUYASABKAkSDAoEZ3B1cxgCIAEoBRI2CghydW50aW1lcxgDIAMoCzIkLmVsYXN0cmFpbi52MS5QbGFuVGFzay5SdW50aW1lc0VudHJ5Eg0KBWFmdGVyGAQgAygJEg8KB2NvbW1hbmQYBSADKAkSDgoGbm9fZ3B1GAYgASgIEhYKCW91dHB1dF9nYhgHIAEoAUgAiAEBGkoKDVJ1bnRpbWVzRW50cnkSCwoDa2V5GAEgASgJEigKBXZhbHVlGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uOgI4AUIMCgpfb3V0cHV0X2diIpABCgZWbVR5cGUSDQoFY2xvdWQYASABKAkSFQoNaW5zdGFuY2VfdHlwZRgCIAEoCRIOCgZyZWdpb24YAyABKAkSDAoEem9uZRgEIAEoCRIQCghncHVfdHlwZRgFIAEoCRIMCgRncHVzGAYgASgFEhQKDHVzZF9wZXJfaG91chgHIAEoARIMCgRzcG90GAggASgIIoEBCgdWbVF1b3RhEg0KBWNsb3VkGAEgASgJEg4KBnJlZ2lvbhgCIAEoCRIVCg1pbnN0YW5jZV90eXBlGAMgASgJEhAKCGdwdV90eXBlGAQgASgJEhEKB21heF92bXMYBSABKAVIABISCghtYXhfZ3B1cxgGIAEoBUgAQgcKBWxpbWl0InwKCFNwb3RSaXNrEjgKFWludGVycnVwdGlvbl9pbnRlcnZhbBgBIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhI2ChNjaGVja3BvaW50X2ludGVydmFsGAIgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIrsBCglMZWFzZVBsYW4SEAoIY29zdF91c2QYASABKAESKwoIbWFrZXNwYW4YAiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SKgoGbGVhc2VzGAMgAygLMhouZWxhc3RyYWluLnYxLlBsYW5uZWRMZWFzZRIoCgV0YXNrcxgEIAMoCzIZLmVsYXN0cmFpbi52MS5QbGFubmVkVGFzaxIZChF0cmFuc2Zlcl9jb3N0X3VzZBgFIAEoASKlAQoMUGxhbm5lZExlYXNlEgoKAmlkGAEgASgJEiUKB3ZtX3R5cGUYAiABKAsyFC5lbGFzdHJhaW4udjEuVm1UeXBlEigKBXN0YXJ0GAMgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEiYKA2VuZBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIQCghjb3N0X3VzZBgFIAEoASKRAQoLUGxhbm5lZFRhc2sSDAoEbmFtZRgBIAEoCRINCgVsZWFzZRgCIAEoCRIoCgVzdGFydBgDIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhImCgNlbmQYBCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SEwoLZ3B1X2luZGV4ZXMYBSADKAUqTgoHQmlsbGluZxIXChNCSUxMSU5HX1VOU1BFQ0lGSUVEEAASFgoSQklMTElOR19QRVJfU0VDT05EEAESEgoOQklMTElOR19IT1VSTFkQAir0AQoNUGxhbkFsZ29yaXRobRIeChpQTEFOX0FMR09SSVRITV9VTlNQRUNJRklFRBAAEhcKE1BMQU5fQUxHT1JJVEhNX0FVVE8QARIZChVQTEFOX0FMR09SSVRITV9HQUFDT0EQAhIaChZQTEFOX0FMR09SSVRITV9HRU5FVElDEAMSHQoZUExBTl9BTEdPUklUSE1fQU5UX0NPTE9OWRAEEhwKGFBMQU5fQUxHT1JJVEhNX0FOTkVBTElORxAFEhkKFVBMQU5fQUxHT1JJVEhNX0dSRUVEWRAGEhsKF1BMQU5fQUxHT1JJVEhNX1BFUl9UQVNLEAcyYQoOUGxhbm5lclNlcnZpY2USTwoKUGxhbkxlYXNlcxIfLmVsYXN0cmFpbi52MS5QbGFuTGVhc2VzUmVxdWVzdBogLmVsYXN0cmFpbi52MS5QbGFuTGVhc2VzUmVzcG9uc2VCmQEKEGNvbS5lbGFzdHJhaW4udjFCDFBsYW5uZXJQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_google_protobuf_duration]);
 
 /**
  * With a deadline, or with no limit, the plan is the cheapest found. With only a budget it is the fastest.
@@ -112,6 +112,19 @@ export type PlanLeasesRequest = Message<"elastrain.v1.PlanLeasesRequest"> & {
    * @generated from field: repeated string regions = 14;
    */
   regions: string[];
+
+  /**
+   * The plan should meet the deadline even if everything takes this share longer. Default: 0.1.
+   * If no plan can, the fastest is returned, and only a missed deadline is a shortfall.
+   *
+   * @generated from field: optional double margin = 15;
+   */
+  margin?: number | undefined;
+
+  /**
+   * @generated from field: elastrain.v1.TransferPrices transfer_prices = 16;
+   */
+  transferPrices?: TransferPrices | undefined;
 };
 
 /**
@@ -120,6 +133,34 @@ export type PlanLeasesRequest = Message<"elastrain.v1.PlanLeasesRequest"> & {
  */
 export const PlanLeasesRequestSchema: GenMessage<PlanLeasesRequest> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_planner, 0);
+
+/**
+ * Dollars for each GB that a task reads from an earlier one in another place.
+ *
+ * @generated from message elastrain.v1.TransferPrices
+ */
+export type TransferPrices = Message<"elastrain.v1.TransferPrices"> & {
+  /**
+   * Within one cloud. Default: 0.02.
+   *
+   * @generated from field: optional double between_regions = 1;
+   */
+  betweenRegions?: number | undefined;
+
+  /**
+   * Default: 0.09.
+   *
+   * @generated from field: optional double between_clouds = 2;
+   */
+  betweenClouds?: number | undefined;
+};
+
+/**
+ * Describes the message elastrain.v1.TransferPrices.
+ * Use `create(TransferPricesSchema)` to create a new message.
+ */
+export const TransferPricesSchema: GenMessage<TransferPrices> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_planner, 1);
 
 /**
  * @generated from message elastrain.v1.PlanLeasesResponse
@@ -131,8 +172,8 @@ export type PlanLeasesResponse = Message<"elastrain.v1.PlanLeasesResponse"> & {
   plan?: LeasePlan | undefined;
 
   /**
-   * No plan that ends by the deadline costs less. Where `plan` was made for a budget or misses the
-   * deadline, no plan that ends as soon as it does costs less.
+   * No plan that keeps the margin costs less. Where `plan` was made for a budget or misses the
+   * margin, no plan that ends as soon as it does costs less.
    *
    * @generated from field: double lower_bound_usd = 2;
    */
@@ -172,7 +213,7 @@ export type PlanLeasesResponse = Message<"elastrain.v1.PlanLeasesResponse"> & {
  * Use `create(PlanLeasesResponseSchema)` to create a new message.
  */
 export const PlanLeasesResponseSchema: GenMessage<PlanLeasesResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 1);
+  messageDesc(file_elastrain_v1_planner, 2);
 
 /**
  * Work that runs unsplit on one VM.
@@ -214,6 +255,20 @@ export type PlanTask = Message<"elastrain.v1.PlanTask"> & {
    * @generated from field: repeated string command = 5;
    */
   command: string[];
+
+  /**
+   * It needs no GPU. Its runtime for "CPU" then holds on any VM type that `runtimes` does not name.
+   *
+   * @generated from field: bool no_gpu = 6;
+   */
+  noGpu: boolean;
+
+  /**
+   * What the tasks that follow it read. Default: 100.
+   *
+   * @generated from field: optional double output_gb = 7;
+   */
+  outputGb?: number | undefined;
 };
 
 /**
@@ -221,7 +276,7 @@ export type PlanTask = Message<"elastrain.v1.PlanTask"> & {
  * Use `create(PlanTaskSchema)` to create a new message.
  */
 export const PlanTaskSchema: GenMessage<PlanTask> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 2);
+  messageDesc(file_elastrain_v1_planner, 3);
 
 /**
  * One offer of a cloud: a kind of VM, in one place, at one price.
@@ -252,7 +307,7 @@ export type VmType = Message<"elastrain.v1.VmType"> & {
   zone: string;
 
   /**
-   * Matched to `PlanTask.runtimes` in any letter case.
+   * Matched to `PlanTask.runtimes` in any letter case. "CPU" for a VM with no GPU.
    *
    * @generated from field: string gpu_type = 5;
    */
@@ -283,7 +338,7 @@ export type VmType = Message<"elastrain.v1.VmType"> & {
  * Use `create(VmTypeSchema)` to create a new message.
  */
 export const VmTypeSchema: GenMessage<VmType> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 3);
+  messageDesc(file_elastrain_v1_planner, 4);
 
 /**
  * A limit on what is leased at any one time, over all VM types that match. An empty field matches all.
@@ -334,7 +389,7 @@ export type VmQuota = Message<"elastrain.v1.VmQuota"> & {
  * Use `create(VmQuotaSchema)` to create a new message.
  */
 export const VmQuotaSchema: GenMessage<VmQuota> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 4);
+  messageDesc(file_elastrain_v1_planner, 5);
 
 /**
  * What interruptions are expected to cost. Each loses the work since the last checkpoint, and a boot.
@@ -362,7 +417,7 @@ export type SpotRisk = Message<"elastrain.v1.SpotRisk"> & {
  * Use `create(SpotRiskSchema)` to create a new message.
  */
 export const SpotRiskSchema: GenMessage<SpotRisk> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 5);
+  messageDesc(file_elastrain_v1_planner, 6);
 
 /**
  * Times are counted from the start of the plan, in whole seconds.
@@ -391,6 +446,13 @@ export type LeasePlan = Message<"elastrain.v1.LeasePlan"> & {
    * @generated from field: repeated elastrain.v1.PlannedTask tasks = 4;
    */
   tasks: PlannedTask[];
+
+  /**
+   * The part of `cost_usd` that is for moving data.
+   *
+   * @generated from field: double transfer_cost_usd = 5;
+   */
+  transferCostUsd: number;
 };
 
 /**
@@ -398,7 +460,7 @@ export type LeasePlan = Message<"elastrain.v1.LeasePlan"> & {
  * Use `create(LeasePlanSchema)` to create a new message.
  */
 export const LeasePlanSchema: GenMessage<LeasePlan> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 6);
+  messageDesc(file_elastrain_v1_planner, 7);
 
 /**
  * One VM, from its launch to its release.
@@ -439,7 +501,7 @@ export type PlannedLease = Message<"elastrain.v1.PlannedLease"> & {
  * Use `create(PlannedLeaseSchema)` to create a new message.
  */
 export const PlannedLeaseSchema: GenMessage<PlannedLease> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 7);
+  messageDesc(file_elastrain_v1_planner, 8);
 
 /**
  * @generated from message elastrain.v1.PlannedTask
@@ -463,7 +525,7 @@ export type PlannedTask = Message<"elastrain.v1.PlannedTask"> & {
   start?: Duration | undefined;
 
   /**
-   * On a spot VM this includes the expected loss from interruptions.
+   * On a spot VM this allows for the interruptions of 95 runs in 100.
    *
    * @generated from field: google.protobuf.Duration end = 4;
    */
@@ -482,7 +544,7 @@ export type PlannedTask = Message<"elastrain.v1.PlannedTask"> & {
  * Use `create(PlannedTaskSchema)` to create a new message.
  */
 export const PlannedTaskSchema: GenMessage<PlannedTask> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_planner, 8);
+  messageDesc(file_elastrain_v1_planner, 9);
 
 /**
  * @generated from enum elastrain.v1.Billing
