@@ -1,16 +1,17 @@
 """Simulation: every policy on a folder of Pollux's workloads, on 16 nodes of 4 GPUs.
 
-python -m benchmarks.scheduler_traces DATA/pollux workloads
+python -m benchmarks.scheduler_traces DATA/pollux workloads [--load 2] [--only tiresias 'lengths known']
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from elastrain_gpu_expander.simulation.policies import replay_with
 from elastrain_gpu_expander.simulation.report import summarise
 from elastrain_gpu_expander.simulation.rules import LIVE, PUBLISHED
-from elastrain_gpu_expander.simulation.trace import read_profiles, read_workload, uniform_nodes
+from elastrain_gpu_expander.simulation.trace import TraceJob, read_profiles, read_workload, uniform_nodes
 
 ROWS = [(name, name, PUBLISHED) for name in ("fifo", "optimus", "tiresias")] + [
     (
@@ -27,20 +28,32 @@ ROWS = [(name, name, PUBLISHED) for name in ("fifo", "optimus", "tiresias")] + [
 ]
 
 
+def overlaid(workloads: list[list[TraceJob]], load: int) -> list[list[TraceJob]]:
+    """Each `load` workloads in a row, submitted over the same hours."""
+    return [
+        [replace(job, name=f"{n}/{job.name}") for n in range(load) for job in workloads[first + n]]
+        for first in range(0, len(workloads) - load + 1, load)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds step_times.csv and the sets of workloads")
     parser.add_argument("workloads", help="the set's folder, such as workloads or workloads-realistic")
+    parser.add_argument("--load", type=int, default=1, help="how many workloads run at once")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the policies' labels")
     arguments = parser.parse_args()
     profiles, nodes = read_profiles(arguments.folder), uniform_nodes(16, 4)
     paths = sorted((arguments.folder / arguments.workloads).glob("*.csv"))
     if not paths:
         parser.error(f"{arguments.folder / arguments.workloads} holds no CSV file")
-    workloads = [read_workload(path, profiles) for path in paths]
+    if not 1 <= arguments.load <= len(paths):
+        parser.error(f"--load must be from 1 to {len(paths)}")
+    workloads = overlaid([read_workload(path, profiles) for path in paths], arguments.load)
 
-    print("| policy | mean (s) | p99 (s) | makespan (s) | resizes a job | fairness | mean of each workload |")
-    print("| --- " * 7 + "|")
-    for label, policy, rules in ROWS:
+    columns = "mean (s) | p99 (s) | makespan (s) | resizes a job | fairness | worst slowdown | each mean"
+    print(f"| policy | {columns} |\n" + "| --- " * 8 + "|")
+    for label, policy, rules in (row for row in ROWS if any(part in row[0] for part in arguments.only)):
         reports = [summarise(policy, replay_with(policy, jobs, nodes, rules), nodes) for jobs in workloads]
         cells = [
             label,
@@ -49,6 +62,7 @@ def main() -> None:
             f"{fmean(each.makespan_seconds for each in reports):.0f}",
             f"{fmean(each.resizes / len(each.jobs) for each in reports):.1f}",
             f"{fmean(each.fairness for each in reports):.2f}",
+            " ".join(f"{each.worst_slowdown:.1f}" for each in reports),
             " ".join(f"{each.mean_jct_seconds:.0f}" for each in reports),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -109,6 +109,7 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         # A restart's recorded pause ends when the processes exist, and so before they load anything.
         start_seconds=Job.start_seconds + (0 if live else pause),
         pause_seconds=max(pause, Job.pause_seconds) if live and measured else Job.pause_seconds,
+        submitted_at=seconds(job.create_time) or None,
         waiting_since=seconds(demand.wait_time),
         claim=setting.claim,
         held_since=seconds(demand.hold_time),

@@ -217,6 +217,18 @@ def test_as_jobs_come_and_go_and_a_node_drains_the_rules_hold_and_no_device_idle
         snapshot = at_rest(replace(snapshot, jobs=snapshot.jobs[1:]), now)
 
 
+@settings(EXAMPLES, max_examples=40)
+@given(histories())
+def test_so_they_do_for_a_user_with_so_many_jobs_that_some_are_put_off(history):
+    snapshot, jobs = history
+    known = {"user": "x", "priority": 1, "device_seconds": 1.0, "submitted_at": NOON - 600}
+    many = [replace(each, id=f"{each.id}-{n}", **known) for n in range(1 + 9 // len(jobs)) for each in jobs]
+    snapshot = replace(snapshot, jobs=tuple(many))
+    for turn in range(4):
+        snapshot = at_rest(snapshot, NOON + turn * TURN_SECONDS / 2)
+        snapshot = replace(snapshot, jobs=snapshot.jobs[1:])
+
+
 @EXAMPLES
 @given(histories(), st.integers(0, 2))
 def test_a_lowered_quota_is_met_as_far_as_that_loses_no_work(history, quota):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from elastrain_gpu_expander.allocation.deferral import deferral
 from elastrain_gpu_expander.allocation.fair_share import FairShares
 from elastrain_gpu_expander.allocation.unallocated import Unallocated
 from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
@@ -13,7 +14,7 @@ from elastrain_gpu_expander.model.throughput import mix
 
 # In devices. Shares drift with recent use, and without this a device would go to and fro on a near tie.
 _HOLDERS_EDGE = 0.5
-_MINIMUM, _GROWTH, _UNPRICED = 0, 1, -float("inf")
+_MINIMUM, _GROWTH, _LAST, _UNPRICED = 0, 1, 2, -float("inf")
 
 
 @dataclass
@@ -38,20 +39,22 @@ class _Account:
 def target_sizes(index: ClusterIndex, shares: FairShares) -> dict[str, Target]:
     """Devices go out a step at a time, to the user who would then have the fewest for their weight.
 
-    So what one user cannot use, others get. A user's jobs all get their minimum first. After that, each step
-    goes to the job that gains most for each device.
+    So what one user cannot use, others get. A user's jobs get their minimum first, unless they are deferred.
+    After that, each step goes to the job that gains most for each device.
     """
     allocator = _Allocator(index, shares)
     for job in index.jobs:
         if job.staying and not job.resumable:
             allocator.pin(job)
     for job in index.jobs:
-        if job.id in shares.on_turn and job.resumable and allocator.has_quota_for(job):
+        has_turn = job.id in shares.on_turn and not allocator.deferral.yields_its_turn(job, shares)
+        if has_turn and job.resumable and allocator.has_quota_for(job):
             allocator.pin(job)
     for job in index.jobs:
         if job.urgent:
             allocator.give(job, job.floor)
-    if (overdue := shares.first_overdue) and overdue.id not in shares.next_in_backlog:
+    overdue = shares.first_overdue
+    if overdue and (overdue.id not in shares.next_in_backlog or overdue.id in allocator.deferral.ranked):
         allocator.give(overdue, overdue.min_workers)
     allocator.allocate()
     return allocator.targets
@@ -78,7 +81,8 @@ class _Allocator:
             for name, weight in shares.weights.items()
             for takes_devices in (True, False)
         }
-        self._values: dict[str, dict[int, float]] = {}
+        self.deferral = deferral(index, shares)
+        self._values: dict[tuple[str, tuple[str, ...]], dict[int, float]] = {}
         self.targets = {job.id: Target() for job in index.jobs}
         for job in index.cluster.jobs:
             if job.id not in self.targets:
@@ -142,9 +146,10 @@ class _Allocator:
     def _queue_next_step(self, position: int) -> None:
         job = self._index.jobs[position]
         size, steps = self.targets[job.id].workers, self._account(job).steps
-        if size < job.min_workers:
+        if size < job.min_workers and job.id not in self.deferral.ranked:
             least = job.min_workers if size else job.floor
-            heapq.heappush(steps, (_MINIMUM, -job.priority, not job.workers, position, least))
+            stage = _LAST if job.id in self.deferral.last else _MINIMUM
+            heapq.heappush(steps, (stage, -job.priority, not job.workers, position, least))
         elif size < job.max_workers:
             heapq.heappush(steps, (_GROWTH, -job.priority, _UNPRICED, position, 0))
 
@@ -169,23 +174,33 @@ class _Allocator:
         return 0.0
 
     def _best_growth(self, job: Job) -> tuple[float, int]:
-        """The larger size that gains most for each device, and that gain."""
+        """The most that a larger size gains for each device, and the next size on the way there."""
         target = self.targets[job.id]
-        most = min(target.workers + self._room(job, target.pool), job.max_workers)
+        pool = target.pool if target.workers else self._best_pool(job, job.min_workers)
+        if pool is None:
+            return 0.0, 0
+        most = min(target.workers + self._room(job, pool), job.max_workers)
         most = min(most, self._refused.get(job.id, most + 1) - 1)
+        if job.id in self.deferral.on_trial:
+            most = min(most, self._index.utility(job).per_node)
         if most <= target.workers:
             return 0.0, 0
-        if job.id not in self._values:
-            self._values[job.id] = self._index.utility(job).value_by_size(mix(target.pool))
-        values = self._values[job.id]
-        base, best_gain, best_size = values[target.workers], 0.0, 0
+        if (job.id, pool) not in self._values:
+            self._values[job.id, pool] = self._index.utility(job).value_by_size(mix(pool))
+        values = self._values[job.id, pool]
+        base, best_gain, best_size = values.get(target.workers, 0.0), 0.0, 0
         for size, value in values.items():
             if (
                 target.workers < size <= most
                 and (gain := (value - base) / (size - target.workers)) > best_gain
             ):
                 best_gain, best_size = gain, size
-        return best_gain / (self._index.new_portion(job, target.pool) or 1), best_size
+        if (
+            len(self._accounts) > 2
+        ):  # users take turns, so a long stride would cost its owner the devices between
+            between = (n for n, value in values.items() if target.workers < n < best_size and value > base)
+            best_size = min(between, default=best_size)
+        return best_gain / (self._index.new_portion(job, pool) or 1), best_size
 
     def _best_pool(self, job: Job, size: int) -> tuple[str, ...] | None:
         """Where the job is, or else where it would end soonest."""

@@ -64,7 +64,7 @@ class ClusterIndex:
 
     def utility(self, job: Job) -> Utility:
         if job.id not in self._utilities:
-            self._utilities[job.id] = Utility(job, self.type_of, self._widest)
+            self._utilities[job.id] = Utility(job, self.type_of, self._widest, self.now)
         return self._utilities[job.id]
 
     def pools(self, job: Job) -> list[tuple[str, ...]]:

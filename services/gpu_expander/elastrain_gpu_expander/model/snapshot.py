@@ -117,6 +117,7 @@ class Job:
     """From the start of a worker to its first step."""
     pause_seconds: float = 1.0
     """How long all stand still for a live resize."""
+    submitted_at: float | None = None
     waiting_since: float = 0.0
     """When its latest wait for workers began."""
     claim: int = 0

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 # The prior, in steps of one worker. It is hopeful on purpose: a size that is never tried is never measured.
-_SYNC_PER_DOUBLING = 0.002
+_SYNC_PER_DOUBLING = 0.006
 _SYNC_PER_DOUBLING_OF_NODES = 0.004
-_FIRST_NETWORK_HOP = 1.1
+_FIRST_NETWORK_HOP = 1.18
+_MOST_DOUBLINGS = 6  # so that by the prior, more workers are always faster
 # Rough training speeds against a T4's. Other cards count as 1 until a job has run on them.
 _RATINGS = {"k80": 0.4, "p100": 1.2, "l4": 1.7, "v100": 2, "a10": 2.2, "a100": 4.5, "h100": 9, "h200": 10}
 _MODEL = re.compile(r"\b[a-z]\d+")  # without the letter of a variant: an A10G is an A10
@@ -76,9 +77,9 @@ class Speeds:
 
 def _prior(shape: Shape, parts: int) -> float:
     compute = math.ceil(parts / shape.workers) / parts if parts else 1 / shape.workers
-    sync = _SYNC_PER_DOUBLING * math.log2(shape.workers) + _SYNC_PER_DOUBLING_OF_NODES * math.log2(
-        shape.nodes
-    )
+    doublings = min(math.log2(shape.workers), _MOST_DOUBLINGS)
+    node_doublings = math.log2(shape.nodes / shape.workers) + doublings
+    sync = _SYNC_PER_DOUBLING * doublings + _SYNC_PER_DOUBLING_OF_NODES * max(node_doublings, 0)
     return (compute + sync) * (_FIRST_NETWORK_HOP if shape.nodes > 1 else 1) / _rating(shape.device_type)
 
 

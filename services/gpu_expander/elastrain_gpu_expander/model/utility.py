@@ -7,19 +7,27 @@ from functools import cached_property
 from elastrain_gpu_expander.model.snapshot import Job
 from elastrain_gpu_expander.model.throughput import Shape, mix
 
-# The value is (seconds to the end) to this power. At -1 the shortest job would take nearly all; near 0, all
-# jobs would get the same. In between, short jobs go first while long ones keep the sizes that they use well.
-_POWER = -0.5
+# A job's cost is the seconds to its end, plus its devices' seconds at this price, at its cheapest size.
+_DEVICE_PRICE = 0.75
+# A shape's value is (cost / seconds to the end in that shape) to this power. Near 1, a device goes to the job
+# that makes the most of it. A little above, a job that scales well is run through, not spread thinly.
+_SPEED_POWER = 1.17
+# That is weighed by the cost to this power, so short jobs go first, unless they scale badly.
+_POWER = -0.25
+# The weight doubles once a job is set to take this many times as long as it would alone.
+_FAIR_SLOWDOWN = 8.0
+_MOST_AGEING = 30.0
 _SHORTEST_SECONDS = 30.0
 # A job of unknown length is taken to need as much again as it has had, and this much more, on one worker.
 _GUESS_SECONDS = 3600.0
 # A change has to gain this much beyond its pause, so that noise moves nothing.
-_HYSTERESIS = 1.03
+_HYSTERESIS = 1.07
 
 
 class Utility:
-    def __init__(self, job: Job, type_of: Mapping[str, str], widest_node: int) -> None:
+    def __init__(self, job: Job, type_of: Mapping[str, str], widest_node: int, now: float) -> None:
         self.job = job
+        self._now = now
         self._type_of = type_of
         self._parts = job.logical_workers if job.live and not job.speeds.sizes else 0
         self.per_node = max(widest_node // job.gpus, 1) if job.gpus else job.max_workers
@@ -44,7 +52,7 @@ class Utility:
     def present_value(self) -> float:
         if not self.present or not self.job.min_workers <= self.present.workers <= self.job.max_workers:
             return 0.0
-        return _HYSTERESIS * math.pow(self._steps * self._present_seconds + _SHORTEST_SECONDS, _POWER)
+        return _HYSTERESIS * self._value(self._present_seconds, 0)
 
     def value_of_change(self, step_seconds: float, meanwhile: float = math.inf) -> float:
         """`meanwhile` is the step time of the workers that train on while others start, if any do."""
@@ -53,7 +61,7 @@ class Utility:
             delay = job.pause_seconds + job.start_seconds * max(1 - step_seconds / meanwhile, 0)
         else:  # a live job's other workers start only once its chief has reached fit
             delay = job.start_seconds * (2 if job.live else 1)
-        return math.pow(self._steps * step_seconds + delay + _SHORTEST_SECONDS, _POWER)
+        return self._value(step_seconds, delay)
 
     def value_by_size(self, device_type: str) -> dict[int, float]:
         """For the sizes worth having, each on the fewest nodes, and for the size that it has."""
@@ -81,6 +89,25 @@ class Utility:
         if job.steps_left is not None and job.speeds.measured and self.present:
             bounds.append(job.steps_left * self._present_seconds)
         return min(bounds, default=None)
+
+    def _value(self, step_seconds: float, delay: float) -> float:
+        return self._scale / math.pow(self._steps * step_seconds + delay + _SHORTEST_SECONDS, _SPEED_POWER)
+
+    @cached_property
+    def _scale(self) -> float:
+        """The part of a value that is the same in every shape."""
+        job = self.job
+        # On the first type that it ran on, so that the weight does not depend on where it is.
+        rungs = self.ladder(next(iter(job.speeds.measured)).device_type if job.speeds.measured else "")
+        price = _DEVICE_PRICE * max(job.gpus, 1)
+        step_cost = min((1 + price * size) * seconds for size, seconds in rungs)
+        scale = math.pow(self._steps * step_cost + _SHORTEST_SECONDS, _SPEED_POWER + _POWER)
+        if job.submitted_at is None or job.steps_left is None or not job.speeds.measured:
+            return scale
+        fastest = rungs[-1][1]
+        alone = (job.steps_done + job.steps_left) * fastest + 2 * job.start_seconds
+        slowdown = (max(self._now - job.submitted_at, 0) + job.steps_left * fastest) / alone
+        return scale * min(1 + (slowdown / _FAIR_SLOWDOWN) ** 3, _MOST_AGEING)
 
     @cached_property
     def _present_seconds(self) -> float:

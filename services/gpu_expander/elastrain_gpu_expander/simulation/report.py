@@ -32,6 +32,8 @@ class Report:
     resizes: int
     fairness: float
     """Jain's index of each job's pace against having the cluster to itself. 1: all are slowed alike."""
+    worst_slowdown: float
+    """The most times as long as a job took as it would have with the cluster to itself."""
     jobs: list[JobReport]
 
 
@@ -59,6 +61,7 @@ def summarise(policy: str, runs: Sequence[Run], nodes: Sequence[Node]) -> Report
         utilisation=sum(job.gpu_seconds for job in jobs) / (capacity * makespan),
         resizes=sum(job.resizes for job in jobs),
         fairness=fmean(paces) ** 2 / fmean(pace**2 for pace in paces),
+        worst_slowdown=1 / min(paces),
         jobs=jobs,
     )
 

@@ -58,6 +58,7 @@ class Run:
             device_seconds=self._device_seconds,
             start_seconds=rules.start_seconds,
             pause_seconds=rules.pause_seconds,
+            submitted_at=self.trace.submit_seconds,
             waiting_since=self._waiting_since,
             claim=self.claim,
             held_since=self._held_since,
