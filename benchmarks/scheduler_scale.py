@@ -73,7 +73,7 @@ def busy_cluster(empty: Snapshot) -> Snapshot:
 
 
 def seconds_to_decide(cluster: Snapshot) -> float:
-    """The best of five, each on new objects, as the service has them."""
+    """The best of five, each on new objects, as after a restart of the service."""
     times = []
     for _ in range(5):
         jobs = tuple(replace(job, speeds=Speeds(job.speeds.measured)) for job in cluster.jobs)

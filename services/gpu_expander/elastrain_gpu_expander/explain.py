@@ -180,7 +180,7 @@ class _Explainer:
         index = self._index
         if job.gpus and index.devices_at(job, size) > index.quota(job.user) + ROUNDING:
             return f"{job.user}'s quota of {index.quota(job.user)}"
-        if not index.pools(replace(job, min_workers=size)):
+        if not index.pools_at(job, size):
             return "its leased VM" if job.pinned_node else "the cluster"
         return ""
 

@@ -1,5 +1,8 @@
 """The decision: how many workers each job gets, and where. It is a pure function of a snapshot and a time."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from elastrain_gpu_expander import explain
@@ -30,9 +33,22 @@ class _Decision:
 def decide(cluster: Snapshot, now: float) -> dict[str, Change]:
     """A change, with a reason, for each job that can take one. `now` is on the clock of the jobs' times."""
     changes: dict[str, Change] = {}
-    for part in _apart(cluster):
-        changes |= _decide_part(part, now)
+    with _without_garbage_collection():
+        for part in _apart(cluster):
+            changes |= _decide_part(part, now)
     return changes
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A decision keeps nearly all that it makes, so the collector would only walk a large cluster in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _apart(cluster: Snapshot) -> list[Snapshot]:
@@ -194,6 +210,11 @@ class _Placer:
         plan = self._plan
         before = plan.planned[job.id]
         if before and job.max_workers == 1 and len(pools) == 1:
+            return
+        if not before and (job.needs, *pools) in self._no_room_for:
+            return
+        if not before and all(plan.free.most_workers(job, pool) < job.min_workers for pool in pools):
+            self._no_room_for.add((job.needs, *pools))
             return
         reservations = holding_back(job, self._reservations, plan)
         closed = nodes_of(reservations)

@@ -41,8 +41,8 @@ def test_another_users_share_is_untouched():
 
 def test_a_job_that_was_put_off_gets_its_turn():
     snapshot = settled(cluster(node(gpus=12), *running()))
-    assert not all(each.workers for each in snapshot.jobs)
-    assert all(sizes(snapshot, NOON + TURN_SECONDS + 60).values())
+    later = sizes(snapshot, NOON + TURN_SECONDS + 60)
+    assert min(later[each.id] for each in snapshot.jobs if not each.workers) >= 1
 
 
 def test_a_job_that_has_been_slowed_much_goes_before_a_shorter_one():

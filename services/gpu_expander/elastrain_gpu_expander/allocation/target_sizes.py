@@ -208,13 +208,14 @@ class _Allocator:
         pools = index.pools(job)
         if job.staying and not pools:  # it was asked to grow beyond the cluster
             pools = [tuple(sorted({index.type_under(worker) for worker in job.staying}))]
+        elif job.staying:
+            own = set(map(index.type_under, job.staying))
+            for pool in pools:
+                if own.issubset(pool) and self._room(job, pool) >= size:
+                    return pool
         pools = [pool for pool in pools if self._room(job, pool) >= size]
         if len(pools) < 2:
             return pools[0] if pools else None
-        if job.staying:
-            own = set(map(index.type_under, job.staying))
-            if pool := next((pool for pool in pools if own.issubset(pool)), None):
-                return pool
 
         def fastest_step(pool: tuple[str, ...]) -> float:
             room = max(self._room(job, pool), job.min_workers)

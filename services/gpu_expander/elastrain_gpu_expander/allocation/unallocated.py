@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
 from elastrain_gpu_expander.model.cluster_index import ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Device, Job, Worker
@@ -22,10 +23,14 @@ class _Card:
     granted_bytes: int = 0
     job_ids: set[str] = field(default_factory=set)
     has_newcomer: bool = False
+    left_bytes: int = field(init=False)
+    """It is the key of every search, and so is kept and not computed."""
+
+    def __post_init__(self) -> None:
+        self.left_bytes = self.offered_bytes
 
 
-def _left_on(card: _Card) -> int:
-    return card.offered_bytes - card.granted_bytes
+_left_on = attrgetter("left_bytes")
 
 
 class Unallocated:
@@ -128,7 +133,7 @@ class Unallocated:
 
     def _keeps(self, job: Job, worker: Worker, card: _Card) -> bool:
         """Running workers stay together even where the offer has fallen below their grants."""
-        has_room = len(card.job_ids) < self._jobs_per_card and worker.grant_bytes <= _left_on(card)
+        has_room = len(card.job_ids) < self._jobs_per_card and worker.grant_bytes <= card.left_bytes
         return job.id not in card.job_ids and (not card.has_newcomer or (worker.shared and has_room))
 
     def _first_with_room(self, job: Job, name: str) -> int:
@@ -138,17 +143,18 @@ class Unallocated:
     def _put(self, job: Job, card: _Card, share_bytes: int, claimed: Device | None = None) -> None:
         """A `share_bytes` of 0 takes all of it."""
         cards = self._open[card.type]
-        first = bisect.bisect_left(cards, _left_on(card), key=_left_on)
-        last = bisect.bisect_right(cards, _left_on(card), key=_left_on)
+        first = bisect.bisect_left(cards, card.left_bytes, key=_left_on)
+        last = bisect.bisect_right(cards, card.left_bytes, key=_left_on)
         if card in cards[first:last]:
             del cards[cards.index(card, first)]
         if claimed:
             card.device_id, card.offered_bytes = claimed.id, claimed.offered_bytes or 0
             self._cards[claimed.id] = card
         card.granted_bytes += share_bytes or card.offered_bytes
+        card.left_bytes = card.offered_bytes - card.granted_bytes
         card.job_ids.add(job.id)
         self._list(card)
 
     def _list(self, card: _Card) -> None:
-        if len(card.job_ids) < self._jobs_per_card and _left_on(card) > 0:
+        if len(card.job_ids) < self._jobs_per_card and card.left_bytes > 0:
             bisect.insort(self._open[card.type], card, key=_left_on)

@@ -30,11 +30,16 @@ class ClusterIndex:
         self.lost_ids = {each for each, device in self.device.items() if device.lost}
         self._widest = max((len(node.sound_devices) for node in self.open_nodes), default=1)
         crowded = {device.id for device in self.crowded_out}
-        self._not_plain = {
-            job.id
-            for job in cluster.jobs
-            if job.shares or any(w.shared or not crowded.isdisjoint(w.device_ids) for w in job.staying)
-        }
+        self._not_plain = {job.id for job in cluster.jobs if job.shares}
+        for device_id, tenants in occupancy.tenants.items() if self.crowded_out else ():
+            if device_id in crowded:
+                self._not_plain.update(name for name, worker in tenants.items() if not worker.stopping)
+        self._not_plain.update(job.id for job in cluster.jobs for worker in job.staying if worker.shared)
+        self._new_portions: dict[tuple[object, ...], float] = {}
+        self._least_room = min(
+            ((d.offered_bytes or 0) - d.overhead_bytes for d in self._open_devices), default=0
+        )
+        self._most_missed: dict[str, tuple[Worker, ...]] = {}
         self._utilities: dict[str, Utility] = {}
         self._pools: dict[tuple[object, ...], list[tuple[str, ...]]] = {}
         self.jobs: list[Job] = []
@@ -69,22 +74,31 @@ class ClusterIndex:
 
     def pools(self, job: Job) -> list[tuple[str, ...]]:
         """The sets of device types that can hold the job: each type alone, then all mixed if it allows."""
-        needs = job.needs
-        if needs not in self._pools:
+        if (pools := self._pools.get(job.needs)) is None:
+            pools = self._pools[job.needs] = self.pools_at(job, job.min_workers)
+        return pools
+
+    def pools_at(self, job: Job, size: int) -> list[tuple[str, ...]]:
+        # Needs of memory differ from job to job, but on an empty cluster all are alike that fit every card.
+        memory = min(job.needed_bytes, 1) if job.needed_bytes <= self._least_room else job.needed_bytes
+        key = "at", size, memory, job.needs_but_for_size
+        if key not in self._pools:
             types = [name for name in sorted(self.devices) if job.takes(name)]
             pools: list[tuple[str, ...]] = [(name,) for name in types] if job.gpus else [()]
             if len(pools) > 1 and not job.exact:
                 pools.append(tuple(types))
-            self._pools[needs] = [pool for pool in pools if self.whole.find(job, job.min_workers, pool)]
-        return self._pools[needs]
+            self._pools[key] = [pool for pool in pools if self.whole.find(job, size, pool)]
+        return self._pools[key]
 
-    def most_missed_first(self, job: Job) -> list[Worker]:
+    def most_missed_first(self, job: Job) -> tuple[Worker, ...]:
         """The chief first. A job that keeps the first few stays on few nodes, and off draining ones."""
         if len(job.staying) < 3:
-            return list(job.staying)
-        (chief, *others), crowd = job.staying, Counter(worker.node for worker in job.staying)
-        others.sort(key=lambda w: (not self.is_open(w), w.node != chief.node, -crowd[w.node], w.node))
-        return [chief, *others]
+            return job.staying
+        if job.id not in self._most_missed:
+            (chief, *others), crowd = job.staying, Counter(worker.node for worker in job.staying)
+            others.sort(key=lambda w: (not self.is_open(w), w.node != chief.node, -crowd[w.node], w.node))
+            self._most_missed[job.id] = (chief, *others)
+        return self._most_missed[job.id]
 
     def is_open(self, worker: Worker) -> bool:
         """Whether its place could be given out again."""
@@ -105,6 +119,8 @@ class ClusterIndex:
         """The devices that it counts as, in fair shares and quotas."""
         if not worker.shared:
             return len(worker.device_ids)
+        if len(worker.device_ids) == 1 and (device := self.device.get(worker.device_ids[0])):
+            return worker.grant_bytes / device.size_bytes
         sizes = (self.device[each].size_bytes for each in worker.device_ids if each in self.device)
         return len(worker.device_ids) * worker.grant_bytes / min(sizes, default=worker.grant_bytes)
 
@@ -112,14 +128,19 @@ class ClusterIndex:
         """That of a worker that has no place yet: the least on the pool's types, or on any."""
         if not job.shares:
             return job.gpus
-        names = [name for name in pool or self.roomiest if name in self.roomiest and job.takes(name)]
-        parts = (self.share_bytes(job, name) / self.roomiest[name].size_bytes or 1 for name in names)
-        return job.gpus * min(parts, default=1)
+        key = job.id, *pool
+        if (portion := self._new_portions.get(key)) is None:
+            names = [name for name in pool or self.roomiest if name in self.roomiest and job.takes(name)]
+            parts = (self.share_bytes(job, name) / self.roomiest[name].size_bytes or 1 for name in names)
+            portion = self._new_portions[key] = job.gpus * min(parts, default=1)
+        return portion
 
     def devices_at(self, job: Job, size: int, pool: Collection[str] = ()) -> float:
         """What the job would count as with so many workers, keeping those that it has."""
         if self.is_plain(job):
             return size * job.gpus
+        if not (size and job.staying):
+            return size * self.new_portion(job, pool)
         kept = self.most_missed_first(job)[:size]
         return sum(map(self.portion, kept)) + (size - len(kept)) * self.new_portion(job, pool)
 

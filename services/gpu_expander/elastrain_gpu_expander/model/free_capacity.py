@@ -39,6 +39,7 @@ class FreeCapacity:
         self._shelves: dict[_Shelf, dict[str, None]] = {}
         self._shelf_of: dict[str, _Shelf] = {}
         self._unshelved = dict.fromkeys(self.nodes)
+        self._holes: dict[str, dict[str, int]] = {}
         self._packer: Packer | None = None
         for job in jobs:
             if job.staying:
@@ -76,8 +77,10 @@ class FreeCapacity:
 
     def holes(self, node: str) -> dict[str, int]:
         """The largest share that each of the node's empty or shared devices can grant."""
-        holes = {each: device.offered_bytes or 0 for each, device in self._spare[node].items()}
-        return holes | {each: self._hole(node, each) for each in self._sharers[node]}
+        if (holes := self._holes.get(node)) is None:
+            holes = self._holes[node] = {each: d.offered_bytes or 0 for each, d in self._spare[node].items()}
+            holes |= {each: self._hole(node, each) for each in self._sharers[node]}
+        return holes
 
     def suitable_devices(self, job: Job) -> int:
         types = {name for name in self.spare_by_type if job.takes(name)}
@@ -99,6 +102,17 @@ class FreeCapacity:
         if idle:
             usable = {each: share for each, share in usable.items() if self._is_idle(node, each)}
         return min(count, len(usable) // job.gpus)
+
+    def most_workers(self, job: Job, types: Collection[str]) -> int:
+        """No more than so many can be added, by a count of devices alone."""
+        if not job.gpus:
+            return job.max_workers
+        if job.shares and (self._packer or not any(self.spare_by_type[name] for name in types)):
+            self._packer = self._packer or self._new_packer()
+            return self._packer.devices_for(job, types) // job.gpus
+        if job.shares:
+            return job.max_workers
+        return sum([self.spare_by_type[name] for name in types]) // job.gpus
 
     def find(
         self,
@@ -185,7 +199,7 @@ class FreeCapacity:
         self, job: Job, workers: int, types: Collection[str], near: Sequence[str], closed: Collection[str]
     ) -> Layout | None:
         packer = self._packer = self._packer or self._new_packer()
-        if not packer.may_hold(job, workers, types):
+        if packer.devices_for(job, types) < workers * job.gpus:
             return None
         layout = self._near(job, workers, types, near, idle=False)
         while missing := workers - sum(layout.values()):
@@ -256,8 +270,9 @@ class FreeCapacity:
         self.cpus[node] -= workers * job.cpus
         self.memory_bytes[node] -= workers * job.memory_bytes
         self._unshelved[node] = None
+        self._holes.pop(node, None)
         if self._packer:
-            self._packer.stale.add(node)
+            self._packer.touch(node)
 
     def _on(self, shelves: list[_Shelf], used: Layout, closed: Collection[str]) -> Iterator[str]:
         return (n for shelf in shelves for n in self._shelves[shelf] if n not in used and n not in closed)

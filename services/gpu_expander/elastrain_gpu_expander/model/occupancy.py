@@ -8,9 +8,14 @@ from elastrain_gpu_expander.model.snapshot import Device, Job, Worker
 
 def hole(device: Device, tenants: Collection[Worker], jobs_per_card: int) -> int:
     """The largest share that the device can grant beside these workers."""
-    if len(tenants) >= jobs_per_card or not all(worker.shared for worker in tenants):
+    if len(tenants) >= jobs_per_card:
         return 0
-    return max((device.offered_bytes or 0) - sum(worker.grant_bytes for worker in tenants), 0)
+    left = device.offered_bytes or 0
+    for worker in tenants:
+        if not worker.shared:
+            return 0
+        left -= worker.grant_bytes
+    return max(left, 0)
 
 
 class Occupancy:

@@ -5,7 +5,8 @@ CPUs or host memory. The second is judged by what the jobs in the snapshot ask f
 once, as arrays, since with shares hardly two of them are alike.
 """
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,15 +43,16 @@ class Packer:
         self._devices, self._spare = devices, spare
         self._names = list(devices)
         self._index = {name: n for n, name in enumerate(devices)}
-        self.stale = set(devices)
-        """Nodes on which the plan has changed."""
+        self._stale, self._uncounted = set(devices), set(devices)
         every = [device for each in devices.values() for device in each]
         counts = [len(each) for each in devices.values()]
         self._first = np.cumsum([0, *counts])
         self._node = np.repeat(np.arange(len(counts)), counts)
         self._types = np.array([device.type for device in every], dtype=str)
         self._of_types: dict[frozenset[str], NDArray[np.bool_]] = {}
-        self._room: dict[str, Floats] = {}
+        self._room: dict[str, list[float]] = {}
+        """By type, rising: the largest need that each device can take."""
+        self._counted: dict[str, list[tuple[str, float]]] = {}
         self._size = np.array([device.size_bytes for device in every], dtype=float)
         self._overhead = np.array([device.overhead_bytes for device in every], dtype=float)
         self._is_idle_now = np.array([device.id not in occupancy.tenants for device in every], dtype=bool)
@@ -88,19 +90,34 @@ class Packer:
             yield self._names[nodes[best]]
             cost[nodes == nodes[best]] = np.inf
 
-    def may_hold(self, job: Job, workers: int, types: Collection[str]) -> bool:
-        """A quick test of devices alone. On a full cluster, most searches end here."""
-        self._refresh()
-        room = (self._room_on(name) for name in types)
-        return sum(len(each) - bisect_left(each, job.needed_bytes) for each in room) >= workers * job.gpus
+    def devices_for(self, job: Job, types: Collection[str]) -> int:
+        """How many have the memory. On a full cluster, most searches end at this quick count."""
+        while self._uncounted:
+            self._recount(self._uncounted.pop())
+        rooms = [self._room[name] for name in types if name in self._room]
+        return sum([len(each) - bisect_left(each, job.needed_bytes) for each in rooms])
 
-    def _room_on(self, device_type: str) -> Floats:
-        """The largest need that each device of the type can take, rising."""
-        if device_type not in self._room:
-            room = np.where(self._is_empty, np.inf, self._hole - self._overhead)
-            is_open = self._of_type(device_type) & (room > 0) & (self._cpus > 0)[self._node]
-            self._room[device_type] = np.sort(room[is_open])
-        return self._room[device_type]
+    def touch(self, node: str) -> None:
+        """The plan has changed on it."""
+        self._uncounted.add(node)
+        self._stale.add(node)
+
+    def _recount(self, node: str) -> None:
+        spare, counted = self._spare(node), []
+        for device in self._devices[node]:
+            room = (
+                math.inf
+                if device.id in spare.empty
+                else spare.holes.get(device.id, 0) - device.overhead_bytes
+            )
+            if room > 0:
+                counted.append((device.type, room))
+        before, self._counted[node] = self._counted.get(node, []), counted
+        if counted != before:
+            for name, room in before:
+                del self._room[name][bisect_left(self._room[name], room)]
+            for name, room in counted:
+                insort(self._room.setdefault(name, []), room)
 
     def _of_type(self, *types: str) -> NDArray[np.bool_]:
         if (key := frozenset(types)) not in self._of_types:
@@ -119,9 +136,9 @@ class Packer:
         return self._node[usable], np.where(can_share, share / size, 1), cost
 
     def _refresh(self) -> None:
-        if not self.stale:
+        if not self._stale:
             return
-        changed = [self._index[name] for name in self.stale]
+        changed = [self._index[name] for name in self._stale]
         for n in changed:
             spare, free = self._spare(self._names[n]), 0.0
             for at, device in enumerate(self._devices[self._names[n]], self._first[n]):
@@ -132,8 +149,7 @@ class Packer:
         self._stranded[changed] = self._strand(
             self._free[changed], self._cpus[changed], self._memory[changed]
         )
-        self.stale.clear()
-        self._room.clear()
+        self._stale.clear()
 
     def _strand(self, free: Floats, cpus: Floats, memory: Floats) -> Floats:
         """How many of the free devices are likely to stay idle for lack of CPUs or host memory."""

@@ -1,9 +1,9 @@
 """What a decision is made from, and what it yields."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from elastrain.base import job_spec
+from elastrain_gpu_expander.model.caching import cached_property
 from elastrain_gpu_expander.model.throughput import Speeds
 
 
@@ -19,7 +19,7 @@ class Device:
     """0 where it is not known apart from the offer."""
     lost: bool = False
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return self.memory_bytes or self.offered_bytes or 1
 
@@ -151,7 +151,7 @@ class Job:
 
     @cached_property
     def staying(self) -> tuple[Worker, ...]:
-        return tuple(worker for worker in self.workers if not worker.stopping)
+        return tuple([worker for worker in self.workers if not worker.stopping]) if self.workers else ()
 
     @cached_property
     def floor(self) -> int:
@@ -161,15 +161,19 @@ class Job:
     @cached_property
     def needs(self) -> tuple[object, ...]:
         """Equal for jobs whose minimums fit in the same places."""
-        devices = self.gpus, self.gpu_types, self.device_type, self.needed_bytes, self.may_share, self.auto
-        nodes = self.pinned_node, self.barred_nodes
-        return self.min_workers, self.cpus, self.memory_bytes, self.exact, *nodes, *devices
+        return self.min_workers, self.needed_bytes, self.needs_but_for_size
+
+    @cached_property
+    def needs_but_for_size(self) -> tuple[object, ...]:
+        """Without the number of workers, or their memory on a device."""
+        devices = self.gpus, self.gpu_types, self.device_type, self.may_share, self.auto
+        return self.cpus, self.memory_bytes, self.exact, self.pinned_node, self.barred_nodes, devices
 
     @cached_property
     def kind(self) -> tuple[object, ...]:
         """Equal for waiting jobs of which the older always starts first."""
         backfill = self.resumable, self.seconds_allowed, self.device_seconds > 0, bool(self.workers)
-        return self.user, self.priority, self.urgent, *backfill, *self.needs
+        return self.user, self.priority, self.urgent, backfill, self.needs
 
     def may_use(self, node: str) -> bool:
         return (not self.pinned_node or node == self.pinned_node) and node not in self.barred_nodes

@@ -34,7 +34,7 @@ class Speeds:
     def __init__(self, measured: Mapping[Shape, float] | None = None, sizes: Collection[int] = ()) -> None:
         """`sizes`, if given, are the only ones at which the job can run."""
         self.measured = measured or {}
-        self.sizes = sizes
+        self.sizes = frozenset(sizes)
         self._estimates: dict[tuple[Shape, int], float] = {}
         self._ladders: dict[tuple[object, ...], list[tuple[int, float]]] = {}
 
@@ -42,11 +42,7 @@ class Speeds:
         """With nothing measured, only ratios mean anything. `parts` is 0 where a batch splits evenly."""
         if seconds := self.measured.get(shape) or self._estimates.get((shape, parts)):
             return seconds
-        seconds = _prior(shape, parts)
-        if self.measured:
-            nearest = min(self.measured, key=lambda known: _distance(known, shape))
-            seconds *= self.measured[nearest] / _prior(nearest, parts)
-        self._estimates[shape, parts] = seconds
+        seconds = self._estimates[shape, parts] = _prior(shape, parts) * self._correction(shape, parts)
         return seconds
 
     def ladder(
@@ -55,26 +51,48 @@ class Speeds:
         """The sizes worth having, each faster than the last, with their step times on the fewest nodes."""
         key = device_type, low, high, parts, per_node
         if key not in self._ladders:
-            sizes = [n for n in range(low, high + 1) if n == low or self._is_useful(n, parts)]
-            rungs: list[tuple[int, float]] = []
-            for size in sizes:
-                shape = Shape(device_type, size, math.ceil(size / per_node))
-                # Each try costs a resize, so of many unknown sizes only the round ones are tried.
-                is_round = size in (low, sizes[-1]) or size <= per_node or size % per_node == 0
-                if is_round or shape in self.measured or len(sizes) <= _MOST_SIZES_TO_TRY:
-                    seconds = self.step_seconds(shape, parts)
-                    if not rungs or seconds < rungs[-1][1]:
-                        rungs.append((size, seconds))
-            self._ladders[key] = rungs
+            rungs = self._ladders[key] = []
+            measured, fastest = self.measured, math.inf
+            for shape, prior, is_tried in _rungs(*key, self.sizes):
+                if is_tried or shape in measured:
+                    seconds = measured.get(shape) or prior * self._correction(shape, parts)
+                    if seconds < fastest:
+                        rungs.append((shape.workers, fastest := seconds))
         return self._ladders[key]
 
-    def _is_useful(self, size: int, parts: int) -> bool:
-        if self.sizes:
-            return size in self.sizes
+    def _correction(self, shape: Shape, parts: int) -> float:
+        """How far off the prior was at the nearest shape that was measured."""
+        if not self.measured:
+            return 1.0
+        if len(self.measured) == 1:
+            (nearest,) = self.measured
+        else:
+            nearest = min(self.measured, key=lambda known: _distance(known, shape))
+        return self.measured[nearest] / _prior(nearest, parts)
+
+
+@lru_cache(maxsize=1024)
+def _rungs(
+    device_type: str, low: int, high: int, parts: int, per_node: int, allowed: frozenset[int]
+) -> list[tuple[Shape, float, bool]]:
+    """The useful sizes, each on the fewest nodes, with its prior and whether it is worth a try."""
+
+    def is_useful(size: int) -> bool:
+        if allowed:
+            return size in allowed
         # A live step is as slow as the worker with the most parts.
         return not parts or math.ceil(parts / size) < math.ceil(parts / (size - 1))
 
+    sizes, rungs = [n for n in range(low, high + 1) if n == low or is_useful(n)], []
+    for size in sizes:
+        shape = Shape(device_type, size, math.ceil(size / per_node))
+        # Each try costs a resize, so of many unknown sizes only the round ones are tried.
+        is_round = size in (low, sizes[-1]) or size <= per_node or size % per_node == 0
+        rungs.append((shape, _prior(shape, parts), is_round or len(sizes) <= _MOST_SIZES_TO_TRY))
+    return rungs
 
+
+@lru_cache(maxsize=16384)
 def _prior(shape: Shape, parts: int) -> float:
     compute = math.ceil(parts / shape.workers) / parts if parts else 1 / shape.workers
     doublings = min(math.log2(shape.workers), _MOST_DOUBLINGS)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 
+from elastrain_gpu_expander.model.caching import cached_property
 from elastrain_gpu_expander.model.snapshot import Job
 from elastrain_gpu_expander.model.throughput import Shape, mix
 

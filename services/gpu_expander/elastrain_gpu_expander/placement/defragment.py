@@ -13,6 +13,9 @@ from elastrain_gpu_expander.placement.plan import Plan
 _MOST_TRIES = 6  # each looks at every job
 _MOST_NODES = 64  # to look at for each one that is cleared
 
+_Tenants = dict[str, dict[str, Job]]
+"""By node and job."""
+
 
 def defragment(plan: Plan, targets: dict[str, Target], place: Callable[[Job], None]) -> None:
     """`place` gives a job that was moved aside the best that is left. Only measured speeds are a cause."""
@@ -25,23 +28,31 @@ def defragment(plan: Plan, targets: dict[str, Target], place: Callable[[Job], No
             if len(planned) < target.workers or len({worker.node for worker in planned}) > packed.nodes:
                 best = utility.value_of_change(utility.step_seconds(packed), utility.meanwhile_in_place)
                 gains.append((best - plan.value(job, planned), job))
+    tenants: _Tenants = {}
     for gain, job in heapq.nlargest(_MOST_TRIES, gains, key=lambda each: each[0]):
         if gain > 0 and targets[job.id].workers <= plan.most_by_quota(job):
             for keeps_chief in (True, False):
                 is_allowed = job.live and plan.planned[job.id][0].id if keeps_chief else plan.may_restart(job)
-                if is_allowed and _Attempt(plan, job, targets[job.id]).pays(keeps_chief, gain, place):
+                if not is_allowed:
+                    continue
+                tenants = tenants or _tenants(plan)
+                if _Attempt(plan, job, targets[job.id], tenants).pays(keeps_chief, gain, place):
+                    tenants = {}
                     break
 
 
+def _tenants(plan: Plan) -> _Tenants:
+    tenants: _Tenants = {}
+    for job in plan.index.jobs:
+        for worker in plan.planned[job.id]:
+            tenants.setdefault(worker.node, {})[job.id] = job
+    return tenants
+
+
 class _Attempt:
-    def __init__(self, plan: Plan, job: Job, target: Target) -> None:
-        self._plan, self._job, self._target = plan, job, target
+    def __init__(self, plan: Plan, job: Job, target: Target, tenants: _Tenants) -> None:
+        self._plan, self._job, self._target, self._tenants = plan, job, target, tenants
         self._before: dict[str, tuple[Job, list[Worker]]] = {}
-        self._tenants: dict[str, dict[str, Job]] = {}
-        for other in plan.index.jobs:
-            if other is not job:
-                for worker in plan.planned[other.id]:
-                    self._tenants.setdefault(worker.node, {})[other.id] = other
 
     def pays(self, keeps_chief: bool, gain: float, place: Callable[[Job], None]) -> bool:
         """Carry it out and return True, or leave the plan as it was."""

@@ -74,7 +74,7 @@ class Plan:
 
     def cut_to(self, job: Job, target: Target) -> None:
         """Give up what is beyond its target, and what is on a draining node or a lost device."""
-        left, kept = dict(target.by_type), list[Worker]()
+        left, kept = dict(target.by_type), []
         for worker in self.index.most_missed_first(job):
             kind = self.index.type_under(worker)
             is_wanted = len(kept) < target.workers and (not job.gpus or left.get(kind, 0) > 0)
@@ -92,9 +92,9 @@ class Plan:
     def put_back(self, job: Job) -> None:
         """Undo as much of a cut as turned out to help nobody."""
         planned, utility = self.planned[job.id], self.index.utility(job)
-        if not utility.present or self.is_untouched(job):
+        if self.is_untouched(job) or not utility.present:
             return
-        ordered = self.index.most_missed_first(job)
+        ordered = list(self.index.most_missed_first(job))
         options = [list(job.staying)]
         if job.live:
             rungs = utility.ladder(utility.present.device_type)
@@ -140,7 +140,12 @@ class Plan:
     ) -> None:
         """Give the job the best shape of at most `most` workers that there is room for."""
         planned, utility = self.planned[job.id], self.index.utility(job)
-        limits = {pool: min(most, self.most_by_quota(job, pool)) for pool in pools}
+        limits = {
+            pool: min(most, self.most_by_quota(job, pool), len(planned) + self.free.most_workers(job, pool))
+            for pool in pools
+        }
+        if max(limits.values(), default=0) < job.min_workers or self._is_settled(job, limits):
+            return
         best = _Option(self.value(job, planned), planned, {}, ())
         for kept in self._bases(job):
             meanwhile = self._step_seconds(job, kept)
@@ -199,6 +204,18 @@ class Plan:
         if len(kept) == len(workers) == len(job.staying):
             return utility.present_value
         return utility.value_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
+
+    def _is_settled(self, job: Job, limits: dict[tuple[str, ...], int]) -> bool:
+        """Whether it runs in the fastest shape within these limits. Most jobs do, so this spares a search."""
+        utility = self.index.utility(job)
+        if not (utility.present and self.is_untouched(job) and utility.present_value):
+            return False
+        seconds = utility.step_seconds(utility.present)
+        return not any(
+            size <= limit and other < seconds
+            for pool, limit in limits.items()
+            for size, other in utility.ladder(mix(pool))
+        )
 
     def _portion(self, workers: Sequence[Worker]) -> float:
         return sum(map(self.index.portion, workers))
