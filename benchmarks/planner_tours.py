@@ -87,7 +87,8 @@ def against_the_optimum(instances: list[Cities], seconds: float, seeds: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="TSPLIB files, and optima.csv")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=10, help="with local search")
+    parser.add_argument("--other-seeds", type=int, default=3, help="without it, and against the optimum")
     parser.add_argument("--compare-seconds", type=float, default=1)
     parser.add_argument("--seconds", type=float, default=10, help="against the optimum")
     parser.add_argument("--plot", type=Path)
@@ -97,11 +98,11 @@ def main() -> None:
     gaacoa(
         TourProblem(instances[0].distance), Race(math.inf, iterations=10), np.random.default_rng(0)
     )  # compiles
-    against_the_optimum(instances, args.seconds, args.seeds)
     panels = compare(instances, True, args.compare_seconds, args.seeds)
-    panels |= compare(instances, False, args.compare_seconds, args.seeds)
+    panels |= compare(instances, False, args.compare_seconds, args.other_seeds)
     if args.plot:
         plot_convergence(args.plot, panels, "iteration", "% above the optimum")
+    against_the_optimum(instances, args.seconds, args.other_seeds)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from elastrain_planner.search.algorithms import BROOD, ant_colony, gaacoa, genetic
+from elastrain_planner.search.algorithms import BROOD, SCOUTS, ant_colony, gaacoa, genetic
 from elastrain_planner.search.race import Race
 from elastrain_planner.tours.problem import TourProblem
 
@@ -87,7 +87,7 @@ class Spy(TourProblem):
 def test_an_iteration_is_the_same_work_for_every_algorithm(search):
     spy = Spy(scattered(30))
     run(search, spy, 12)
-    assert spy.finished == 12 * BROOD
+    assert spy.finished == 12 * BROOD + SCOUTS * (search is gaacoa)
 
 
 def test_the_genetic_phase_seeds_trails_that_stay_within_bounds():
@@ -97,3 +97,13 @@ def test_the_genetic_phase_seeds_trails_that_stay_within_bounds():
     assert np.ptp(founder) == 0 < np.ptp(first_of_the_colony)
     assert np.min(spy.trails_seen) == spy.weakest_trail
     assert np.max(spy.trails_seen) == 1
+
+
+def test_gaacoa_does_not_leave_a_population_that_still_improves():
+    problem = TourProblem(scattered(400))
+    assert run(gaacoa, problem, 25).best.cost == run(genetic, problem, 25).best.cost
+
+
+def test_gaacoa_hands_over_to_the_ants_where_they_do_better():
+    problem = TourProblem(scattered(200), local_search=False)
+    assert run(gaacoa, problem, 150).best.cost < 0.97 * run(genetic, problem, 150).best.cost

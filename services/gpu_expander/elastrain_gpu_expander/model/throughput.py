@@ -14,7 +14,7 @@ _MOST_DOUBLINGS = 6  # so that by the prior, more workers are always faster
 # Rough training speeds against a T4's. Other cards count as 1 until a job has run on them.
 _RATINGS = {"k80": 0.4, "p100": 1.2, "l4": 1.7, "v100": 2, "a10": 2.2, "a100": 4.5, "h100": 9, "h200": 10}
 _MODEL = re.compile(r"\b[a-z]\d+")  # without the letter of a variant: an A10G is an A10
-_MOST_SIZES_TO_TRY = 8
+_MOST_SIZES_TO_TRY = 64
 
 
 class Shape(NamedTuple):

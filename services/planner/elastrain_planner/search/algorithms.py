@@ -1,11 +1,13 @@
 """A genetic algorithm, an ant colony, and GAACOA, their hybrid.
 
 All three make `BROOD` solutions in an iteration, with the same operators, so that iterations compare.
+GAACOA adds a few scouts to each of its rounds.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
+from statistics import median
 from typing import Protocol
 
 import numpy as np
@@ -19,9 +21,12 @@ MUTATION_RATE = 0.3
 EVAPORATION = 0.2
 STALL_ITERATIONS = 100
 # GAACOA's own
-GENETIC_ITERATIONS = 4
+TRIAL_ITERATIONS = 8  # after fewer, ants often beat a population that would soon leave them far behind
+SCOUTS = 4
 ELITE = 24
-ELITE_STALL_ITERATIONS = 50  # an elite converges sooner than a population or trails alone
+CHAMPIONS = 8
+SEEDING = 0.5  # the share of the trails that a handover replaces
+HANDOVER_ITERATIONS = 20  # without a gain; a plain genetic search waits longer, as it can only start afresh
 
 Genes = NDArray[np.int64]
 Rng = np.random.Generator
@@ -68,44 +73,65 @@ def ant_colony(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidat
     colony = _Colony(problem, race, rng, starts)
     best = list(starts)
     while race.next_iteration():
-        ants = _fittest(colony.ants(BROOD), 1)
-        best = _fittest([*ants, *best], 1)
-        colony.reinforce(best if race.iteration % 3 == 0 else ants)
+        best = colony.next_ants(best)
         if colony.stalled(best[0]):
             colony.trails[:] = 1
             best = []
 
 
 def gaacoa(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] = ()) -> None:
-    """A genetic phase seeds the trails, and the colony goes on from there. A stall restarts both."""
+    """In each round, the phase that suits the problem leads until it stalls. Then both refine the champions.
+
+    Handing over after a fixed number of generations wastes a large problem's time: while a population still
+    improves, a fresh ant costs three times as much as a child, and is far worse.
+    """
     colony = _Colony(problem, race, rng, starts)
+    scouts = _Colony(problem, race, rng.spawn(1)[0], ())
+    champions: list[Candidate] = []
     population = list(starts)
     while race.next_iteration():
         population = colony.next_generation(population)
-        for _ in range(GENETIC_ITERATIONS - 1):
+        for _ in range(TRIAL_ITERATIONS - 1):
             if race.next_iteration():
                 population = colony.next_generation(population)
-        colony.reinforce(population[:ELITE], evaporation=0.8)
-        _breed_ants(colony, race, rng, population[:ELITE])
+        if race.must_stop():
+            return
+        if _ants_do_better(scouts, population):
+            best: list[Candidate] = []
+            colony.reinforce(population[:ELITE], SEEDING)
+            while not (best and colony.stalled(best[0])) and race.next_iteration():
+                best = colony.next_ants(best)
+            population = best or population
+        else:
+            while not colony.stalled(population[0], HANDOVER_ITERATIONS) and race.next_iteration():
+                population = colony.next_generation(population)
+        # Champions join only now. In a young population they would leave no room for anything new.
+        elite = _fittest([*champions, *population[: ELITE - CHAMPIONS]], ELITE)
+        colony.reinforce(elite, evaporation=0.8)
+        champions = _fittest([_refine(colony, race, rng, elite), population[0], *champions], CHAMPIONS)
         colony.trails[:] = 1
+        colony.reinforce(champions, evaporation=SEEDING)
         population = []
 
 
-def _breed_ants(colony: "_Colony", race: Race, rng: Rng, elite: list[Candidate]) -> None:
-    """Makes fresh ants, ants that retrace the elite, and children, each in step with its recent success."""
-    success = np.ones(3)
-    while not colony.stalled(elite[0], ELITE_STALL_ITERATIONS) and race.next_iteration():
-        fresh, retracing, bred = rng.multinomial(BROOD - 1, success / success.sum()).tolist()
-        ants = colony.ants(1 + fresh)
-        best_ant = _fittest(ants, 1)
-        parents = [*elite, *best_ant]
-        broods = [ants, colony.followers(parents, retracing), colony.children(parents, bred)]
+def _ants_do_better(scouts: "_Colony", population: Sequence[Candidate]) -> bool:
+    """Whether a few ants on the population's trails beat its typical member."""
+    scouts.trails[:] = 1
+    scouts.reinforce(population[:ELITE], evaporation=0.8)
+    return median(ant.cost for ant in scouts.ants(SCOUTS)) < median(each.cost for each in population)
+
+
+def _refine(colony: "_Colony", race: Race, rng: Rng, elite: list[Candidate]) -> Candidate:
+    """Makes ants that retrace the elite, and children, each in step with its recent success."""
+    success = np.ones(2)
+    while not colony.stalled(elite[0], HANDOVER_ITERATIONS) and race.next_iteration():
+        retracing, bred = rng.multinomial(BROOD, success / success.sum()).tolist()
+        broods = [colony.followers(elite, retracing), colony.children(elite, bred)]
         elite = _fittest(itertools.chain(elite, *broods), ELITE)
-        # The best fresh ant lays most of the trail, or else the colony would only copy its elite.
-        colony.reinforce([elite[0], *best_ant, *best_ant])
         top = set(elite[: ELITE // 3])
         rates = [len(top.intersection(brood)) / max(1, len(brood)) for brood in broods]
-        success = 0.8 * success + rates + 0.003  # so that no way of making solutions dies out
+        success = 0.8 * success + rates + 0.01  # so that neither dies out
+    return elite[0]
 
 
 def _fittest(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
@@ -152,6 +178,13 @@ class _Colony:
         founding = len(population) < BROOD // 2
         newcomers = self.ants(BROOD) if founding else self.children(population, BROOD)
         return _fittest([*newcomers, *population], POPULATION)
+
+    def next_ants(self, best: Sequence[Candidate]) -> list[Candidate]:
+        """One iteration of the ant system. It takes and returns the best so far, if there is one."""
+        ants = _fittest(self.ants(BROOD), 1)
+        best = _fittest([*ants, *best], 1)
+        self.reinforce(best if self._race.iteration % 3 == 0 else ants)
+        return best
 
     def reinforce(self, solutions: Sequence[Candidate], evaporation: float = EVAPORATION) -> None:
         self.trails *= 1 - evaporation
