@@ -183,6 +183,7 @@ class JobSpec(_message.Message):
     LOGICAL_WORKERS_DEFAULTED_FIELD_NUMBER: _builtins.int
     ALLOW_CLOUD_FIELD_NUMBER: _builtins.int
     SEED_WAS_GIVEN_FIELD_NUMBER: _builtins.int
+    PYTHON_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     GIT_FIELD_NUMBER: _builtins.int
@@ -226,6 +227,8 @@ class JobSpec(_message.Message):
     """Its owner allows its files and secrets onto a leased VM."""
     seed_was_given: _builtins.bool
     """The user chose the seed. The job manager sets this."""
+    python: _builtins.str
+    """The absolute path of a Python on the nodes, which `python` then stands for. Empty: the node's own."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -303,13 +306,14 @@ class JobSpec(_message.Message):
         logical_workers_defaulted: _builtins.bool = ...,
         allow_cloud: _builtins.bool = ...,
         seed_was_given: _builtins.bool = ...,
+        python: _builtins.str = ...,
         tags: _abc.Iterable[_builtins.str] | None = ...,
         inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         git: Global___GitState | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "git", b"git", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -416,7 +420,7 @@ class Provenance(_message.Message):
 
     @_builtins.property
     def inputs(self) -> _containers.MessageMap[_builtins.str, Global___InputOrigin]:
-        """The jobs that each input was taken from. It is settled at the job's first start."""
+        """The jobs that each input was taken from. It is settled by the job's first start."""
 
     @_builtins.property
     def libraries(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
