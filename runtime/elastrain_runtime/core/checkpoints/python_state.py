@@ -80,9 +80,9 @@ class PythonState:
         """Newer objects that a resumed script will have made too, by the time it needs them."""
         self._reach.add(things)
 
-    def contents(self) -> list[Any]:
-        """The arrays, tables and the like among the objects."""
-        return [each.thing for each in self._reach.by_id.values() if each.holder.mark]
+    def things(self) -> list[Any]:
+        """All that the roots lead to, in the order in which it was met, less the modules' namespaces."""
+        return [each.thing for each in self._reach.by_id.values() if not each.holder.goes_by_names]
 
     @contextlib.contextmanager
     def disregarding_changes(self, before_walking: Callable[[], None]) -> Iterator[None]:

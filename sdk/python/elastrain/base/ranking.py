@@ -74,7 +74,9 @@ def rank_trials(
 
 
 def default_metric(names: Collection[str]) -> str:
-    return next((name for name in ("val_loss", "loss") if name in names), min(names, key=_column_order))
+    """A loss on held-out data, such as val_loss or eval_loss; or else the loss; or else the most telling."""
+    losses = [name for name in names if _is_the_loss(name)]
+    return "val_loss" if "val_loss" in names else min(losses or names, key=_column_order)
 
 
 def higher_is_better(metric: str) -> bool | None:
@@ -106,8 +108,11 @@ def _is(kind: re.Pattern[str], word: str) -> bool:
 def _column_order(metric: str) -> tuple[bool, bool, bool, str]:
     """Validation before training; in each the loss first, and last what measures no quality."""
     words = _words(metric)
-    is_the_loss = [word for word in words if word not in _HELD_OUT | {"train"}] == ["loss"]
-    return _HELD_OUT.isdisjoint(words), not is_the_loss, higher_is_better(metric) is None, metric
+    return _HELD_OUT.isdisjoint(words), not _is_the_loss(metric), higher_is_better(metric) is None, metric
+
+
+def _is_the_loss(metric: str) -> bool:
+    return [word for word in _words(metric) if word not in _HELD_OUT | {"train"}] == ["loss"]
 
 
 def _has_value(job: JobStatus, metric: str) -> bool:

@@ -232,6 +232,7 @@ class Job:
         """Likewise, the job's last checkpoint. The list is empty if it has saved none.
 
         From an elastic `fit` it has `weights.npz`, whose arrays are those of `model.get_weights()`.
+        From PyTorch it has `weights.safetensors`, by the names of `state_dict()`.
         """
         request = job_service_pb2.GetCheckpointRequest(name=self._name, run=run)
         saved = self._session.call(self._stub.GetCheckpoint, request)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from elastrain_runtime.gpu_check.stand_in import Failure
@@ -85,12 +86,31 @@ def test_a_dataset_with_a_generator_of_its_own_stays_with_the_chief(tmp_path):
     script.keeps_its_bits({2: add_a_data_worker, 9: await_the_reason})
 
 
-def test_a_resume_on_other_data_is_refused(tmp_path):
-    script = script_with(tmp_path, "TensorDataset(x, y)")
+@pytest.mark.parametrize(
+    ("loader", "change", "why"),
+    [
+        ("TensorDataset(x, y)", "x[50] += 1", "holds other values"),
+        ("list(zip(x, labels))", "labels[50] = 2 - labels[50] // 2", "holds other values"),
+        ("OnDisk()", "", "rows.npy has changed"),
+    ],
+)
+def test_a_resume_on_other_data_is_refused(tmp_path, loader, change, why):
+    np.save(rows := tmp_path / "rows.npy", np.ones((92, 6), "float32"))
+    script = script_with(tmp_path, loader)
+    data = f"""
+labels = y.tolist()
+class OnDisk(TensorDataset):
+    def __init__(self):
+        self.tensors, self.path = (y,), "{rows}"
+    def __getitem__(self, n):
+        return np.load(self.path)[n], y[n]
+model = net()"""
+    script.path.write_text(script.path.read_text().replace("model = net()", data))
 
     def change_the_data(job):
-        script.path.write_text(script.path.read_text().replace("model = net()", "x[50] += 1; model = net()"))
+        script.path.write_text(script.path.read_text().replace("model = net()", f"{change}\nmodel = net()"))
+        np.save(rows, np.ones((92, 6), "float32") + (np.arange(92) == 50)[:, None])
         job.suspend()
 
-    with pytest.raises(Failure, match="the arrays of its dataset have changed"):
+    with pytest.raises(Failure, match=why):
         script.run({5: change_the_data})

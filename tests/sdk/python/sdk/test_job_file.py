@@ -73,6 +73,7 @@ def test_every_key_is_read(read):
         "secrets": ["PATH"],
         "resumable": True,
         "allow_cloud": True,
+        "python": None,
         "inputs": {"model": "job:41/out/model.keras"},
         "tags": ["baseline", "paper"],
     }

@@ -50,6 +50,11 @@ def test_the_default_is_val_loss_and_validation_fills_the_first_columns():
     assert ranking.summary == "By val_loss, lowest first. Job 2 is the best."
 
 
+def test_a_trainers_eval_loss_ranks_before_its_training_loss():
+    ranking = rank([job(1, loss=0.1, eval_loss=0.9), job(2, loss=0.2, eval_loss=0.3)])
+    assert (order(ranking), ranking.by) == ([2, 1], "eval_loss")
+
+
 def test_without_a_loss_the_most_telling_metric_ranks():
     ranking = rank([job(1, epoch=1, val_score=0.2), job(2, epoch=9, val_score=0.7)])
     assert (order(ranking), ranking.by, ranking.highest_first) == ([2, 1], "val_score", True)

@@ -1,7 +1,6 @@
 """Captures one training call for a checkpoint, and brings it back from one."""
 
 import contextlib
-import hashlib
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,6 @@ import torch
 
 from elastrain_runtime.calls import Calls
 from elastrain_runtime.core import machine
-from elastrain_runtime.core.checkpoints import holders
 from elastrain_runtime.core.checkpoints.manifest import Entry
 from elastrain_runtime.core.checkpoints.python_state import PythonState
 from elastrain_runtime.core.checkpoints.renames import naming_files
@@ -23,6 +21,7 @@ from elastrain_runtime.core.errors import Inexact
 from elastrain_runtime.frameworks.torch import modes, tensors
 from elastrain_runtime.frameworks.torch.loading.loaders import Loaders
 from elastrain_runtime.frameworks.torch.resuming import objects
+from elastrain_runtime.frameworks.torch.resuming.data_marks import DataMarks
 from elastrain_runtime.frameworks.torch.resuming.objects import Variables
 from elastrain_runtime.frameworks.torch.resuming.weights import Weights
 from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader
@@ -55,7 +54,7 @@ class Keeper:
         self._data = PythonState(
             [("data", roots.data)], objects.rule_for_data, lambda thing: NotImplemented, secrets
         )
-        self._data_mark = _digest_of_arrays(self._data.contents())
+        self._data_marks = DataMarks(self._data.things(), self._data.texts.values())
         self._data_as_the_epoch_began = b""
         self.not_kept = self.state.not_kept
         """Why a resume would not be exact, as a clause."""
@@ -106,7 +105,7 @@ class Keeper:
             inputs={
                 "verdicts": self._spreader.saved(),
                 "frozen": self.weights.frozen_digest,
-                "data": self._data_mark,
+                "data": self._data_marks.saved(),
             },
             files=files,
             root=self._root,
@@ -127,7 +126,7 @@ class Keeper:
         yield entry.not_kept
         yield machine.difference_in(entry.setting, self._setting()) or ""
         yield "its frozen weights have changed" * (entry.inputs["frozen"] != self.weights.frozen_digest)
-        yield "the arrays of its dataset have changed" * (entry.inputs["data"] != self._data_mark)
+        yield self._data_marks.difference_from(entry.inputs["data"])
         self.state.flush_files()
         self._calls.files.restore(entry.files, renames.of, entry.root)
         self._spreader.restore(entry.inputs["verdicts"])
@@ -154,13 +153,6 @@ class Keeper:
                 objects.assign(named[name], read(number))
             else:
                 yield f"the model has no {name} of the shape in its checkpoint"
-
-
-def _digest_of_arrays(things: list[Any]) -> str:
-    arrays = [holders.checksum(each) for each in things if isinstance(each, np.ndarray)]
-    plain = [each for each in things if isinstance(each, torch.Tensor) and tensors.is_plain(each)]
-    sums = [number for _, number in tensors.fingerprints(plain)]
-    return hashlib.sha256(repr([arrays, sums]).encode()).hexdigest()[:16]
 
 
 def _reader_of(path: Path, layout: list[Any]) -> Callable[[int], Tensor]:
