@@ -13,6 +13,9 @@ from elastrain_runtime.core.checkpoints.manifest import Entry, NewerFormat
 from elastrain_runtime.core.checkpoints.renames import Renames
 from elastrain_runtime.core.errors import say
 
+_IS_REPLAYING = "ELASTRAIN_IS_REPLAYING"
+"""It silences `elastrain.report` between calls that a resume passes over, or each row would come twice."""
+
 
 def claim_the_job() -> Path | None:
     """A job has one line of checkpoints, which belongs to the first of its processes that trains."""
@@ -59,6 +62,10 @@ class Calls:
         entry = self._resumed[index] if index < len(self._resumed) else None
         call = Call(index, entry, is_latest=index >= len(self._resumed) - 1)
         chief.note(fit_index=index, resumable=True, can_grow=None, single_worker_reason="", returned_at=None)
+        if call.is_latest:
+            os.environ.pop(_IS_REPLAYING, None)
+        else:
+            os.environ[_IS_REPLAYING] = "1"
         try:
             yield call
         except Exception:

@@ -40,7 +40,7 @@ from elastrain_node_daemon.files.results import Results
 from elastrain_node_daemon.launch import seed_check
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.launch.ports import free_ports
-from elastrain_node_daemon.packages.inventory import libraries
+from elastrain_node_daemon.packages.inventory import libraries, libraries_of
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from elastrain_node_daemon.sandbox.removal import remove_folder
 from elastrain_runtime.core.collectives.choice import NcclOffer
@@ -211,7 +211,9 @@ class Worker:
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 if self._runs_the_program:  # should the node vanish now, the job must count as having run
-                    self._report(pb.ReportWorkerRequest(launching=True, libraries=libraries(installed)))
+                    python = assignment.spec.python
+                    found = libraries_of(python) if python else libraries(installed)
+                    self._report(pb.ReportWorkerRequest(launching=True, libraries=found))
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()

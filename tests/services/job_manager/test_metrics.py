@@ -96,6 +96,13 @@ def test_past_the_limit_of_rows_the_latest_value_is_still_right():
     assert (len(rows), job.latest_metrics, len(job.events)) == (1, {"loss": 1}, 1)
 
 
+def test_a_trainers_evaluation_makes_a_row_and_a_reported_loss_beats_the_last_batchs():
+    job = JobRecord("ann", JobSpec(), 0, metrics={"loss": "2.0", "eval_loss": "1.0"})
+    assert len(reports.rows_of_fit(job, {"loss": "3.0"}, False)) == 1
+    by_hand = JobRecord("ann", JobSpec(), 0, metrics={"loss": "2.0"}, reported={"loss": "0.5"})
+    assert by_hand.latest_metrics == {"loss": 0.5}
+
+
 @pytest.mark.parametrize("is_chief_first", [True, False])
 def test_an_epoch_that_both_fit_and_a_callback_report_counts_once(is_chief_first):
     job, rows = JobRecord("ann", JobSpec(), 0), []

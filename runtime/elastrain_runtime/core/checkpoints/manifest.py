@@ -45,6 +45,8 @@ class Entry:
     """Why a resume would not be exact, as a clause."""
     is_accepted: bool = False
     """An inexact resume has passed over it, so later ones do not ask again."""
+    can_train_on: bool = True
+    """Whether a branch may enter the call again, for more epochs."""
     old: dict[str, Any] = field(default_factory=dict)
     """The entry as it was, if it is of format 1 or 2."""
 

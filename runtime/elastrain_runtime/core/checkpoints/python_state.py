@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from elastrain_runtime.core.checkpoints import holders
+from elastrain_runtime.core.checkpoints import holders, local_functions
 from elastrain_runtime.core.checkpoints.holders import Rule, Slots, is_atom
 from elastrain_runtime.core.checkpoints.reach import MAX_OBJECTS, Reach, Reached, path_of
 from elastrain_runtime.core.checkpoints.renames import may_be_a_path
@@ -222,6 +222,8 @@ class PythonState:
                     return _reopened, (thing.name, thing.encoding, thing.closed)
                 if isinstance(thing, types.ModuleType):
                     return importlib.import_module, (thing.__name__,)
+                if isinstance(thing, types.FunctionType):
+                    return local_functions.reduced(thing)
                 return reducer(thing)
 
         Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)

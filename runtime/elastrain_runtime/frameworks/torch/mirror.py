@@ -3,6 +3,7 @@
 The script may change anything between two calls. So before each, the chief looks, and sends what differs.
 """
 
+import functools
 import itertools
 import pickle
 import weakref
@@ -21,12 +22,11 @@ from elastrain_runtime.core.tree_sum import Tree
 from elastrain_runtime.frameworks.torch import modes, tensors
 from elastrain_runtime.frameworks.torch.copies import (
     Blueprint,
-    Copy,
     NotSpread,
     copy_from,
     stays_on_the_chief,
 )
-from elastrain_runtime.frameworks.torch.replica import Answer, Pass, Replica, Request
+from elastrain_runtime.frameworks.torch.replica import Answer, Pass, Replica, Request, WatchedCopy
 from elastrain_runtime.frameworks.torch.tensors import Layout, Tensor
 from elastrain_runtime.frameworks.torch.watch import Watch
 
@@ -50,19 +50,12 @@ class Version:
         self.variables = [replica.variable_of(each) for each in blueprint.tensors]
         content = pickle.dumps((blueprint.content, [each.index for each in self.variables]))
         self.variable = replica.new_variable(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-        self.copy = copy_from(blueprint.content, lambda number, _: self.variables[number].content)
         self.weights = [each for each in blueprint.tensors if each.requires_grad]
         self.layouts = list(map(Layout.of, self.weights))
-        self._runs = 0
-        self._watch: Watch | None = None
 
-    def require_unchanged(self) -> None:
-        """After a part. Raises NotSpread. The first may fill caches."""
-        self._runs += 1
-        if self._watch and (change := self._watch.change()):
-            raise NotSpread(f"its call changes {change}")
-        if self._runs == 2:
-            self._watch = Watch("self", self.copy.module)
+    @functools.cached_property
+    def copy(self) -> WatchedCopy:
+        return WatchedCopy(copy_from(self.blueprint.content, lambda n, _: self.variables[n].content))
 
 
 class Mirror:
@@ -225,11 +218,13 @@ class ChiefReplica(Replica):
 
     # Parts
 
-    def copy_of(self, index: int) -> Copy:
+    def copy_of(self, index: int) -> WatchedCopy:
         assert self._running
         return self._running.copy
 
+    def discard_copy(self, index: int) -> None:
+        del vars(self._running)["copy"]
+
     def _look_at(self, forward: Pass, request: Request) -> None:
-        if request.name[1] == 0 and request.kind != "backward" and self._running:
+        if request.name[1] == 0 and request.kind != "backward":
             self._first = forward
-            self._running.require_unchanged()

@@ -120,6 +120,9 @@ def strictly() -> Iterator[None]:
 
 # Generators
 
+OTHERS = 3
+"""So many of the generators' states, the first, are Python's and NumPy's."""
+
 
 def _generators() -> list[Any]:
     """Asking for a card's would start CUDA."""

@@ -16,6 +16,7 @@ from elastrain_runtime.frameworks.torch import internals, modes, tensors
 from elastrain_runtime.frameworks.torch.copies import Copy, Described, copy_from
 from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.tensors import Tensor, TorchVectors
+from elastrain_runtime.frameworks.torch.watch import Watch
 
 LOADER = f"{__name__}:load"
 
@@ -48,6 +49,14 @@ class Answer(NamedTuple):
     """Forward, which outputs have a gradient. Backward, which weights have got one."""
     statistics: Tensor | None = None
     """The running statistics of the norms, end to end."""
+    change: str = ""
+    """The path of what the part has changed in its copy of the module. The call then has to run whole."""
+
+
+class WatchedCopy:
+    def __init__(self, copy: Copy) -> None:
+        self.module, self.tensors = copy
+        self.watch = Watch("self", self.module)
 
 
 @dataclass
@@ -60,6 +69,7 @@ class Pass:
     structure: Any
     statistics: Tensor | None
     has_drawn: bool
+    has_drawn_outside_pytorch: bool
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -77,16 +87,18 @@ def run_forward(
         ]
     args, kwargs = internals.unflatten(leaves, structure)
     with modes.keyed(request.key), request.modes.autocasting(device), torch.set_grad_enabled(with_graph):
-        before = modes.generator_states() if request.name[1] == 0 else None
+        before = modes.generator_states() if request.name[1] == 0 else []
         with _own_statistics(module) as statistics:
             output = module(*args, **kwargs)
-        has_drawn = before is not None and before != modes.generator_states()
+        after = before and modes.generator_states()
     if request.kind == "loss":
         output = output["loss"] if isinstance(output, dict) else output[0]
     joined = torch.cat([each.reshape(-1).double() for each in statistics]) if statistics else None
     inputs = [each for each in leaves if isinstance(each, torch.Tensor)]
     leaves, structure = internals.flatten(output)
-    return Pass(inputs, leaves, structure, joined, has_drawn)
+    return Pass(
+        inputs, leaves, structure, joined, before != after, before[: modes.OTHERS] != after[: modes.OTHERS]
+    )
 
 
 def statistics_of(module: Any) -> list[tuple[dict[str, Tensor], str]]:
@@ -116,7 +128,10 @@ class Replica:
         self.device, self.vectors = device, TorchVectors(device)
         self.passes: dict[tuple[int, int], Pass] = {}
 
-    def copy_of(self, index: int) -> Copy:
+    def copy_of(self, index: int) -> WatchedCopy:
+        raise NotImplementedError
+
+    def discard_copy(self, index: int) -> None:
         raise NotImplementedError
 
     def compute(self, inputs: Sequence[Any]) -> Result:
@@ -128,21 +143,24 @@ class Replica:
             # After a resize, the forward pass may have been another worker's.
             forward = self.passes.pop(request.name, None) or run_forward(copy.module, request, self.device)
             self._look_at(forward, request)
+            if change := "" if request.kind == "backward" else copy.watch.change():
+                self.discard_copy(request.blueprint)  # or the next part would depend on where this one ran
             if request.kind == "forward":
                 self.passes[request.name] = forward
                 flags = [each.requires_grad for each in forward.outputs]
-                return Result(
-                    [], [Answer([each.detach() for each in forward.outputs], flags, forward.statistics)]
-                )
+                outputs = [each.detach() for each in forward.outputs]
+                return Result([], [Answer(outputs, flags, forward.statistics, change)])
             sums, flags = self._backward(copy, forward, request)
         found = (
             [forward.outputs[0].detach()]
             if request.kind == "loss"
             else [each.grad for each in forward.inputs]
         )
-        return Result(sums, [Answer(found, flags)])
+        return Result(sums, [Answer(found, flags, change=change)])
 
-    def _backward(self, copy: Copy, forward: Pass, request: Request) -> tuple[list[Tensor], list[bool]]:
+    def _backward(
+        self, copy: WatchedCopy, forward: Pass, request: Request
+    ) -> tuple[list[Tensor], list[bool]]:
         """By `backward`, since reentrant activation checkpointing fails under `grad`."""
         weights = [each for each in copy.tensors if each.requires_grad]
         pairs = [
@@ -188,7 +206,7 @@ class AddedReplica(Replica):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self._values: dict[int, Tensor] = {}
-        self._copies: dict[int, tuple[Copy, list[int]]] = {}
+        self._copies: dict[int, tuple[WatchedCopy, list[int]]] = {}
         self._modes: Modes | None = None
 
     @property
@@ -210,14 +228,17 @@ class AddedReplica(Replica):
         self._values[index] = value.clone()
         self._copies = {at: each for at, each in self._copies.items() if index not in each[1]}
 
-    def copy_of(self, index: int) -> Copy:
+    def discard_copy(self, index: int) -> None:
+        del self._copies[index]
+
+    def copy_of(self, index: int) -> WatchedCopy:
         if index not in self._copies:
             content, indexes = pickle.loads(self.read(index).data)
 
             def values_of(number: int, described: Described) -> Tensor:
                 return described.layout.over(self._values[indexes[number]]).to(described.layout.device)
 
-            self._copies[index] = copy_from(content, values_of), indexes
+            self._copies[index] = WatchedCopy(copy_from(content, values_of)), indexes
         return self._copies[index][0]
 
     def _set_up_for(self, request: Request) -> None:

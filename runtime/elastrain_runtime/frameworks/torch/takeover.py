@@ -34,6 +34,7 @@ class Takeover:
         self._job: Job | None = None
         self._why_inexact = ""
         self._unscaled_loss: Any = None
+        self._watching: tuple[object, object] | None = None
         internals.wrap_calls_of_modules(self._calling)
         torch.utils.data.DataLoader.__iter__ = self._iterating(torch.utils.data.DataLoader.__iter__)
         torch.Tensor.backward = self._noting_the_loss(torch.Tensor.backward)
@@ -64,7 +65,7 @@ class Takeover:
         settings = Node(Path(os.environ["ELASTRAIN_WORKER_DIR"])).settings()
         if settings.exact and not torch.are_deterministic_algorithms_enabled():
             modes.use_deterministic_kernels(True)
-            warnings.showwarning = functools.partial(self._watching_for_other_kernels, warnings.showwarning)
+            self._watch_the_warnings()
         return Spreader(settings)
 
     def _claimed_job(self) -> Job | None:
@@ -122,8 +123,19 @@ class Takeover:
     def _after_a_step(self, optimizer: Any, *arguments: Any) -> None:
         if not torch.compiler.is_compiling() and (job := self._claimed_job()):
             job.note_optimizer_step(optimizer)
+            if self._watching:
+                self._watch_the_warnings()
             if self._why_inexact:
                 job.chief.mark_inexact(self._why_inexact)
+
+    def _watch_the_warnings(self) -> None:
+        """Again, if the script has silenced them or sent them elsewhere."""
+        first_filter, show = self._watching or (None, None)
+        if warnings.filters[:1] != [first_filter]:
+            warnings.filterwarnings("always", f".*{_NOT_DETERMINISTIC}")
+        if warnings.showwarning is not show:
+            warnings.showwarning = functools.partial(self._watching_for_other_kernels, warnings.showwarning)
+        self._watching = warnings.filters[0], warnings.showwarning
 
     def _watching_for_other_kernels(
         self, show: Callable[..., None], message: Any, *args: Any, **kwargs: Any

@@ -91,9 +91,9 @@ class Watch:
         has_the_same_lengths = list(map(len, then[2])) == list(map(len, self._then[2]))
         return has_the_same_lengths and all(_is_same(a, b) or (is_atom(a) and is_atom(b)) for a, b in pairs)
 
-    def digest(self, with_numbers: bool) -> str:
-        """Of the switches that could change what some code does."""
-        kinds = (bool, type(None), int, float) if with_numbers else (bool, type(None))
+    def digest(self) -> str:
+        """Of the switches and numbers that could change what some code does."""
+        kinds = (bool, type(None), int, float)
         values = itertools.chain(self._then[1], *self._then[2])
         texts = (
             repr(each) if type(each) in kinds or _is_a_word(each) else type(each).__name__ for each in values

@@ -22,7 +22,7 @@ class Source(NamedTuple):
     metric: str = ""
 
     def __str__(self) -> str:
-        metric = f":{self.metric}" if self.metric else ""
+        metric = f":{self.metric.replace('/', '%2F')}" if self.metric else ""
         return f"{self.kind}:{self.origin}{metric}{'/' if self.path else ''}{self.path}"
 
 
@@ -40,7 +40,7 @@ def parse_source(text: str) -> Source:
         raise InvalidInputError(f"{origin} is a sweep. Write best:{origin} or all:{origin}.")
     if kind != "job" and not is_sweep(origin):
         raise InvalidInputError(f'"{origin[:80]}" is not a sweep\'s id, as in {kind}:sweep-20.')
-    return Source(kind, origin, "/".join(names), metric)
+    return Source(kind, origin, "/".join(names), metric.replace("%2F", "/"))
 
 
 def check_name(name: str) -> None:

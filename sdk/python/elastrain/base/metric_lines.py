@@ -17,7 +17,7 @@ MAX_STEP = 2**53
 def append(step: object, metrics: Mapping[str, object]) -> None:
     """Outside a job it only checks them, so that a script runs unchanged on a laptop."""
     number, values = checked(step, metrics)
-    if path := os.getenv(VARIABLE):
+    if (path := os.getenv(VARIABLE)) and not os.getenv("ELASTRAIN_IS_REPLAYING"):
         line = json.dumps(values if number is None else {"step": number} | values)
         # One write to a file that is open for appending, so that the lines of several processes do not mix.
         with open(path, "ab", buffering=0) as file:

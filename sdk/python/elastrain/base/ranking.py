@@ -107,8 +107,12 @@ def _is(kind: re.Pattern[str], word: str) -> bool:
 
 def _column_order(metric: str) -> tuple[bool, bool, bool, str]:
     """Validation before training; in each the loss first, and last what measures no quality."""
-    words = _words(metric)
-    return _HELD_OUT.isdisjoint(words), not _is_the_loss(metric), higher_is_better(metric) is None, metric
+    return not is_held_out(metric), not _is_the_loss(metric), higher_is_better(metric) is None, metric
+
+
+def is_held_out(metric: str) -> bool:
+    """Whether it is of validation or test data."""
+    return not _HELD_OUT.isdisjoint(_words(metric))
 
 
 def _is_the_loss(metric: str) -> bool:

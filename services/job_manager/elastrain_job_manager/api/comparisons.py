@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from elastrain.base import sweep
 from elastrain.base.errors import ElastrainError, InvalidInputError, NotFoundError
 from elastrain.base.job_status import job_status
-from elastrain.base.ranking import rank_trials
+from elastrain.base.ranking import is_held_out, rank_trials
 from elastrain.v1 import history_service_pb2 as pb
 from elastrain.v1.job_pb2 import Job, JobSpec, MetricRow
 from elastrain.v1.search_pb2 import Search
@@ -132,7 +132,7 @@ def _samples_of_fit(
     tx: Transaction, job: JobRecord, rows: Sequence[metric_rows.StoredRow]
 ) -> list[tuple[float, int, dict[str, str]]]:
     """A fit call without validation has no rows but its last, and one of an earlier release has none."""
-    has_validated = bool(rows) and any(name.startswith("val_") for name in job.metrics)
+    has_validated = bool(rows) and any(map(is_held_out, job.metrics))
     if has_validated or job.metrics.keys() <= job.reported.keys():
         return []
     samples = {

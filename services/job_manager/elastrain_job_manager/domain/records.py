@@ -236,8 +236,13 @@ class JobRecord:
 
     @property
     def latest_metrics(self) -> dict[str, float]:
-        """Those of a fit call count, since they are of the weights that it has kept."""
-        return {name: float(value) for name, value in (self.reported | self.metrics).items()}
+        """Those of a fit call count, since they are of the weights that it has kept.
+
+        A loss by itself does not: of a loop by hand, it is only the last batch's.
+        """
+        is_lone = self.metrics.keys() == {"loss"}
+        metrics = self.metrics | self.reported if is_lone else self.reported | self.metrics
+        return {name: float(value) for name, value in metrics.items()}
 
     @functools.cached_property
     def follows_others(self) -> bool:

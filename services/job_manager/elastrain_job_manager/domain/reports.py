@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from elastrain.base.metric_lines import MAX_METRICS
+from elastrain.base.ranking import is_held_out
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import MetricRow
 from elastrain_job_manager.domain.records import JobRecord
@@ -25,7 +26,7 @@ def take_rows(job: JobRecord, given: Iterable[MetricRow]) -> list[Row]:
         news = {
             name: value
             for name, value in metrics.items()
-            if name in job.reported or not name.startswith("val_") or value != job.metrics.get(name)
+            if name in job.reported or not is_held_out(name) or value != job.metrics.get(name)
         }
         job.reported_step = each.step if each.HasField("step") else max(job.step, job.reported_step + 1)
         for name, value in metrics.items():
@@ -43,7 +44,7 @@ def rows_of_fit(job: JobRecord, metrics_before: Mapping[str, str], had_returned:
     metrics = {name: value for name, value in job.metrics.items() if name not in job.reported}
     changed = [name for name, value in metrics.items() if value != metrics_before.get(name)]
     has_returned = job.fit_returned and not had_returned
-    is_news = any(has_returned or name.startswith("val_") for name in changed)
+    is_news = any(has_returned or is_held_out(name) for name in changed)
     return _counted(job, Row(job.step, metrics)) if is_news else []
 
 

@@ -21,6 +21,7 @@ _DECISIVE = {
     "threads": ("threads",),
     "exact": ("exact",),
     "requirements": ("requirements",),
+    "python": ("python",),
     "resize": ("resize_mode",),
 }
 
@@ -80,6 +81,8 @@ def warnings(
         yield f"Job {old.id} ran on {', '.join(types)}, and the rerun can get {', '.join(offered)}."
     if old.started_at and not libraries_then:
         yield f"Job {old.id} has no record of its libraries, so they may have changed."
+    if new.python:
+        yield f"The libraries of {new.python} may have changed. Once it starts, `compare` tells."
     changes: dict[str, list[str]] = {}
     for place in places:
         if place.libraries and (not kept or kept in place.device_types):

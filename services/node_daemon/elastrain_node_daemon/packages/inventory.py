@@ -25,6 +25,15 @@ def libraries(environment: Path | None = None) -> Libraries:
     )
 
 
+def libraries_of(python: str) -> Libraries:
+    """Of a user's own Python. Root does not list it for them unless everyone could."""
+    environment = Path(python).parent.parent
+    folders = [each.resolve() for each in environment.glob("lib/python*/site-packages")]
+    if os.geteuid() == 0:
+        folders = [each for each in folders if all(p.stat().st_mode & 0o001 for p in (each, *each.parents))]
+    return Libraries(of_node=_instruction_set(), of_job=_versions_in(folders))
+
+
 def _versions_in(folders: Iterable[Path]) -> dict[str, str]:
     """From names alone: that is quick, and opens no file that a user's package has written."""
     versions: dict[str, str] = {}

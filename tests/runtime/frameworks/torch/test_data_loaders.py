@@ -114,3 +114,24 @@ model = net()"""
 
     with pytest.raises(Failure, match=why):
         script.run({5: change_the_data})
+
+
+def test_a_script_can_go_on_past_a_row_that_fails(tmp_path):
+    source = """
+        class Damaged(TensorDataset):
+            def __getitem__(self, n):
+                return x[n] + 1 / (n - 20)
+
+        counts = []
+        for workers in (0, 1):
+            batches = iter(DataLoader(Damaged(x), 8, num_workers=workers))
+            while True:
+                try:
+                    counts.append(len(next(batches)))
+                except ZeroDivisionError:
+                    counts.append("failed")
+                except StopIteration:
+                    break
+        done(net(), counts=counts)
+    """
+    assert Script(tmp_path, source).run().result["counts"] == 2 * [8, 8, "failed", *[8] * 8, 4]

@@ -116,3 +116,120 @@ def test_a_resumable_loop_goes_on_with_its_local_variables_and_its_files(tmp_pat
 def test_the_scripts_own_error_is_its_own(tmp_path):
     with pytest.raises(Failure, match="shapes cannot be multiplied \\(18x5 and 6x16"):
         Script(tmp_path, CLASSIFIER.replace("model(rows)", "model(rows[:, :5])")).run()
+
+
+STEPS = """
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    for step in {steps}:
+        optimizer.zero_grad()
+        {loss}.backward()
+        optimizer.step()
+"""
+
+
+def test_calls_that_a_first_trial_would_misjudge_give_the_plain_weights(tmp_path):
+    source = """
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.scale = nn.Linear(6, 6), nn.Linear(6, 3), None
+
+    class MixesLater(Two):
+        def forward(self, rows, share):
+            rows = self.first(rows)
+            return self.second(rows + share * rows.flip(0) if share > 0.1 else rows)
+
+    class MixesAtRandom(Two):
+        def forward(self, rows):
+            rows = self.first(rows)
+            return self.second(rows + rows.flip(0) if random.random() < 0.5 else rows)
+
+    class ScalesByItsFirstBatch(Two):
+        def forward(self, rows):
+            self.scale = rows.std(0) if self.scale is None else self.scale
+            return self.second(self.first(rows / self.scale))
+
+    class ReturnsFeatures(Two):
+        def forward(self, rows):
+            return self.second(features := self.first(rows)), features
+
+    def logits(step):
+        last, features = model[3](x)
+        features.register_hook(lambda gradient: 0.1 * gradient)
+        return model[0](x, step / 30) + model[1](x) + model[2](x) + last
+
+    random.seed(0)
+    model = nn.ModuleList([MixesLater(), MixesAtRandom(), ScalesByItsFirstBatch(), ReturnsFeatures()])
+    """ + STEPS.format(steps="range(8)", loss="F.cross_entropy(logits(step), y)")
+    script = Script(tmp_path, source + "    done(model)")
+    job = script.run({2: grow})
+    assert job.sizes == [2]
+    script.is_like_plain(job)
+
+
+def test_a_resume_keeps_caches_and_shared_memory_and_a_break_leaves_a_hash(tmp_path):
+    source = """
+    import elastrain
+
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.table = net(6), net(), torch.zeros(0)
+        def forward(self, rows):
+            if len(self.table) < rows.shape[1]:
+                self.table = torch.arange(rows.shape[1]).sin()[:, None]
+            return self.second(self.first(rows + self.table[: rows.shape[1]]).mean(1))
+
+    model, sequences = Positions(), torch.randn(92, 9, 6)
+    """ + STEPS.format(
+        steps="elastrain.resumable(range(20))",
+        loss="F.cross_entropy(model(sequences[:, : 4 + step // 4]), y)",
+    )
+    source += """\
+        if step == 1:
+            best, counts = model.state_dict(), torch.zeros(6)
+            some = counts[1::2]
+        if step > 1:
+            some += 1
+        if step == 10:
+            break
+    model.load_state_dict(best)
+    done(model, counts=counts.tolist())
+    """
+    job = Script(tmp_path, source, drop=0.1).keeps_its_bits({2: grow, 4: suspend})
+    assert "resuming at step" in job.log
+    assert job.result["counts"] == [0, 9, 0, 9, 0, 9]
+
+
+def test_a_kernel_that_is_not_deterministic_is_seen_though_warnings_are_ignored(tmp_path):
+    loss = "(model(x) + torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2))).mean()"
+    source = "    import warnings; warnings.simplefilter('ignore'); model = net()"
+    job = Script(tmp_path, source + STEPS.format(steps="range(3)", loss=loss) + "    done(model)").run()
+    assert job.report["inexact_since_step"] is not None
+
+
+def test_accelerate_with_float16_and_a_scaler_keeps_its_bits(tmp_path):
+    source = """
+        from accelerate import Accelerator
+
+        accelerator, model = Accelerator(gradient_accumulation_steps=2), net()
+        model, optimizer, loader = accelerator.prepare(
+            model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(TensorDataset(x, y), 8, shuffle=True)
+        )
+        for rows, labels in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(F.cross_entropy(model(rows), labels))
+                optimizer.step()
+                optimizer.zero_grad()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**24)
+        for _ in range(12):
+            with torch.autocast("cpu", torch.float16):
+                loss = F.cross_entropy(model(x), y)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        done(model, has_overflowed=scaler.get_scale() < 2**24)
+    """
+    job = Script(tmp_path, source).keeps_its_bits({2: grow})
+    assert (job.sizes, job.result["has_overflowed"]) == ([2], True)

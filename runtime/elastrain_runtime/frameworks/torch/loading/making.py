@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def digest_of(batch: Any, *, at_a_glance: bool = False) -> str:
     """A glance, at the ends of each tensor, is cheap enough for every step."""
     hasher = hashlib.blake2b(digest_size=8)
     for leaf in internals.flatten(batch)[0]:
-        if hasattr(leaf, "keys") and hasattr(leaf, "values"):  # a tokenizer's own kind of dictionary
+        if isinstance(leaf, Mapping):  # a tokenizer's own kind of dictionary
             hasher.update(digest_of(list(leaf.values()), at_a_glance=at_a_glance).encode())
         elif isinstance(leaf, torch.Tensor) and tensors.is_plain(leaf):
             flat = tensors.flat(leaf)

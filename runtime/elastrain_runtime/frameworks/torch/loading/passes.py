@@ -35,6 +35,20 @@ class Record:
     digests: deque[str] = field(default_factory=lambda: deque(maxlen=_HELD_AHEAD))
 
 
+@dataclass
+class _Failed:
+    """In place of a batch. A script may catch the error and go on, which a generator could not."""
+
+    error: Exception
+
+
+def _or_failed(make: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return make(*arguments)
+    except Exception as error:
+        return _Failed(error)
+
+
 class Host(Protocol):
     makers: Makers
     meter: Meter
@@ -75,7 +89,9 @@ class Pass:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        if isinstance(batch := next(self._batches), _Failed):
+            raise batch.error
+        return batch
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -143,7 +159,7 @@ class _Batches:
             self._sharing.refusal = "it is an IterableDataset, which can only be read in order"
             with modes.keyed(self._record.key):
                 batches = self._host.stock_iterator(self._inner())
-            return _with_keys(batches, self._record.key)
+            return _with_keys(_surviving_errors(batches), self._record.key)
         keys = (derive(self._record.key, number) for number in itertools.count(start))
         return self._shared_out(map(Keyed, keys, order))
 
@@ -179,15 +195,16 @@ class _Batches:
                 return
             job, maker = taken.popleft()
             if maker == "its processes":
-                batch = next(from_its_processes)
+                batch = _or_failed(next, from_its_processes)
             else:
                 made = sharing.collect(maker) if isinstance(maker, Ordered) else None
-                batch = made.batch if made else source.batch(*job)
+                batch = made.batch if made else _or_failed(source.batch, *job)
                 if loader.pin_memory and torch.cuda.is_available():
                     batch = internals.pin_memory(batch)
             waited = time.monotonic() - began
             self._host.meter.note(waited, made.seconds if made else waited)
-            sharing.admit(self._host.makers, loader, job, batch)
+            if not isinstance(batch, _Failed):
+                sharing.admit(self._host.makers, loader, job, batch)
             yield batch
 
     def _inner(self) -> Any:
@@ -200,6 +217,12 @@ class _Batches:
             vars(lasting.inner).update(changes)
         vars(lasting.inner)["generator"] = torch.Generator().manual_seed(self._record.key)
         return lasting.inner
+
+
+def _surviving_errors(batches: Iterator[Any]) -> Iterator[Any]:
+    end = object()
+    while (batch := _or_failed(next, batches, end)) is not end:
+        yield batch
 
 
 def _with_keys(items: Iterator[Any], key: int) -> Iterator[Any]:

@@ -57,7 +57,7 @@ class ByHand(Loop):
 class KeptByHand(ByHand, KeptLoop):
     """Over `elastrain.resumable`."""
 
-    remakes_its_services = True
+    remakes_its_services = can_train_on = True
 
 
 def resumable(
@@ -99,7 +99,13 @@ def resumable(
                 item = list(itertools.islice(rest, 1))
             if not item:
                 return
-            yield item.pop()
+            try:
+                yield item.pop()
+            except (
+                GeneratorExit
+            ):  # a break. A resume could not take the same way out, so it repeats the loop.
+                loop.note_result()
+                raise
             done += 1
             loop.position["item"] = done
             if length:

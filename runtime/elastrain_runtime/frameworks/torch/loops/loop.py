@@ -87,6 +87,8 @@ class Loop:
 class KeptLoop(Loop):
     remakes_its_services = False
     """Whether the progress bars and files that it opens on the way are opened anew in each round."""
+    can_train_on = False
+    """Once it has finished. A trainer has by then taken down what its loop needs."""
 
     def __init__(
         self, calls: Calls, spreader: Spreader, loaders: Loaders, call: Call, stop: StopSignal
@@ -151,16 +153,19 @@ class KeptLoop(Loop):
             call.ended = (
                 chief.store.save(functools.partial(self._capture, True), chief.progress.step) or call.ended
             )
-        digest = sha256_of(keeper.weights.to_store().values())
-        chief.note(
-            metrics=self.metrics,
-            weights_sha256=digest,
-            peak_memory_bytes=0 if self.is_finished else peak_bytes(),
-        )
+        self.note_result()
         chief.store.wait(None if chief.group["pause_requested"] else FLUSH_SECONDS)
         if self._stop.received:
             chief.obey(self._stop)
         self.calls.require_the_same_end(call)
+
+    def note_result(self) -> None:
+        assert self._keeper
+        self._chief.note(
+            metrics=self.metrics,
+            weights_sha256=sha256_of(self._keeper.weights.to_store().values()),
+            peak_memory_bytes=0 if self.is_finished else peak_bytes(),
+        )
 
     def close(self) -> None:
         if self._keeper:
@@ -171,6 +176,7 @@ class KeptLoop(Loop):
         if self.remakes_its_services:
             self.expect_services()
         snapshot = self._keeper.capture(self.position | {"step": self.step}, is_finished)
+        snapshot.entry.can_train_on = self.can_train_on or not is_finished
         if not is_finished:
             snapshot.entry.not_kept = self.obstacle or snapshot.entry.not_kept
         self.calls.note_what_is_not_kept(snapshot.entry.not_kept)

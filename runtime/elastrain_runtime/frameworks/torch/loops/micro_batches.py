@@ -44,6 +44,8 @@ def losses_of(
 ) -> list[Tensor] | None:
     """As the trainer's steps would return them, with the gradients added. None if those have to run."""
     first = runs[0].arguments
+    if any(run.arguments.signature != first.signature for run in runs):
+        return None
     with contextlib.suppress(NotSpread), spreader.judging(model, f"loss {first.signature}") as verdict:
         for run in runs:
             run.arguments.require_sendable()
@@ -86,7 +88,7 @@ def losses_of(
                     )
                 )
                 owners.append(number)
-        outcome = spreader.run(type(model).__name__, version, requests)
+        outcome = spreader.run(type(model).__name__, verdict, version, requests)
         if outcome.first and outcome.first.has_drawn:
             modes.move_on()
         pairs = [

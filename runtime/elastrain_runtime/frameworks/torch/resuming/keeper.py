@@ -80,7 +80,8 @@ class Keeper:
         self._variables = Variables()
 
     def capture(self, position: dict[str, int], is_finished: bool) -> Snapshot:
-        weights, variables, staging = self.weights.to_store(), self._variables, self._staging
+        weights, staging = self.weights.to_store(), self._staging
+        self._variables = variables = Variables(self.state.things())
         numbers = [variables.number_of(each) for each in weights.values()]
         state, self.not_kept = self.state.capture(is_final=is_finished)
         self._variables = Variables()

@@ -3,7 +3,7 @@
 import contextvars
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -48,8 +48,15 @@ def assign(tensor: Tensor, values: Tensor) -> None:
             tensor.data = values.to(tensor.device)
 
 
-def _put(tensor: Tensor, content: tuple[Tensor, Any]) -> None:
-    assign(tensor, content[0])
+@dataclasses.dataclass
+class _Values:
+    """Those of a tensor that a resumed script has too. They are stored, and not as a view of it."""
+
+    tensor: Tensor
+
+
+def _put(tensor: Tensor, content: tuple[_Values, Any]) -> None:
+    assign(tensor, content[0].tensor)
     _put_flags(tensor, content[1])
 
 
@@ -59,7 +66,7 @@ _ATTRIBUTES = holders.attributes(
 )
 _WEIGHT = holders.content(_flags_of, _put_flags, _mark_of_flags)
 _TENSOR = holders.content(
-    lambda tensor: (tensor.detach(), _flags_of(tensor)),
+    lambda tensor: (_Values(tensor.detach()), _flags_of(tensor)),
     _put,
     lambda tensor: (tensors.fingerprints([tensor]), tensor.shape, _mark_of_flags(tensor)),
 )
@@ -109,8 +116,10 @@ def rule_for_data(thing: Any, names: set[str]) -> Holder | None:
 class Variables:
     """The tensors of one checkpoint. They stay outside its pickle, and are written as a stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[Any] = ()) -> None:
+        """A new tensor that shares its memory with another, or with a `known` one, comes back as a view."""
         self.tensors: list[Tensor] = []
+        self._owners = {_memory_of(each): each for each in known if _is_stored(each) and each.numel()}
         self._numbers: dict[int, int] = {}
 
     def number_of(self, tensor: Tensor) -> int:
@@ -120,19 +129,50 @@ class Variables:
         return self._numbers[id(tensor)]
 
     def reduced(self, thing: Any) -> Any:
-        if not (isinstance(thing, torch.Tensor) and tensors.is_plain(thing)):
+        if isinstance(thing, _Values):
+            return _values, (self.number_of(thing.tensor), Layout.of(thing.tensor))
+        if not _is_stored(thing):
             return NotImplemented
-        return _variable, (
-            self.number_of(thing),
-            Layout.of(thing),
-            isinstance(thing, torch.nn.Parameter),
-            thing.requires_grad and thing.is_leaf,
-        )
+        flags = isinstance(thing, torch.nn.Parameter), thing.requires_grad and thing.is_leaf
+        owner = self._owner_of(thing) if thing.numel() else thing
+        if owner is thing:
+            return _variable, (self.number_of(thing), Layout.of(thing), *flags)
+        layout = Layout.of(thing)._replace(strides=thing.stride())
+        return _view, (owner, thing.data_ptr() - owner.data_ptr(), layout, *flags)
+
+    def _owner_of(self, tensor: Tensor) -> Tensor:
+        if (memory := _memory_of(tensor)) not in self._owners:
+            storage = tensor.untyped_storage()
+            fills_it = tensor.nbytes == storage.nbytes() and tensors.dense(tensor) is tensor
+            self._owners[memory] = (
+                tensor if fills_it else torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            )
+        return self._owners[memory]
 
 
-def _variable(number: int, layout: Layout, is_parameter: bool, requires_grad: bool) -> Tensor:
+def _is_stored(thing: Any) -> bool:
+    return isinstance(thing, torch.Tensor) and tensors.is_plain(thing)
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _values(number: int, layout: Layout) -> _Values:
+    return _Values(_variable(number, layout, False, False))
+
+
+def _variable(number: int, layout: Layout, *flags: bool) -> Tensor:
     values = reader_of_variables.get()(number)
-    tensor = torch.empty_strided(
-        layout.shape, layout.strides, dtype=values.dtype, device=layout.device
-    ).copy_(values)
+    tensor = torch.empty_strided(layout.shape, layout.strides, dtype=values.dtype, device=layout.device)
+    return _flagged(tensor.copy_(values), *flags)
+
+
+def _view(owner: Tensor, bytes_further: int, layout: Layout, *flags: bool) -> Tensor:
+    tensor = torch.empty(0, dtype=getattr(torch, layout.dtype), device=owner.device)
+    offset = (owner.storage_offset() * owner.itemsize + bytes_further) // tensor.itemsize
+    return _flagged(tensor.set_(owner.untyped_storage(), offset, layout.shape, layout.strides), *flags)
+
+
+def _flagged(tensor: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)

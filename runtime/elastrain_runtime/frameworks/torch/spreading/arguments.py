@@ -19,6 +19,7 @@ class Arguments:
         self.tensors = [each for each in self._leaves if isinstance(each, torch.Tensor)]
         self.signature = _described(self.given)
         """Calls with the same one take the same course, as far as the arguments show."""
+        self.numbers = "".join(f" {each}" for each in self._leaves if type(each) in (int, float))
 
     def require_sendable(self) -> None:
         """Raises NotSpread."""

@@ -29,7 +29,10 @@ from elastrain_runtime.frameworks.torch.spreading.trial import Trial
 
 _LEAST_SHARE = 0.01
 """Of the outermost module's weights. A smaller child costs more to send than to run."""
-_CALLS_BETWEEN_TRIALS = 50
+_SETBACKS = 8
+"""So many new trials and wasted calls in short order, and a kind of call runs whole for good."""
+_CALLS_TO_FORGIVE_ONE = 50
+_REMEMBERED_TRIALS = 100
 _IDLE_STEPS = 8
 """After so many steps without a call, a module's copies are dropped. The script may be done with it."""
 
@@ -47,7 +50,8 @@ class Verdict:
     axes: list[int] = field(default_factory=list)
     has_statistics: bool = False
     tried: list[str] = field(default_factory=list)
-    """Digests of the module's switches."""
+    """Digests of the switches and numbers that the module held and was given."""
+    setbacks: float = 0.0
 
 
 @dataclass
@@ -58,9 +62,8 @@ class _Known:
     """Why neither it nor its children can be spread, as a clause."""
     mirror: Mirror | None = None
     called_at_step: int = 0
-    calls_since_trial: int = _CALLS_BETWEEN_TRIALS
-    checked: set[int] = field(default_factory=set)
-    """The verdicts that hold for its present version, by id."""
+    digest: str = ""
+    """Of its present switches and numbers."""
 
 
 class Spreader:
@@ -75,6 +78,8 @@ class Spreader:
         self._replica: ChiefReplica | None = None
         self._outermost: _Known | None = None
         self._is_inside, self._steps = False, 0
+        self._set_back: set[int] = set()
+        """The verdicts that have had a setback in this step, by id."""
 
     def call(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Callable[..., Any]
@@ -125,8 +130,13 @@ class Spreader:
         finally:
             self._is_inside = was_inside
 
-    def version_of(self, module: Any, verdict: Verdict, try_out: Callable[[Version], None]) -> Version:
-        """As it is now. A module whose switches have changed is tried again. Raises NotSpread."""
+    def version_of(
+        self, module: Any, verdict: Verdict, try_out: Callable[[Version], None], numbers: str = ""
+    ) -> Version:
+        """As it is now. Other switches or numbers may take another branch, so they get another trial.
+
+        `numbers` are those among the arguments. Raises NotSpread.
+        """
         known = self._known_of(module)
         if self._replica is None:
             device = next(module.parameters()).device.type
@@ -137,29 +147,24 @@ class Spreader:
             self._replica = ChiefReplica(device, self._settings.exact, self._settings.logical_workers)
         if known.mirror is None or known.mirror.refresh():
             known.mirror = known.mirror or Mirror(module, self._replica)
-            known.checked.clear()
-        known.called_at_step, known.calls_since_trial = self._steps, known.calls_since_trial + 1
-        if id(verdict) not in known.checked:
-            switches, numbers = (known.mirror.watch.digest(with_numbers) for with_numbers in (False, True))
-            # A counter that changes at each step would otherwise cost a trial at each.
-            is_due = numbers not in verdict.tried and known.calls_since_trial >= _CALLS_BETWEEN_TRIALS
-            if switches not in verdict.tried or is_due:
-                try_out(known.mirror.version)
-                verdict.tried = [*verdict.tried[-100:], switches, numbers]
-                known.calls_since_trial = 0
-            if numbers in verdict.tried:
-                known.checked.add(id(verdict))
+            known.digest = known.mirror.watch.digest()
+        known.called_at_step = self._steps
+        verdict.setbacks = max(verdict.setbacks - 1 / _CALLS_TO_FORGIVE_ONE, 0.0)
+        if (digest := known.digest + numbers) not in verdict.tried:
+            self._note_setback(verdict, "a number that it holds or is given keeps changing")
+            try_out(known.mirror.version)
+            verdict.tried = [*verdict.tried[-_REMEMBERED_TRIALS:], digest]
         return known.mirror.version
 
     @property
     def device(self) -> str:
         return self._replica.device if self._replica else "cpu"
 
-    def run(self, kernels: str, version: Version, requests: Sequence[Request]) -> Outcome:
+    def run(self, kernels: str, verdict: Verdict, version: Version, requests: Sequence[Request]) -> Outcome:
         assert self._replica
         try:
             with self.leaving_calls_alone():
-                return self._replica.run(self.coordinator, version, requests, kernels)
+                outcome = self._replica.run(self.coordinator, version, requests, kernels)
         except (NotSpread, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -167,6 +172,17 @@ class Spreader:
                 raise
             # If the batch is at fault, the whole call raises the script's own error.
             raise NotSpread(f"it fails on a part of the batch ({cause_of(error)})") from None
+        for change in filter(None, (answer.change for answer in outcome.answers)):
+            self._note_setback(verdict, f"its call changes {change}")
+            raise NotSpread  # it may have filled a cache, which has to be the script's own
+        return outcome
+
+    def _note_setback(self, verdict: Verdict, why: str) -> None:
+        """More in one step count for little, since a model's layers share a verdict."""
+        verdict.setbacks += 2 / _CALLS_TO_FORGIVE_ONE if id(verdict) in self._set_back else 1
+        self._set_back.add(id(verdict))
+        if verdict.setbacks > _SETBACKS:
+            raise NotSpread(why)
 
     def go_on_alone(self) -> None:
         self.coordinator.end()
@@ -176,6 +192,7 @@ class Spreader:
 
     def note_step(self) -> None:
         self._steps += 1
+        self._set_back.clear()
         for known in list(self._known.values()):
             if known.mirror and self._steps - known.called_at_step > _IDLE_STEPS:
                 known.mirror = None
@@ -185,8 +202,6 @@ class Spreader:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.verdicts = {key: Verdict(**fields) for key, fields in saved.items()}
-        for known in self._known.values():
-            known.checked.clear()
 
     def _spread(self, module: Any, arguments: Arguments, verdict: Verdict) -> Any:
         is_cut = verdict.is_cut if verdict.parts else arguments.with_rows()
@@ -212,11 +227,11 @@ class Spreader:
 
         if verdict.parts == 1:
             return _whole(module, arguments)
-        version = self.version_of(module, verdict, try_out)
+        version = self.version_of(module, verdict, try_out, arguments.numbers)
         count = min(verdict.parts, rows // 2 if verdict.has_statistics else rows)
         if count < 2 or not (version.weights or any(each.requires_grad for each in arguments.tensors)):
             return _whole(module, arguments)
-        run = functools.partial(self.run, self._known_of(module).name)
+        run = functools.partial(self.run, self._known_of(module).name, verdict)
         return SpreadCall(version, arguments, is_cut, verdict.axes, count, run, self.device).result()
 
     def _known_of(self, module: Any) -> _Known:

@@ -22,6 +22,8 @@ from elastrain_runtime.frameworks.torch.tensors import Tensor
 from elastrain_runtime.frameworks.torch.watch import Watch
 
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
+_KEYS = 16
+"""To try a call with, if what it draws can decide a branch."""
 _CLONED_BYTES = 2**30
 """Of frozen tensors. A larger base model may not fit twice."""
 _MAY_FORGET_THE_ROWS = ("new_", "all", "any", "empty", "_unsafe_view", "is_", "equal")
@@ -42,7 +44,7 @@ class Trial:
         self, blueprint: Blueprint, arguments: Arguments, is_cut: Sequence[bool], device: str
     ) -> None:
         self._arguments, self._is_cut, self._device = arguments, is_cut, device
-        self._modes = Modes.present(device)
+        self._modes, self._key = Modes.present(device), 0
         self._copy = _throwaway_copy(blueprint)
         sizes = [n for each in [*blueprint.tensors, *arguments.tensors] for n in each.shape]
         is_a_count_of_rows = [
@@ -72,12 +74,17 @@ class Trial:
                     norm.running_mean, norm.running_var = (
                         torch.full([norm.num_features], n, device=self._device) for n in (0.0, 1.0)
                     )
-            with _Reductions(self._count) as reductions:
-                whole = self._run(self._rows)
-            axes = self._axes_in(whole)
-            if reductions.first:
-                raise NotSpread(f"it couples the rows of a batch, by {reductions.first}")
-            self._require_rows_apart(whole, axes)
+            for self._key in range(_KEYS):
+                with _Reductions(self._count) as reductions:
+                    whole = self._run(self._rows)
+                axes = self._axes_in(whole)
+                if reductions.first:
+                    raise NotSpread(f"it couples the rows of a batch, by {reductions.first}")
+                if whole.has_drawn_outside_pytorch:
+                    raise NotSpread("it draws from Python or NumPy, and so may decide for the whole batch")
+                self._require_rows_apart(whole, axes)
+                if not (whole.has_drawn and reductions.has_read_a_number):
+                    break
             self._copy.module.eval()
             with self._in_full_precision():
                 whole, parts = self._run(self._rows), [self._run(self._rows[:2]), self._run(self._rows[2:])]
@@ -92,8 +99,12 @@ class Trial:
 
     def has_a_summed_loss(self) -> bool:
         """Whether the parts' losses add up to the whole's."""
-        self._copy.module.eval()
         with self._failures_as_causes(), self._in_full_precision():
+            in_training = self._run(self._rows, "loss")
+            if in_training.has_drawn_outside_pytorch:
+                return False
+            if in_training.has_drawn:
+                self._copy.module.eval()
             whole, *parts = (
                 self._run(rows, "loss").outputs[0] for rows in (self._rows, self._rows[:2], self._rows[2:])
             )
@@ -114,6 +125,8 @@ class Trial:
             with modes.strictly():
                 forward = run_forward(copy.module, request, self._device)
                 if outputs := [each for each in forward.outputs if each.requires_grad]:
+                    if _one_leads_to_another(outputs):
+                        raise NotSpread("it returns a value that another of its results is made from")
                     with modes.keyed(0), torch.autocast(self._device, enabled=False):
                         torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
             if change := watch.change():
@@ -154,7 +167,9 @@ class Trial:
 
     def _request(self, rows: Sequence[int], kind: Any) -> Request:
         needs = [each.requires_grad for each in self._arguments.tensors]
-        return Request(kind, 0, (0, 1), 0, self._modes, self._arguments.taking(rows, self._is_cut), needs)
+        return Request(
+            kind, 0, (0, 0), self._key, self._modes, self._arguments.taking(rows, self._is_cut), needs
+        )
 
     def _run(self, rows: Sequence[int], kind: Any = "forward") -> Pass:
         return run_forward(self._copy.module, self._request(rows, kind), self._device, with_graph=False)
@@ -184,7 +199,7 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, rows: int) -> None:
         super().__init__()
-        self._rows, self.first = rows, ""
+        self._rows, self.first, self.has_read_a_number = rows, "", False
 
     def __torch_dispatch__(
         self, operation: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -195,6 +210,7 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
             [e for e in internals.flatten(side)[0] if isinstance(e, torch.Tensor)]
             for side in ((args, kwargs), result)
         )
+        self.has_read_a_number |= isinstance(result, int | float)
         if made and any(map(self._has_rows, given)) and not any(map(self._has_rows, made)):
             is_harmless = name.startswith(_MAY_FORGET_THE_ROWS) or not made[0].numel()
             self.first = self.first or ("" if is_harmless else f"`{name}`")
@@ -202,6 +218,17 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
 
     def _has_rows(self, tensor: Tensor) -> bool:
         return bool(tensor.numel()) and not tensor.numel() % self._rows
+
+
+def _one_leads_to_another(outputs: Sequence[Tensor]) -> bool:
+    """A hook on the first would miss the gradient that comes through the second."""
+    nodes = {each.grad_fn for each in outputs} - {None}
+    seen, pending = set(), list(nodes) * (len(nodes) > 1)
+    while pending:
+        earlier = {node for node, _ in pending.pop().next_functions if node is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return not seen.isdisjoint(nodes)
 
 
 def _throwaway_copy(blueprint: Blueprint) -> Copy:

@@ -41,6 +41,11 @@ def branch_of(tx: Transaction, blobs: BlobStore, job: JobRecord, *, trains_on: b
         blobs.require(parent, digests)
         content = blobs.path(parent, checkpoint.manifest_digest).read_bytes()
         if trains_on and (manifest := json.loads(content))["fits"][-1].get("outcome") == "finished":
+            if not manifest["fits"][-1].get("can_train_on", True):
+                raise ConflictError(
+                    f"The trainer of job {job.id} had finished, and cannot be entered again. "
+                    f"To go on from what it saved, give a new job --input model=job:{job.id}."
+                )
             manifest["fits"][-1]["outcome"] = "unfinished"
             content, checkpoint.finished_fits = json.dumps(manifest).encode(), checkpoint.finished_fits - 1
         digests.discard(checkpoint.manifest_digest)
