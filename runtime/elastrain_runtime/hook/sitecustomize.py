@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 SUPPORTED = {
+    "keras": ((3, 16), (3, 16)),
     "torch": ((2, 6), (2, 13)),
     "transformers": ((5, 0), (5, 27)),
     "lightning": ((2, 4), (2, 6)),
@@ -90,7 +91,9 @@ def _seed_numpy(numpy_random: Any, seed: int) -> None:
 
 
 def _take_over_fit(trainer_module: Any) -> None:
-    trainer = trainer_module.TensorFlowTrainer
+    if not _is_supported("keras", "this job is plain Keras, on one worker"):
+        return
+    trainer = trainer_module.Trainer
     keras_fit = trainer.fit
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +120,7 @@ def _is_supported(package: str, otherwise: str) -> bool:
     version, (oldest, newest) = importlib.metadata.version(package), SUPPORTED[package]
     numbers = tuple(int(each) if each.isdigit() else 0 for each in version.split(".")[:2])
     if not oldest <= numbers <= newest:
-        span = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
+        span = " to ".join(f"{major}.{minor}" for major, minor in sorted({oldest, newest}))
         print(f"elastrain: {otherwise}, because it has {package} {version}. Use {span}.", file=sys.stderr)
     return oldest <= numbers <= newest
 
