@@ -139,8 +139,8 @@ def generate(seed):
     optimizer = pick(
         {
             "sgd": keras.optimizers.SGD(0.02, momentum=0.9),
-            "adam": keras.optimizers.Adam(0.01, epsilon=1e-5),
-            "clipped": keras.optimizers.AdamW(0.01, epsilon=1e-5, global_clipnorm=0.5),
+            "adam": keras.optimizers.Adam(0.01, epsilon=1e-4),
+            "clipped": keras.optimizers.AdamW(0.01, epsilon=1e-4, global_clipnorm=0.5),
         }
     )
     model.compile(optimizer, loss, metrics=metrics)
