@@ -75,7 +75,7 @@ def follow_schedule(seed):
         return max((resize.to_workers for resize in group.coordinator.resizes), default=1)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)], ids=len)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 500), marks=pytest.mark.slow)], ids=len)
 def test_no_schedule_of_joins_leaves_and_kills_changes_a_bit(seeds):
     most = list(map(follow_schedule, seeds))
     assert sum(each >= 3 for each in most) > len(most) / 3

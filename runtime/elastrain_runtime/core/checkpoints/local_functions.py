@@ -12,8 +12,10 @@ from elastrain_runtime.core.checkpoints.holders import is_scripts_own
 def reduced(function: types.FunctionType) -> Any:
     """NotImplemented if it rebinds a variable that it may share with other functions."""
     code = function.__code__
+    if "<locals>" not in function.__qualname__:  # a decorator's wrapper is found by the name that it took
+        return NotImplemented
     operations = (each.opname for inner in _codes_in(code) for each in dis.get_instructions(inner))
-    if "<locals>" not in code.co_qualname or is_scripts_own(code.co_filename) or "STORE_DEREF" in operations:
+    if is_scripts_own(code.co_filename) or "STORE_DEREF" in operations:
         return NotImplemented
     place = function.__globals__["__name__"], code.co_qualname, code.co_firstlineno
     values = [cell.cell_contents for cell in function.__closure__ or ()]

@@ -35,7 +35,7 @@ def watch(frame, event, argument):  # NumPy reads a tensor's memory without a ca
 def train(device):
     keras.utils.set_random_seed(0)
     x, y = np.random.rand(256, 100).astype("float32"), np.random.rand(256, 1).astype("float32")
-    note = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: by_step.append(sum(copied)))
+    note = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: by_step.append(sum(copied)))
     with tf.device(device):
         model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(300), keras.layers.Dense(1)])
         model.compile("adam", "mse")

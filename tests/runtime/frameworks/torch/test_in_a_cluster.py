@@ -42,7 +42,7 @@ def test_lightning_grows_pauses_and_verifies_and_its_weights_can_be_fetched(clus
     assert "resuming at step" in log_of(job)
     with pytest.raises(ConflictError, match="had finished"):
         job.rerun(from_checkpoint=True, env={"MORE": 1})
-    assert "The weights are equal." in cluster.cli("verify", job.id).stdout
+    assert "The weights are equal." in cluster.cli("verify", job.id).stderr
     load = "import sys, safetensors.torch as s; print(s.load_file(sys.argv[1])['net.5.weight'].shape)"
     shape = subprocess.check_output(
         [sys.executable, "-c", load, tmp_path / "saved/weights.safetensors"], text=True
