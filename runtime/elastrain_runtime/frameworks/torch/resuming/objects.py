@@ -48,15 +48,14 @@ def assign(tensor: Tensor, values: Tensor) -> None:
             tensor.data = values.to(tensor.device)
 
 
-@dataclasses.dataclass
-class _Values:
-    """Those of a tensor that a resumed script has too. They are stored, and not as a view of it."""
+def _content_of(tensor: Tensor) -> tuple[Tensor, Any]:
+    values = tensor.detach()
+    values.is_content = True  # of a tensor that a resumed script has too, and so not to be stored as its view
+    return values, _flags_of(tensor)
 
-    tensor: Tensor
 
-
-def _put(tensor: Tensor, content: tuple[_Values, Any]) -> None:
-    assign(tensor, content[0].tensor)
+def _put(tensor: Tensor, content: tuple[Tensor, Any]) -> None:
+    assign(tensor, content[0])
     _put_flags(tensor, content[1])
 
 
@@ -66,7 +65,7 @@ _ATTRIBUTES = holders.attributes(
 )
 _WEIGHT = holders.content(_flags_of, _put_flags, _mark_of_flags)
 _TENSOR = holders.content(
-    lambda tensor: (_Values(tensor.detach()), _flags_of(tensor)),
+    _content_of,
     _put,
     lambda tensor: (tensors.fingerprints([tensor]), tensor.shape, _mark_of_flags(tensor)),
 )
@@ -129,12 +128,10 @@ class Variables:
         return self._numbers[id(tensor)]
 
     def reduced(self, thing: Any) -> Any:
-        if isinstance(thing, _Values):
-            return _values, (self.number_of(thing.tensor), Layout.of(thing.tensor))
         if not _is_stored(thing):
             return NotImplemented
         flags = isinstance(thing, torch.nn.Parameter), thing.requires_grad and thing.is_leaf
-        owner = self._owner_of(thing) if thing.numel() else thing
+        owner = self._owner_of(thing) if thing.numel() and not hasattr(thing, "is_content") else thing
         if owner is thing:
             return _variable, (self.number_of(thing), Layout.of(thing), *flags)
         layout = Layout.of(thing)._replace(strides=thing.stride())
@@ -156,10 +153,6 @@ def _is_stored(thing: Any) -> bool:
 
 def _memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage().data_ptr())
-
-
-def _values(number: int, layout: Layout) -> _Values:
-    return _Values(_variable(number, layout, False, False))
 
 
 def _variable(number: int, layout: Layout, *flags: bool) -> Tensor:
