@@ -21,7 +21,7 @@ from tensorflow.python.framework.ops import EagerTensor
 copied, by_step = [], []
 for name in ("_numpy", "__array__"):
     def counting(tensor, *more, stock=getattr(EagerTensor, name), **named):
-        copied.append(tensor.shape.num_elements() * tensor.backing_device.endswith("CPU:1"))
+        copied.append(tensor.shape.num_elements())
         return stock(tensor, *more, **named)
     setattr(EagerTensor, name, counting)
 
@@ -30,7 +30,7 @@ array_of = tensors.array_of.__code__
 def watch(frame, event, argument):  # NumPy reads a tensor's memory without a call that could be wrapped
     if event == "call" and frame.f_code is array_of:
         tensor = frame.f_locals["tensor"]
-        copied.append(tensor.shape.num_elements() * tensor.backing_device.endswith("CPU:1"))
+        copied.append(tensor.shape.num_elements())
 
 def train(device):
     keras.utils.set_random_seed(0)
@@ -58,4 +58,4 @@ def test_no_gradient_or_weight_is_copied_to_the_host_and_the_bits_are_the_hosts(
     found = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT]))
     assert found["equal"]
     assert found["seen"] >= 30_000, "a copy of the weights is counted"
-    assert max(found["by step"]) < 300
+    assert max(found["by step"]) < 300, found
