@@ -16,7 +16,15 @@ from elastrain.base.units import count_of, parse_size
 from elastrain_cluster.commands import security
 from elastrain_cluster.commands.security import Insecure, TlsDir
 from elastrain_cluster.flags import settings
-from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
+from elastrain_cluster.flags.isolation import (
+    AllowMount,
+    Containers,
+    Hide,
+    InheritEnv,
+    IsolateUsers,
+    Share,
+    absolute,
+)
 from elastrain_cluster.local.cluster import cluster_folder
 from elastrain_kit.service_log import announce
 
@@ -196,6 +204,8 @@ def node(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    containers: Containers = None,
+    allow_mount: AllowMount = None,
     trusted_network: TrustedNetwork = False,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
@@ -215,6 +225,8 @@ def node(
             share,
             hide,
             trusted_network,
+            containers,
+            allow_mount,
         ),
         float("inf"),
     )
@@ -234,6 +246,8 @@ def join(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    containers: Containers = None,
+    allow_mount: AllowMount = None,
     trusted_network: TrustedNetwork = False,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
@@ -254,6 +268,8 @@ def join(
             share,
             hide,
             trusted_network,
+            containers,
+            allow_mount,
         ),
         10,
     )
@@ -280,9 +296,15 @@ def node_options(
     share: list[Path] | None,
     hide: list[Path] | None,
     trusted_network: bool,
+    containers: str | None,
+    allow_mount: list[str] | None,
 ) -> "NodeOptions":
+    from elastrain.base.mounts import parse_mount
+    from elastrain.base.readers.yaml_file import Value
     from elastrain_node_daemon.service import NodeOptions
 
+    if containers not in (None, "podman", "docker", "none"):
+        raise InvalidInputError(f'--containers: "{containers}" is not one of podman, docker, none.')
     return NodeOptions(
         name,
         host,
@@ -295,6 +317,8 @@ def node_options(
         inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
         shared=absolute(share),
         trusts_network=trusted_network,
+        containers=containers,
+        mounts=[Value(text, "--allow-mount").parse(parse_mount) for text in allow_mount or []],
         hidden=absolute(
             [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
         ),

@@ -15,7 +15,15 @@ from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain_cluster.commands import security, serve
 from elastrain_cluster.flags import settings
-from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
+from elastrain_cluster.flags.isolation import (
+    AllowMount,
+    Containers,
+    Hide,
+    InheritEnv,
+    IsolateUsers,
+    Share,
+    absolute,
+)
 from elastrain_cluster.local.cluster import (
     LocalCluster,
     cluster_folder,
@@ -59,6 +67,8 @@ def up(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    containers: Containers = None,
+    allow_mount: AllowMount = None,
     trusted_network: serve.TrustedNetwork = False,
     fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
     as_json: JsonFlag = False,
@@ -82,6 +92,8 @@ def up(
             share,
             hidden,
             trusted_network,
+            containers,
+            allow_mount,
         ),
         fallback_slots=fallback_slots,
     )
@@ -116,11 +128,13 @@ def up(
             "memory": memory,
             "jobs-per-card": jobs_per_card,
             "overhead": overhead,
+            "containers": containers,
             "provider": _absolute(provider) if provider not in ("", "local") else provider,
             "tls-dir": tls_dir and tls_dir.absolute(),
         }
         words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         words += [f"--prices={_absolute(source)}" for source in prices or []]
+        words += [f"--allow-mount={mount}" for mount in node.mounts]
         words += [f"--inherit-env={pattern}" for pattern in node.inherit_env]
         words += [f"--share={path}" for path in absolute(share)] + [
             f"--hide={path}" for path in absolute(hide)

@@ -43,6 +43,24 @@ Hide = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+Containers = Annotated[
+    str | None,
+    typer.Option(
+        metavar="podman|docker|none",
+        envvar="ELASTRAIN_CONTAINERS",
+        help="What runs jobs that have an image. Default: Podman, if it is installed.",
+        rich_help_panel=_PANEL,
+    ),
+]
+AllowMount = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH[:rw]",
+        envvar="ELASTRAIN_ALLOW_MOUNT",
+        help="Let jobs mount this folder, or one inside it. Can be repeated.",
+        rich_help_panel=_PANEL,
+    ),
+]
 
 
 def absolute(paths: Sequence[Path] | None) -> list[Path]:

@@ -22,7 +22,9 @@ class TemporaryCluster:
     def __init__(self, folder: Path, flags: Sequence[str]) -> None:
         self._folder = folder
         # Its jobs are all the caller's own, and run as they would in their shell.
-        self._flags = ["--port=0", "--no-isolate-users", "--inherit-env=*", *flags]
+        # But only a view of their own can make a mount read-only.
+        has_mounts = any(flag.startswith("--allow-mount") for flag in flags)
+        self._flags = ["--port=0", *["--no-isolate-users"] * (not has_mounts), "--inherit-env=*", *flags]
         self._start()
 
     def client(self) -> Client:
@@ -83,4 +85,5 @@ def cluster_for_one_job(spec: JobSpec) -> contextlib.AbstractContextManager[Temp
     cores = len(os.sched_getaffinity(0))
     slots = max(cores, spec.min_workers * spec.gpus)
     cpus = spec.max_workers * job_spec.cpus_of_worker(spec) + spec.min_data_workers
-    return temporary_cluster([f"--fallback-slots={slots}", f"--cpus={max(cores + slots, cpus)}"])
+    mounts = [f"--allow-mount={mount}" for mount in spec.mounts]
+    return temporary_cluster([f"--fallback-slots={slots}", f"--cpus={max(cores + slots, cpus)}", *mounts])

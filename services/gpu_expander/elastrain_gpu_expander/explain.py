@@ -295,10 +295,7 @@ def _too_large(job: Job, index: ClusterIndex) -> str:
     if not index.open_nodes:
         return "Every online node is drained." if index.cluster.nodes else "No node is online."
     if job.barred_nodes and index.pools(replace(job, barred_nodes=frozenset())):
-        return (
-            f"Needs {_need(job)}, but {_some(job.barred_nodes)} cannot keep users apart, and so only admins' "
-            "jobs run there. `elastrain doctor` on the node says why; --no-isolate-users lifts this."
-        )
+        return f"Needs {_need(job)}, but {' Also, '.join(_bars(job))}"
     suitable = index.whole.suitable_devices(job)
     if suitable < job.min_workers * job.gpus:
         drained = " outside its drained nodes" if len(index.open_nodes) < len(index.cluster.nodes) else ""
@@ -309,6 +306,19 @@ def _too_large(job: Job, index: ClusterIndex) -> str:
     alike = ", all devices of one type" if job.exact and job.gpus else ""
     workers = count_of(job.min_workers, "worker")
     return f"Needs {workers}, each with {_each(job)} on one node{alike}; no nodes fit."
+
+
+def _bars(job: Job) -> Iterator[str]:
+    """Every user can read these, so they name neither the image nor a folder."""
+    if for_admins := job.barred_nodes - {name for name, _ in job.lacks}:
+        yield (
+            f"{_some(for_admins)} cannot keep users apart, and so only admins' jobs run there. "
+            "`elastrain doctor` on the node says why; --no-isolate-users lifts this."
+        )
+    if names := [name for name, lack in job.lacks if lack == "containers"]:
+        yield f"{_some(names)} cannot run an image. A node needs Podman, or `--containers docker`."
+    if names := [name for name, lack in job.lacks if lack == "mounts"]:
+        yield f"{_some(names)} cannot give its mounts. `elastrain nodes` lists what --allow-mount allows."
 
 
 def _on_crowding(job: Job, index: ClusterIndex) -> str:

@@ -19,6 +19,8 @@ class _Entry:
     reason: str
     queue_place: int
     asks_for_memory: bool
+    asks_of_nodes: tuple[bool, tuple[str, ...]]
+    """Containers, and mounts."""
     setting: tuple[object, ...] = ()
     job: Job | None = None
 
@@ -42,7 +44,8 @@ class Mirror:
             demand.CopyFrom(sent)  # or it would keep the whole snapshot in memory
             job = demand.job
             asks_for_memory = bool(job.spec.gpu_memory_bytes or job.spec.auto_gpu_memory)
-            entries[job.id] = _Entry(demand, job.user, job.reason, job.queue_place, asks_for_memory)
+            of_nodes = demand.needs_containers, tuple(demand.mounts)
+            entries[job.id] = _Entry(demand, job.user, job.reason, job.queue_place, asks_for_memory, of_nodes)
         if snapshot.partial and len(entries) > known:  # one that was paused returns to its place
             entries = {job_id: entries[job_id] for job_id in sorted(entries, key=int)}
         self._entries = entries
@@ -67,12 +70,17 @@ class Mirror:
         for_admins = frozenset(node.id for node in online if node.admins_only)
         barred = {user.id: frozenset[str]() for user in self._snapshot.users if user.admin}
         needs, jobs = dict(grants.needed_bytes), []
+        lacks = {
+            asked: frozenset(proto_mapping.lacks_of(online, *asked))
+            for asked in {entry.asks_of_nodes for entry in self._entries.values()}
+        }
         for job_id, entry in self._entries.items():
             setting = (
                 needs.get(job_id),
                 self.claims.get(job_id, 0),
                 barred.get(entry.user, for_admins),
                 is_crowded,
+                lacks[entry.asks_of_nodes],
             )
             if entry.job is None or entry.setting != setting:
                 entry.job, entry.setting = (

@@ -1,5 +1,6 @@
 """Between the API's messages and the policy's types."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from statistics import median
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from elastrain.base import job_spec
+from elastrain.base import job_spec, mounts
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.cluster_pb2 import Device as DeviceMessage
 from elastrain.v1.cluster_pb2 import Node as NodeMessage
@@ -29,6 +30,7 @@ class Setting(NamedTuple):
     claim: int
     barred_nodes: frozenset[str]
     has_crowded_slots: bool
+    lacks: frozenset[tuple[str, str]] = frozenset()
 
 
 def seconds(time: Timestamp | Duration) -> float:
@@ -49,6 +51,16 @@ def read_node(node: NodeMessage, grants: ComputeGrantsResponse) -> Node:
 def has_crowded_slots(node: NodeMessage) -> bool:
     """Slots that share cores are there to try growth out, which their speeds would only forbid."""
     return sum(device.type == _SLOT_TYPE for device in node.devices) > node.cores
+
+
+def lacks_of(
+    nodes: Iterable[NodeMessage], needs_containers: bool, asked: Sequence[str]
+) -> Iterator[tuple[str, str]]:
+    for node in nodes:
+        if needs_containers and not node.container_engine:
+            yield node.id, "containers"
+        elif mounts.not_allowed(asked, node.mounts):
+            yield node.id, "mounts"
 
 
 def _device(device: DeviceMessage, grants: ComputeGrantsResponse) -> Device:
@@ -97,7 +109,8 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         may_share=setting.needed_bytes is not None,
         auto=spec.auto_gpu_memory and setting.needed_bytes is not None,
         pinned_node=demand.pinned_node,
-        barred_nodes=setting.barred_nodes,
+        barred_nodes=setting.barred_nodes.union(name for name, _ in setting.lacks),
+        lacks=setting.lacks,
         exact=spec.exact,
         device_type=demand.device_type,
         workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),

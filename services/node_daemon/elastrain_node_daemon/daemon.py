@@ -21,7 +21,7 @@ from elastrain_node_daemon.devices.meters import nvml_for
 from elastrain_node_daemon.devices.watchdog import SAMPLE_SECONDS, Watchdog
 from elastrain_node_daemon.fence import Contact
 from elastrain_node_daemon.files.input_cache import InputCache
-from elastrain_node_daemon.launch.launcher import Launcher
+from elastrain_node_daemon.launch.launchers import Launchers
 from elastrain_node_daemon.packages.inventory import libraries
 from elastrain_node_daemon.worker import NodeContext, Worker
 from elastrain_runtime.core.collectives.choice import NcclOffer
@@ -38,7 +38,7 @@ class DaemonSettings:
     job_manager: str
     join_token: str
     node: Node
-    launcher: Launcher
+    launchers: Launchers
     nccl: NcclOffer
 
 
@@ -52,7 +52,7 @@ class Daemon:
             settings.node.host,
             settings.nccl,
             threading.Event(),
-            settings.launcher,
+            settings.launchers,
             self._has_lost_any,
             Contact(self._connection),
             InputCache(settings.folder / "inputs"),
@@ -183,7 +183,7 @@ class Daemon:
             workers = list(self._workers.values())
             for worker in workers:
                 worker.stop()
-        deadline = time.monotonic() + self._settings.launcher.grace_seconds + 60
+        deadline = time.monotonic() + self._settings.launchers.processes.grace_seconds + 60
         for worker in workers:
             worker.has_reported.wait(max(deadline - time.monotonic(), 0))
 

@@ -39,6 +39,7 @@ _PATIENCE_SECONDS = 60.0
 _IF_ITS_PYTHON_IS_THERE = """test -x "$0" && exec "$@"
 echo "elastrain: python: $0 is not on this node, or is in a folder that the node hides. See --share." >&2
 exit 127"""
+_BY_EITHER_NAME = 'exec "$(command -v python || echo python3)" "$@"'
 _WORKER_CALLS = {
     "GetGroup": pb.GetGroupRequest,
     "ReportProgress": pb.ReportProgressRequest,
@@ -52,6 +53,8 @@ def command_of(assignment: Assignment) -> list[str]:
     spec, command = assignment.spec, job_spec.command_line(assignment.spec)
     if assignment.data_worker or (assignment.rank and job_spec.is_live(spec)):
         command = [spec.python or "python", "-P", "-m", "elastrain_runtime.worker"]
+        if spec.image and not spec.python:
+            command = ["/bin/sh", "-c", _BY_EITHER_NAME, *command]
     return ["sh", "-c", _IF_ITS_PYTHON_IS_THERE, spec.python, *command] if spec.python else command
 
 

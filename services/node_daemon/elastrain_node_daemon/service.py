@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastrain.base.errors import InvalidInputError
+from elastrain.base.errors import ElastrainError, InvalidInputError
+from elastrain.base.mounts import Mount
 from elastrain.base.rpc.connection import patiently
 from elastrain.base.rpc.wire import split_address
 from elastrain.v1.cluster_pb2 import Node
@@ -19,10 +20,16 @@ from elastrain_kit.folder_lock import locked
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
 from elastrain_node_daemon.devices.capacity import core_count, memory_bytes
 from elastrain_node_daemon.devices.discovery import SLOT_TYPE, find_devices
+from elastrain_node_daemon.launch.containers import ContainerLauncher
+from elastrain_node_daemon.launch.engine import find_engine
 from elastrain_node_daemon.launch.inheritance import Inheritance
-from elastrain_node_daemon.launch.launcher import Launcher
+from elastrain_node_daemon.launch.launchers import Launchers
+from elastrain_node_daemon.launch.processes import ProcessLauncher
 from elastrain_node_daemon.report import Report, write_report
-from elastrain_node_daemon.sandbox.isolation import choose_isolation
+from elastrain_node_daemon.sandbox.cgroups import find_cgroups
+from elastrain_node_daemon.sandbox.isolation import choose_isolation, state_of
+from elastrain_node_daemon.sandbox.mounts import allowed_folders
+from elastrain_node_daemon.sandbox.walls import personal_folders
 from elastrain_runtime.core.collectives.offer import nccl_offer
 
 log = logging.getLogger(__name__)
@@ -47,6 +54,9 @@ class NodeOptions:
     hidden: Sequence[Path] = ()
     shared: Sequence[Path] = ()
     trusts_network: bool = False
+    containers: str | None = None
+    """One of podman, docker and none."""
+    mounts: Sequence[Mount] = ()
 
     @property
     def node_name(self) -> str:
@@ -66,11 +76,11 @@ async def running(
     """Yields once the node has joined. Workers outlive the block unless it `owns_workers`."""
     with locked(folder, "node daemon"):
         node = describe_node(options, job_manager)
-        launcher = await asyncio.to_thread(_launcher_for, folder.resolve(), options, owns_workers)
-        node.admins_only = bool(launcher.isolation.obstacle)
+        launchers = await asyncio.to_thread(_launchers_for, folder.resolve(), options, owns_workers)
+        node.MergeFrom(launchers.offer())
         has_cards = any(device.type != SLOT_TYPE for device in node.devices)
         nccl = await asyncio.to_thread(nccl_offer, node.host, has_cards, options.trusts_network)
-        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher, nccl))
+        daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launchers, nccl))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
         for loop in (
             daemon.run,
@@ -88,7 +98,8 @@ async def running(
             daemon.detach()
 
 
-def _launcher_for(folder: Path, options: NodeOptions, is_embedded: bool) -> Launcher:
+def _launchers_for(folder: Path, options: NodeOptions, is_embedded: bool) -> Launchers:
+    allowed = allowed_folders(options.mounts, state_of(folder, options.hidden), personal_folders())
     inheritance = Inheritance(dict(os.environ), options.inherit_env)
     isolation = choose_isolation(
         folder,
@@ -102,10 +113,22 @@ def _launcher_for(folder: Path, options: NodeOptions, is_embedded: bool) -> Laun
         f"Jobs get {name} without its password. `--inherit-env {name}` gives that to all of them."
         for name in inheritance.stripped()
     ]
+    try:
+        engine = find_engine(options.containers)
+    except ElastrainError as error:
+        if options.containers:
+            raise InvalidInputError(f"--containers: {error}") from None
+        engine, warnings = None, [*warnings, f"This node takes no job with an image. {error}"]
+    if allowed and not (engine or isolation.gives_own_views):
+        raise InvalidInputError("--allow-mount: this node has neither containers nor namespaces to mount in.")
     for warning in warnings:
         log.warning("%s", warning)
     write_report(folder, Report(options.node_name, isolation.method.value, warnings))
-    return Launcher(isolation, inheritance, folder / "packages", options.grace_seconds)
+    shared = isolation, inheritance, allowed, options.grace_seconds
+    return Launchers(
+        ProcessLauncher(*shared, folder / "packages", find_cgroups()),
+        ContainerLauncher(*shared, engine) if engine else None,
+    )
 
 
 def describe_node(options: NodeOptions, job_manager: str) -> Node:

@@ -38,9 +38,9 @@ from elastrain_node_daemon.files.log_reader import forms_of, masked
 from elastrain_node_daemon.files.metrics_file import MetricsSender
 from elastrain_node_daemon.files.results import Results
 from elastrain_node_daemon.launch import seed_check
-from elastrain_node_daemon.launch.launcher import Launcher
+from elastrain_node_daemon.launch.images import ImageError
+from elastrain_node_daemon.launch.launchers import Launchers
 from elastrain_node_daemon.launch.ports import free_ports
-from elastrain_node_daemon.packages.inventory import libraries
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from elastrain_node_daemon.sandbox.removal import remove_folder
 from elastrain_runtime.core.collectives.choice import NcclOffer
@@ -62,7 +62,7 @@ class NodeContext:
     nccl: NcclOffer
     detaching: threading.Event
     """Set when the daemon exits and leaves its workers running."""
-    launcher: Launcher
+    launchers: Launchers
     has_lost_any: Callable[[Collection[str]], bool]
     """Of these devices."""
     contact: Contact
@@ -161,6 +161,7 @@ class Worker:
         try:
             unstarted = self._start()
             end = unstarted or self._serve()
+            end.over_memory &= bool(self._assignment.spec.memory_bytes)  # or the whole machine ran out
             if not unstarted and self._folders.was_wiped:
                 end.lost, end.node_error = False, _WIPED
             elif end.code and not end.stopped and self._found_disk_full():
@@ -196,6 +197,7 @@ class Worker:
         if self._tree.was_started:
             return None
         assignment = self._assignment
+        self._tree.release()  # what a daemon that died while it started it has left
         if assignment.has_started:
             self._tree.kill_orphans()
             return pb.WorkerExit(lost=True, cause_of_loss="Its folder on the node has been deleted.")
@@ -206,20 +208,21 @@ class Worker:
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 self._fetch_files()
-                installed = self._node.launcher.prepare(self._tree, assignment, lambda: self._stopping)
+                launcher = self._node.launchers.of(assignment.spec)
+                ready = launcher.prepare(self._tree, assignment, lambda: self._stopping, self._report)
                 self._await_peers()
                 if self._stopping:
                     return pb.WorkerExit(stopped=True)
                 if self._runs_the_program:  # should the node vanish now, the job must count as having run
-                    self._report(pb.ReportWorkerRequest(launching=True, libraries=libraries(installed)))
+                    self._report(pb.ReportWorkerRequest(launching=True, libraries=ready.libraries))
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                command = relay.command_of(assignment)
-                self._node.launcher.start(self._tree, self._assignment, command, installed)  # with its peers
+                ready.start(self._assignment, relay.command_of(assignment))
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))
         except OSError as error:
+            self._tree.release()
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the node's trouble: the job is queued again
                 log.warning("Worker %s cannot start: %s.", assignment.worker_id, error.strerror)
                 until = time.monotonic() + _FULL_DISK_SECONDS
@@ -230,6 +233,8 @@ class Worker:
         except ElastrainError as error:
             if self._stopping:
                 return pb.WorkerExit(stopped=True)
+            if isinstance(error, ImageError):
+                return pb.WorkerExit(node_error=str(error), lacks_image=True)
             return pb.WorkerExit(node_error=f"The node could not start it. {error}")
         return None
 
@@ -239,7 +244,7 @@ class Worker:
 
         def fetch() -> Carried:
             remove_folder(self._folder)
-            self._node.launcher.make_folder(self._folder, assignment)
+            self._node.launchers.of(assignment.spec).make_folder(self._folder, assignment)
             folders = self._folders
             folders.output.mkdir()
             folders.checkpoint.mkdir()
@@ -283,7 +288,7 @@ class Worker:
             self._changed.set()
 
         threading.Thread(target=wake_at_its_end, daemon=True).start()
-        progress = ProgressSender(self._results(), lambda: self._tree.keeper_pid, self._node.connection)
+        progress = ProgressSender(self._results(), lambda: self._tree.root_pid, self._node.connection)
         reported = False
         while True:
             alive = self._tree.is_alive()
@@ -372,14 +377,14 @@ class Worker:
         job = f"job-{self._assignment.job_id}-" if self._assignment.job_id else ""
         return self._folder.rename(self._folder.parent.parent / f"unsent-{job}{self._folder.name}")
 
-    def _report(self, request: pb.ReportWorkerRequest) -> None:
+    def _report(self, request: pb.ReportWorkerRequest) -> pb.ReportWorkerResponse:
         request.worker_id, backoff = self._assignment.worker_id, Backoff()
         while not self._is_unwanted:  # after a refusal, the next assignments tell whether it is
             try:
-                self._stub.ReportWorker(request)
-                return
+                return self._stub.ReportWorker(request)
             except (ElastrainError, ValueError) as error:
                 self._back_off(backoff.delay_after(error))
+        return pb.ReportWorkerResponse()
 
     def _persistently(self, call: Callable[[], T]) -> T:
         backoff = Backoff()

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from elastrain.base import input_source
+from elastrain.base import images, input_source, mounts
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.units import format_duration, format_excess, format_range, format_size
 from elastrain.v1.job_pb2 import JobSpec
@@ -111,6 +111,8 @@ def describe(spec: JobSpec) -> dict[str, object]:
         "command": spec.shell_command or list(spec.argv),
         "requirements": spec.requirements or None,
         "python": spec.python or None,
+        "image": spec.image or None,
+        "mounts": list(spec.mounts),
         "env": dict(sorted(spec.env.items())),
         "secrets": sorted(spec.secrets),
         "workers": format_range(spec.min_workers, spec.max_workers),
@@ -172,7 +174,22 @@ def _problems_of_provenance(spec: JobSpec) -> Iterator[tuple[str, str]]:
         yield "git", "give a commit in hex, and a branch of up to 255 characters."
 
 
+def _problems_of_containers(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    if problem := mounts.problem_with_mounts(spec.mounts):
+        yield "mounts", problem
+    if not spec.image:
+        return
+    if not images.is_valid(spec.image):
+        yield "image", f"{spec.image[:80]!a} is not an image's name, such as pytorch/pytorch:2.11.0."
+    if spec.requirements:
+        yield "image", "it has its own packages, so leave out requirements."
+    for key, names in [("env", spec.env), ("secrets", spec.secrets)]:
+        for name in (name for name in names if not (name.isascii() and name.isidentifier())):
+            yield key, f"{name[:80]!a} cannot be set in an image. Use letters, digits and _."
+
+
 def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    yield from _problems_of_containers(spec)
     yield from _problems_of_provenance(spec)
     if bool(spec.shell_command.strip()) == bool(spec.argv and spec.argv[0]):
         yield "command", "give one command, as in `elastrain submit -- python train.py`."

@@ -48,6 +48,8 @@ class Provenance:
     """For each, the `jobs` that it came from and the `sha256` of its files."""
     rerun_of: str | None = None
     from_checkpoint: bool = False
+    image_digest: str | None = None
+    """Of the image that all its workers get. For one that has none, its id."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,11 @@ class NodeStatus:
     leased: bool = False
     admins_only: bool = False
     drain_reason: str | None = None
+    container_engine: str | None = None
+    mounts: list[str] = field(default_factory=list)
+    """The folders that jobs may mount."""
+    has_cgroups: bool = False
+    """It holds plain processes to their `cpus` and `memory`."""
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
@@ -232,6 +239,7 @@ def _provenance(job: job_pb2.Job) -> Provenance:
         },
         rerun_of=known.rerun_of or None,
         from_checkpoint=known.from_checkpoint,
+        image_digest=known.image.digest or known.image.id or None,
     )
 
 
@@ -261,6 +269,9 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         leased=node.leased,
         admins_only=node.admins_only,
         drain_reason=node.drain_reason or None,
+        container_engine=node.container_engine or None,
+        mounts=list(node.mounts),
+        has_cgroups=node.has_cgroups,
     )
 
 

@@ -30,11 +30,13 @@ _FLAGS = {
     "gpus": ("N", "Devices for each worker. Default: 1."),
     "gpu_memory": ("SIZE|auto", "Share a device, with this cap, such as 4GiB. Default: whole devices."),
     "gpu_types": ("A,B", "The types of device that will do, such as A100,H100."),
-    "cpus": ("N", "CPUs that each worker books. Default: its threads."),
-    "memory": ("SIZE", "Host memory that each worker books."),
+    "cpus": ("N", "The most CPUs that each worker may use. Default: it books its threads."),
+    "memory": ("SIZE", "The most host memory that each worker may use."),
     "data_workers": ("MIN..MAX", "Processes that make batches on spare CPUs. Default: 0."),
     "requirements": ("FILE", "Packages to install for the job, such as requirements.txt."),
     "python": ("PATH|active", "A venv, a conda env or its python, on every node. Default: the node's."),
+    "image": ("IMAGE", "Run in a container of this image, such as pytorch/pytorch:2.11.0."),
+    "mounts": ("PATH[:rw]", "A folder of the node that its admin allows. Can be repeated."),
     "priority": ("low|normal|high", "Orders your own jobs. An admin can also give urgent."),
     "time_limit": ("TIME", "Fail after running this long, such as 6h."),
     "retries": ("N", "How often it may start again from the top. Default: 0."),
@@ -50,7 +52,7 @@ _FLAGS = {
     "env": ("NAME=VALUE", "An environment variable. Can be repeated."),
     "secrets": ("NAME", "Pass on this variable of yours, and show it nowhere. Can be repeated."),
 }
-_REPEATED = ("after", "env", "secrets", "inputs", "tags")
+_REPEATED = ("after", "env", "secrets", "inputs", "tags", "mounts")
 _SWITCHES = ("resumable", "allow_cloud")
 
 
@@ -145,5 +147,7 @@ def print_checked(submission: "Submission", as_json: bool) -> None:
         given = {key: value for key, value in checked.items() if value not in (None, [], {})}
         if submission.spec.logical_workers_defaulted:  # to write it down would make it the user's choice
             del given["logical_workers"]
+        if not submission.spec.cpus:  # and this would become a limit
+            del given["cpus"]
         text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
         print(text if plain(text) == text else yaml.safe_dump(given, sort_keys=False), end="")

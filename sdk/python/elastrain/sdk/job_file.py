@@ -13,6 +13,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from elastrain.base import job_spec
 from elastrain.base.errors import InvalidInputError
+from elastrain.base.mounts import parse_mount
 from elastrain.base.readers.yaml_file import MAX_DEPTH, Value, read_yaml
 from elastrain.base.units import parse_duration, parse_range, parse_size
 from elastrain.v1.job_pb2 import JobSpec
@@ -27,6 +28,7 @@ KEYS = (
     "threads", "exact", "gpus", "gpu_memory", "gpu_types", "data_workers", "priority", "time_limit",
     "retries", "after", "checkpoint_interval", "cpus", "memory", "secrets", "resumable", "allow_cloud",
     "python", "inputs", "tags",
+    "image", "mounts",
 )  # fmt: skip
 
 _REPLACED = {
@@ -35,6 +37,7 @@ _REPLACED = {
     "logical_workers": ("logical_workers_defaulted",),
     "gpu_types": ("gpu_types",),
     "tags": ("tags",),
+    "mounts": ("mounts",),
 }
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 _RESIZE_MODES = {"live": JobSpec.RESIZE_MODE_LIVE, "restart": JobSpec.RESIZE_MODE_RESTART}
@@ -168,6 +171,10 @@ def _set(spec: JobSpec, key: str, value: Value) -> None:
             spec.shell_command = value.text()
         case "requirements":
             spec.requirements = value.text()
+        case "image":
+            spec.image = value.text().strip()
+        case "mounts":
+            spec.mounts.extend(str(item.parse(parse_mount)) for item in value.items())
         case "python":
             spec.python = value.parse(_interpreter)
         case "env" | "inputs":

@@ -137,6 +137,9 @@ class Node(_message.Message):
     LEASED_FIELD_NUMBER: _builtins.int
     ADMINS_ONLY_FIELD_NUMBER: _builtins.int
     DRAIN_REASON_FIELD_NUMBER: _builtins.int
+    CONTAINER_ENGINE_FIELD_NUMBER: _builtins.int
+    MOUNTS_FIELD_NUMBER: _builtins.int
+    HAS_CGROUPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -162,8 +165,16 @@ class Node(_message.Message):
     """It cannot keep users apart, and so takes only admins' jobs."""
     drain_reason: _builtins.str
     """Output only. What the admin who drained it gave as the reason. Every user can see it."""
+    container_engine: _builtins.str
+    """"podman" or "docker". Empty: it runs no job that has an image."""
+    has_cgroups: _builtins.bool
+    """It holds plain processes to their `cpus` and `memory`."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    @_builtins.property
+    def mounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The folders that jobs may mount, each as "PATH" or "PATH:rw"."""
+
     def __init__(
         self,
         *,
@@ -181,10 +192,13 @@ class Node(_message.Message):
         leased: _builtins.bool = ...,
         admins_only: _builtins.bool = ...,
         drain_reason: _builtins.str = ...,
+        container_engine: _builtins.str = ...,
+        mounts: _abc.Iterable[_builtins.str] | None = ...,
+        has_cgroups: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "drain_reason", b"drain_reason", "draining", b"draining", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "container_engine", b"container_engine", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "drain_reason", b"drain_reason", "draining", b"draining", "has_cgroups", b"has_cgroups", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "mounts", b"mounts", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -187,6 +187,8 @@ class JobSpec(_message.Message):
     TAGS_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     GIT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    MOUNTS_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -216,9 +218,9 @@ class JobSpec(_message.Message):
     requirements: _builtins.str
     """A requirements file, relative to the working directory."""
     cpus: _builtins.int
-    """The CPUs that each worker books. 0: as many as `threads`."""
+    """The CPUs that each worker books, and may use at most. 0: it books as many as `threads`, and has no limit."""
     memory_bytes: _builtins.int
-    """The host memory that each worker books. It guides placement, and is not enforced."""
+    """The host memory that each worker books. One that uses more is killed. 0: no limit."""
     resumable: _builtins.bool
     """The program resumes from its own files, so its working directory comes back after a stop too."""
     logical_workers_defaulted: _builtins.bool
@@ -229,6 +231,8 @@ class JobSpec(_message.Message):
     """The user chose the seed. The job manager sets this."""
     python: _builtins.str
     """The absolute path of a Python on the nodes, which `python` then stands for. Empty: the node's own."""
+    image: _builtins.str
+    """A container image to run in, which needs /bin/sh. Empty: it runs as a plain process."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -271,6 +275,10 @@ class JobSpec(_message.Message):
     def git(self) -> Global___GitState:
         """Where its files came from, as its client says. Unset outside a git repository."""
 
+    @_builtins.property
+    def mounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Folders of the node that its admin allows, each as "PATH" or "PATH:rw"."""
+
     def __init__(
         self,
         *,
@@ -310,10 +318,12 @@ class JobSpec(_message.Message):
         tags: _abc.Iterable[_builtins.str] | None = ...,
         inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         git: Global___GitState | None = ...,
+        image: _builtins.str = ...,
+        mounts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "git", b"git", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "image", b"image", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -410,6 +420,7 @@ class Provenance(_message.Message):
     RERUN_OF_FIELD_NUMBER: _builtins.int
     FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
     LIBRARIES_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     rerun_of: _builtins.str
     """The id of the job that this one repeats."""
     from_checkpoint: _builtins.bool
@@ -426,6 +437,10 @@ class Provenance(_message.Message):
     def libraries(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Versions by name, at its latest start. Only GetJob and WaitJob fill this in."""
 
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """What `image` named at the job's first start. Every later worker gets the same."""
+
     def __init__(
         self,
         *,
@@ -434,14 +449,41 @@ class Provenance(_message.Message):
         rerun_of: _builtins.str = ...,
         from_checkpoint: _builtins.bool = ...,
         libraries: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        image: Global___Image | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_types", b"device_types", "from_checkpoint", b"from_checkpoint", "inputs", b"inputs", "libraries", b"libraries", "rerun_of", b"rerun_of"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_types", b"device_types", "from_checkpoint", b"from_checkpoint", "image", b"image", "inputs", b"inputs", "libraries", b"libraries", "rerun_of", b"rerun_of"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Provenance: _TypeAlias = Provenance  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """One build of a container image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """"REPOSITORY@sha256:...", by which it can be pulled. Empty for one that Docker built and never pushed."""
+    id: _builtins.str
+    """Its id on the node that found it."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class InputOrigin(_message.Message):

@@ -200,6 +200,7 @@ class Assignment(_message.Message):
     LOG_BACKLOG_BYTES_FIELD_NUMBER: _builtins.int
     USER_IS_ADMIN_FIELD_NUMBER: _builtins.int
     HAS_STARTED_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
@@ -247,6 +248,10 @@ class Assignment(_message.Message):
     def checkpoint_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """WorkerFiles among the job's blobs, by rank, whose checkpoint folders together make this worker's."""
 
+    @_builtins.property
+    def image(self) -> _job_pb2.Image:
+        """Unset until one of the job's workers has found the image of its spec."""
+
     def __init__(
         self,
         *,
@@ -274,10 +279,11 @@ class Assignment(_message.Message):
         log_backlog_bytes: _builtins.int = ...,
         user_is_admin: _builtins.bool = ...,
         has_started: _builtins.bool = ...,
+        image: _job_pb2.Image | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "has_started", b"has_started", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "has_started", b"has_started", "image", b"image", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,6 +351,8 @@ class ReportWorkerRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     LAUNCHING_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
+    PULL_PROGRESS_FIELD_NUMBER: _builtins.int
+    FOUND_IMAGE_FIELD_NUMBER: _builtins.int
     LIBRARIES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     pid: _builtins.int
@@ -353,6 +361,8 @@ class ReportWorkerRequest(_message.Message):
     """The process is about to start. From here on, the job counts as having run."""
     left_out: _builtins.str
     """Why it starts without some of its carried files."""
+    pull_progress: _builtins.str
+    """How far the pull of its image has come, such as "1GiB of 3GiB"."""
     @_builtins.property
     def peer(self) -> Global___Peer:
         """Restart mode: ports that are free for this worker."""
@@ -363,6 +373,8 @@ class ReportWorkerRequest(_message.Message):
 
     @_builtins.property
     def outputs(self) -> Global___OutputsSoFar: ...
+    @_builtins.property
+    def found_image(self) -> Global___FoundImage: ...
     @_builtins.property
     def libraries(self) -> Global___Libraries:
         """With `launching`."""
@@ -377,17 +389,47 @@ class ReportWorkerRequest(_message.Message):
         outputs: Global___OutputsSoFar | None = ...,
         launching: _builtins.bool = ...,
         left_out: _builtins.str = ...,
+        pull_progress: _builtins.str = ...,
+        found_image: Global___FoundImage | None = ...,
         libraries: Global___Libraries | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out"]  # noqa: Y015
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out", "pull_progress", "found_image"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 
 Global___ReportWorkerRequest: _TypeAlias = ReportWorkerRequest  # noqa: Y015
+
+@_typing.final
+class FoundImage(_message.Message):
+    """What a job's `image` names on a node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def image(self) -> _job_pb2.Image: ...
+    @_builtins.property
+    def replaces(self) -> _job_pb2.Image:
+        """At an inexact resume: the job's earlier image, which could not be had."""
+
+    def __init__(
+        self,
+        *,
+        image: _job_pb2.Image | None = ...,
+        replaces: _job_pb2.Image | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "replaces", b"replaces"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "replaces", b"replaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FoundImage: _TypeAlias = FoundImage  # noqa: Y015
 
 @_typing.final
 class Libraries(_message.Message):
@@ -642,6 +684,8 @@ class WorkerExit(_message.Message):
     DAMAGE_FIELD_NUMBER: _builtins.int
     UNSENT_FIELD_NUMBER: _builtins.int
     CAUSE_OF_LOSS_FIELD_NUMBER: _builtins.int
+    OVER_MEMORY_FIELD_NUMBER: _builtins.int
+    LACKS_IMAGE_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """Negative for a signal."""
     stopped: _builtins.bool
@@ -662,6 +706,10 @@ class WorkerExit(_message.Message):
     """Why its log or files could not be stored yet. The node keeps them, and reports again once they are."""
     cause_of_loss: _builtins.str
     """With `lost`: what was wrong with the node, if that is known."""
+    over_memory: _builtins.bool
+    """One of its processes was killed for passing the job's `memory`, and the others with it."""
+    lacks_image: _builtins.bool
+    """With `node_error`: its image could not be had."""
     def __init__(
         self,
         *,
@@ -675,10 +723,12 @@ class WorkerExit(_message.Message):
         damage: _builtins.str = ...,
         unsent: _builtins.str = ...,
         cause_of_loss: _builtins.str = ...,
+        over_memory: _builtins.bool = ...,
+        lacks_image: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause_of_loss", b"cause_of_loss", "code", b"code", "damage", b"damage", "files_digest", b"files_digest", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped", "unsent", b"unsent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause_of_loss", b"cause_of_loss", "code", b"code", "damage", b"damage", "files_digest", b"files_digest", "lacks_image", b"lacks_image", "lost", b"lost", "node_error", b"node_error", "out_of_memory", b"out_of_memory", "over_memory", b"over_memory", "overrun_bytes", b"overrun_bytes", "stopped", b"stopped", "unsent", b"unsent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -688,12 +738,19 @@ Global___WorkerExit: _TypeAlias = WorkerExit  # noqa: Y015
 class ReportWorkerResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    IMAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def image(self) -> _job_pb2.Image:
+        """After `found_image`: the one that the job uses. Another worker may have found another first."""
+
     def __init__(
         self,
+        *,
+        image: _job_pb2.Image | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

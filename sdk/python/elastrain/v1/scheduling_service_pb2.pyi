@@ -90,6 +90,8 @@ class JobDemand(_message.Message):
     WANTED_DATA_WORKERS_FIELD_NUMBER: _builtins.int
     PINNED_NODE_FIELD_NUMBER: _builtins.int
     REGRANTS_FIELD_NUMBER: _builtins.int
+    NEEDS_CONTAINERS_FIELD_NUMBER: _builtins.int
+    MOUNTS_FIELD_NUMBER: _builtins.int
     min_workers: _builtins.int
     """The range that the job can use right now, which can be narrower than its spec's. Both are 0 for a job
     that is ending, or waits for another: it gets nothing new, and keeps what it has until that is gone.
@@ -105,6 +107,8 @@ class JobDemand(_message.Message):
     """How many would help now, within its range."""
     pinned_node: _builtins.str
     """If set, the only node that it may run on."""
+    needs_containers: _builtins.bool
+    """It has an image."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
@@ -131,6 +135,10 @@ class JobDemand(_message.Message):
     def regrants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Regrant]:
         """Those that are under way."""
 
+    @_builtins.property
+    def mounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of its spec, which other users do not see."""
+
     def __init__(
         self,
         *,
@@ -148,10 +156,12 @@ class JobDemand(_message.Message):
         wanted_data_workers: _builtins.int = ...,
         pinned_node: _builtins.str = ...,
         regrants: _abc.Iterable[Global___Regrant] | None = ...,
+        needs_containers: _builtins.bool = ...,
+        mounts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "hold_time", b"hold_time", "job", b"job", "size_time", b"size_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "pinned_node", b"pinned_node", "regrants", b"regrants", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "needs_containers", b"needs_containers", "pinned_node", b"pinned_node", "regrants", b"regrants", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

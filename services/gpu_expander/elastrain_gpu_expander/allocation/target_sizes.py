@@ -71,9 +71,11 @@ class _Allocator:
         self._cpus = sum(node.cpus for node in index.open_nodes)
         self._memory_bytes = sum(node.memory_bytes or math.inf for node in index.open_nodes)
         self._quota_left: dict[str, float] = {name: index.quota(name) for name in index.cluster.users}
-        barred = frozenset().union(*{job.barred_nodes for job in index.jobs})
-        self._unbarred = sum(len(node.sound_devices) for node in index.open_nodes if node.name not in barred)
-        """The devices left for jobs that are barred from some nodes. Shares are not counted."""
+        self._unbarred = {
+            barred: sum(len(node.sound_devices) for node in index.open_nodes if node.name not in barred)
+            for barred in {job.barred_nodes for job in index.jobs if _is_confined(job)}
+        }
+        """The devices left outside each set of nodes that bars some job. Shares are not counted."""
         self._refused: dict[str, int] = {}
         """The smallest size for which a job's shares found no cards."""
         self._accounts = {
@@ -114,7 +116,8 @@ class _Allocator:
         target.workers, target.pool = size, pool
         for name, count in taken.items():
             target.by_type[name] = target.by_type.get(name, 0) + count
-        self._unbarred -= workers * job.gpus * _is_confined(job)
+        for barred in self._bars_on(job):
+            self._unbarred[barred] -= workers * job.gpus
         self._cpus -= workers * job.cpus
         self._memory_bytes -= workers * job.memory_bytes
         self._quota_left[job.user] -= step * bool(job.gpus)
@@ -232,12 +235,18 @@ class _Allocator:
             count = int(self._memory_bytes) // job.memory_bytes
         if not job.gpus:
             return count
-        if _is_confined(job):
-            count = min(count, self._unbarred // job.gpus)
+        for barred in self._bars_on(job):
+            count = min(count, self._unbarred[barred] // job.gpus)
         by_quota = index.workers_within(job, self._quota_left[job.user], pool)
         if not index.is_plain(job):  # those that it has may count for less than new ones
             by_quota += max(len(job.staying) - self.targets[job.id].workers, 0)
         return min(count, by_quota)
+
+    def _bars_on(self, job: Job) -> list[frozenset[str]]:
+        """The sets that all its workers must lie outside of."""
+        return (
+            [barred for barred in self._unbarred if barred <= job.barred_nodes] if _is_confined(job) else []
+        )
 
     def _step(self, job: Job, had: int, size: int, pool: tuple[str, ...]) -> float:
         """What going from one size to another adds to the job's account."""
@@ -250,7 +259,8 @@ class _Allocator:
         for worker in self._index.most_missed_first(job)[:workers]:
             self._quota_left[job.user] -= self._index.portion(worker)
             if self._index.is_open(worker):
-                self._unbarred -= job.gpus * (_is_confined(job) and job.may_use(worker.node))
+                for barred in self._bars_on(job) if job.may_use(worker.node) else ():
+                    self._unbarred[barred] -= job.gpus
                 self._cpus -= job.cpus
                 self._memory_bytes -= job.memory_bytes
                 self._unallocated.hold(job, worker)

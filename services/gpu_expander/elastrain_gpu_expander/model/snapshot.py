@@ -101,7 +101,9 @@ class Job:
     """Its need is learnt."""
     pinned_node: str = ""
     barred_nodes: frozenset[str] = frozenset()
-    """Those that take only admins' jobs, unless its owner is one."""
+    """Those that take only admins' jobs, unless its owner is one, and those that have a `lack`."""
+    lacks: frozenset[tuple[str, str]] = frozenset()
+    """Nodes, each with what it lacks for this job: "containers" or "mounts"."""
     exact: bool = True
     device_type: str = ""
     workers: tuple[Worker, ...] = ()
@@ -167,7 +169,8 @@ class Job:
     def needs_but_for_size(self) -> tuple[object, ...]:
         """Without the number of workers, or their memory on a device."""
         devices = self.gpus, self.gpu_types, self.device_type, self.may_share, self.auto
-        return self.cpus, self.memory_bytes, self.exact, self.pinned_node, self.barred_nodes, devices
+        nodes = self.pinned_node, self.barred_nodes, self.lacks
+        return self.cpus, self.memory_bytes, self.exact, nodes, devices
 
     @cached_property
     def kind(self) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ import hashlib
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.auth.access import Access
-from elastrain_job_manager.domain import runs
+from elastrain_job_manager.domain import images, runs
 from elastrain_job_manager.domain.records import JobRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.transaction import Transaction
@@ -43,6 +43,7 @@ def assignments_of(
                     outputs_request=worker.outputs_asked,
                     fence=_fence(job),
                     has_started=bool(worker.pid),
+                    image=images.image_of(job),
                     stores_progress=runs.keeps_files(job, worker) and not job.resumable,
                     may_resume_inexact=job.inexact_generation == job.generation,
                     log_backlog_bytes=settings.log_limit_bytes or settings.storage_per_user_bytes,

@@ -12,6 +12,8 @@ _RECENT_JOBS = 200  # of each user, among which a job that has never run looks f
 
 
 def is_waiting(job: JobRecord) -> bool:
+    if job.spec.image or job.spec.mounts:  # a VM would be paid for before it turned out to lack them
+        return False
     return job.state == State.QUEUED and job.spec.gpus > 0 and not (job.workers or job.pinned_node)
 
 

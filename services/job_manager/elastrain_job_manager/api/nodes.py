@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from elastrain.base import job_spec
+from elastrain.base import job_spec, mounts
 from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from elastrain.base.units import count_of
 from elastrain.v1 import node_service_pb2 as pb
@@ -14,7 +14,7 @@ from elastrain_job_manager.api.assignments import assignments_of
 from elastrain_job_manager.api.worker_files import WorkerFileCalls, own_worker
 from elastrain_job_manager.auth.access import Access, Caller
 from elastrain_job_manager.auth.limits import Storage
-from elastrain_job_manager.domain import exits, late_results, lifecycle, memory, pausing
+from elastrain_job_manager.domain import exits, images, late_results, lifecycle, memory, pausing
 from elastrain_job_manager.domain.progress import MAX_REASON_CHARACTERS
 from elastrain_job_manager.domain.records import JobRecord, NodeRecord, WorkerRecord
 from elastrain_job_manager.domain.samples import Samples
@@ -78,6 +78,9 @@ class NodeApi(WorkerFileCalls):
             cores=request.node.cores,
             memory_bytes=max(request.node.memory_bytes, 0),
             admins_only=request.node.admins_only,
+            container_engine=request.node.container_engine,
+            mounts=[str(mounts.parse_mount(text)) for text in request.node.mounts],
+            has_cgroups=request.node.has_cgroups,
         )
 
         def register(tx: Transaction) -> None:
@@ -146,7 +149,8 @@ class NodeApi(WorkerFileCalls):
         if digest := request.exit.files_digest or request.outputs.files_digest:
             await self._report_with_files(request, caller, digest)
         else:
-            await self._database.write(lambda tx: self._apply(tx, request, caller, has_saved=False))
+            job = await self._database.write(lambda tx: self._apply(tx, request, caller, has_saved=False))
+            return pb.ReportWorkerResponse(image=images.image_of(job))
         return pb.ReportWorkerResponse()
 
     async def _report_with_files(self, request: pb.ReportWorkerRequest, caller: Caller, digest: str) -> None:
@@ -181,6 +185,10 @@ class NodeApi(WorkerFileCalls):
                 case "launching":
                     job.has_run = True
                     _record_provenance(tx, job, worker, request.libraries)
+                case "pull_progress":
+                    worker.pull_progress = request.pull_progress[:MAX_REASON_CHARACTERS]
+                case "found_image":
+                    images.image_found(job, worker, request.found_image)
                 case "left_out":
                     pausing.mark_inexact(job, job.step, request.left_out[:MAX_REASON_CHARACTERS])
                 case "pid":

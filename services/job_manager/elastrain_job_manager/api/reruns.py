@@ -44,6 +44,8 @@ class Reruns(Submissions):
         def note_its_origin(tx: Transaction, jobs: list[JobRecord]) -> None:
             with tx.changing(jobs[0]) as job:
                 job.provenance["rerun_of"] = str(old.id)
+                if "image" in old.provenance and spec.image == old.spec.image:
+                    job.provenance["image"] = old.provenance["image"]
                 job.device_type = reruns.device_type_to_keep(old, spec, places)
                 if branch and staged:
                     job.inexact_since_step = old.inexact_since_step

@@ -81,6 +81,8 @@ def _demand(
         resumable=lifecycle.can_be_suspended(job),
         device_type=job.device_type,
         pinned_node=job.pinned_node,
+        needs_containers=bool(job.spec.image),
+        mounts=job.spec.mounts,
     )
     demand.min_data_workers, demand.wanted_data_workers = lifecycle.data_worker_range(job)
     for worker in job.workers:

@@ -36,6 +36,8 @@ def facts_of(job: JobRecord) -> dict[str, Facts]:
     }
     if job.provenance.get("from_checkpoint"):
         settings["checkpoint"] = f"of job {job.provenance['rerun_of']}"
+    if image := job.provenance.get("image"):
+        settings["image"] = image["digest"] or image["id"]
     devices = ", ".join(job.provenance.get("device_types", []))
     return {
         "flag": flags,

@@ -5,6 +5,7 @@ import signal
 from dataclasses import replace
 
 from elastrain.base import job_spec
+from elastrain.base.units import format_size
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
 from elastrain_job_manager.domain import memory, runs
@@ -15,6 +16,7 @@ from elastrain_job_manager.domain.stopping import await_worker, hold, interrupt,
 MAX_KILLS = 10  # without a bound, a job that the kernel's OOM killer keeps choosing would restart for ever
 NODE_FAILED = "Its node could not run it."
 
+_WITHOUT_ITS_IMAGE = "`elastrain resume` tries again, and with --inexact takes what its tag names now."
 _KILL_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]*(Error|Exception|Exit|Interrupt)\b")
 _RANK_VARIABLES = re.compile(r"\b((LOCAL_|NODE_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT)|TF_CONFIG)\b")
@@ -22,7 +24,7 @@ _RANK_VARIABLES = re.compile(r"\b((LOCAL_|NODE_)?RANK|WORLD_SIZE|MASTER_(ADDR|PO
 
 def has_finished(end: WorkerExit) -> bool:
     return end.code == 0 and not (
-        end.stopped or end.lost or end.node_error or end.overrun_bytes or end.damage
+        end.stopped or end.lost or end.node_error or end.overrun_bytes or end.damage or end.over_memory
     )
 
 
@@ -59,6 +61,8 @@ def worker_ended(
     elif was_warned and not (worker.successor and end.lost):
         if worker.successor:
             _replace(job, worker, now)
+    elif end.over_memory:
+        _passed_its_memory(job, worker, now)
     elif worker.is_data_worker:
         _data_worker_ended(job, end, code, was_member, output)
     elif memory.lacked_memory(end) and not finished:
@@ -72,6 +76,8 @@ def worker_ended(
         _lose(job, worker, end, now)
     elif end.damage and job.has_run and runs.can_resume(job):
         hold(job, end.damage, now)
+    elif end.lacks_image and job.has_run and runs.can_resume(job):
+        hold(job, f"{end.node_error} {_WITHOUT_ITS_IMAGE}", now)
     elif end.node_error or end.damage:  # the cause can quote the job's files
         _fail(job, code or 1, NODE_FAILED, end.node_error or end.damage, now)
     elif code in _KILL_CODES and runs.can_resume(job) and job.kills < MAX_KILLS:
@@ -150,6 +156,18 @@ def _data_worker_ended(job: JobRecord, end: WorkerExit, code: int, was_member: b
             return
     cause = end.node_error or f"It {_describe_exit(code)}. {last_line(output)[:200]}".strip()
     stop_adding_data_workers(job, f"It gets no more data workers because one failed. {cause}")
+
+
+def _passed_its_memory(job: JobRecord, worker: WorkerRecord, now: float) -> None:
+    """Unlike another kill, this one would only come again."""
+    what = f"was killed for using more than its memory of {format_size(job.spec.memory_bytes)}"
+    what += ". Give it more with --memory."
+    if worker.is_data_worker:
+        stop_adding_data_workers(job, f"It gets no more data workers because one {what}")
+    elif job_spec.is_live(job.spec) and not worker.is_chief:
+        stop_growing(job, len(job.workers), f"It stopped growing because an added worker {what}")
+    else:
+        _fail(job, 128 + signal.SIGKILL, f"It {what}", "", now)
 
 
 def _ran_out_of_memory(

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from elastrain.base import job_spec, tracing
+from elastrain.base import job_spec, mounts, tracing
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
@@ -185,6 +185,8 @@ def _change_data_workers(
 
 
 def _is_open_to(job: JobRecord, owner: UserRecord, node: NodeRecord) -> bool:
+    if (job.spec.image and not node.container_engine) or mounts.not_allowed(job.spec.mounts, node.mounts):
+        return False
     is_allowed = node.name == job.pinned_node if job.pinned_node else not node.leased
     return is_allowed and node.online and not node.draining and (owner.admin or not node.admins_only)
 

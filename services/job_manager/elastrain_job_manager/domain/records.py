@@ -49,6 +49,8 @@ class Provenance(TypedDict, total=False):
     inputs: dict[str, InputOrigin]
     rerun_of: str
     from_checkpoint: bool
+    image: dict[str, str]
+    """The fields of an Image message."""
 
 
 class Awaited(TypedDict):
@@ -102,6 +104,7 @@ class WorkerRecord:
     """What it had made by the time that its node returned, when its run had gone on without it."""
     metric_lines: int = 0
     """How far its file of metrics has been stored."""
+    pull_progress: str = ""
     device_type: str = ""  # given by the store, since a node's cards can be replaced
 
     @property
@@ -276,6 +279,9 @@ class NodeRecord:
     drain_reason: str = ""
     removed: bool = False
     libraries_digest: str = ""
+    container_engine: str = ""
+    mounts: list[str] = field(default_factory=list)
+    has_cgroups: bool = False
 
 
 @dataclass

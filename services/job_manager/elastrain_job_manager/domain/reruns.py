@@ -21,6 +21,8 @@ _DECISIVE = {
     "threads": ("threads",),
     "exact": ("exact",),
     "requirements": ("requirements",),
+    "image": ("image",),
+    "mounts": ("mounts",),
     "resize": ("resize_mode",),
 }
 
@@ -78,7 +80,7 @@ def warnings(
     offered = sorted({name for place in places for name in place.device_types})
     if (types := _types_of(old)) and old.spec.exact and new.exact and offered and not kept:
         yield f"Job {old.id} ran on {', '.join(types)}, and the rerun can get {', '.join(offered)}."
-    if old.started_at and not libraries_then:
+    if old.started_at and not (libraries_then or old.spec.image):
         yield f"Job {old.id} has no record of its libraries, so they may have changed."
     changes: dict[str, list[str]] = {}
     for place in places:

@@ -7,7 +7,7 @@ from elastrain.v1.cluster_pb2 import Node, User
 from elastrain.v1.job_pb2 import Input, Job, Worker
 from elastrain.v1.job_service_pb2 import Sweep
 from elastrain.v1.search_pb2 import Search
-from elastrain_job_manager.domain import lifecycle, pace, pausing, runs
+from elastrain_job_manager.domain import images, lifecycle, pace, pausing, runs
 from elastrain_job_manager.domain.exits import NODE_FAILED, last_line
 from elastrain_job_manager.domain.plans import Bookings
 from elastrain_job_manager.domain.records import (
@@ -35,6 +35,8 @@ _PRIVATE_SPEC_FIELDS = (
     "parameters",
     "inputs",
     "git",
+    "image",
+    "mounts",
 )
 
 
@@ -133,6 +135,8 @@ def owners_job(record: JobRecord) -> Job:
     job.metrics.update(record.latest_metrics)
     job.step = record.step or record.reported_step
     _add_provenance(job, record.provenance)
+    if image := images.image_of(record):
+        job.provenance.image.CopyFrom(image)
     job.weights_sha256 = record.weights_sha256
     job.error_output = record.error_output
     job.checkpoint_error = record.checkpoint_error
@@ -158,9 +162,9 @@ def _owners_reason(record: JobRecord, public: str) -> str:
     if record.state == State.PAUSED:
         return f"{public} {pausing.what_a_resume_costs(record)}".strip()
     if record.state == State.QUEUED and record.workers and is_at_work:
-        return f"Starting on {record.workers[0].node}."
+        return images.describe_pull(record) or f"Starting on {record.workers[0].node}."
     if record.state == State.RUNNING and is_at_work:
-        return _limit_on_size(record) or public
+        return images.describe_pull(record) or _limit_on_size(record) or public
     if record.state == State.SUCCEEDED:
         return f"{public} {record.worker_limit_reason or _why_one_process(record)}".strip()
     if record.state != State.FAILED:
@@ -234,6 +238,9 @@ def nodes_with_grants(
             cores=record.cores,
             draining=record.draining,
             drain_reason=record.drain_reason,
+            container_engine=record.container_engine,
+            mounts=record.mounts,
+            has_cgroups=record.has_cgroups,
         )
         for record in records
         if record.online or not (record.leased and record.draining)  # or else it has been released

@@ -36,6 +36,9 @@ nodes = sa.Table(
     sa.Column("drain_reason", sa.Text, nullable=False, server_default=""),
     sa.Column("removed", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("libraries_digest", sa.Text, nullable=False, server_default=""),
+    sa.Column("container_engine", sa.Text, nullable=False, server_default=""),
+    sa.Column("mounts", sa.JSON, nullable=False, server_default="[]"),
+    sa.Column("has_cgroups", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 jobs = sa.Table(
@@ -147,6 +150,7 @@ workers = sa.Table(
     sa.Column("is_awaited", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("late_files_digest", sa.Text, nullable=False, server_default=""),
     sa.Column("metric_lines", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("pull_progress", sa.Text, nullable=False, server_default=""),
     sa.Column("device_type", sa.Text, nullable=False, server_default=""),
     sa.Index("ix_workers_present", "ended_at", "node"),
     sa.Index("ix_workers_awaited", "is_awaited", "node"),

@@ -78,7 +78,7 @@ class Watchdog:
 
     def look(self) -> list[DeviceSample]:
         with self._looking:
-            living = [(worker, pid) for worker in self._watched() if (pid := worker.tree.keeper_pid)]
+            living = [(worker, pid) for worker in self._watched() if (pid := worker.tree.root_pid)]
             trees, now = descendants_of([pid for _, pid in living]), time.monotonic()
             samples, busy_at = [], {}
             for device in self._devices:

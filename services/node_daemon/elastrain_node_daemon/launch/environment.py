@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from elastrain.base import job_spec
 from elastrain.base.rpc.wire import join_address
@@ -19,17 +20,32 @@ from elastrain_runtime import hook
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
+class Install(NamedTuple):
+    """Where a worker sees the parts of the node's install that it needs."""
+
+    programs: Path | None
+    hook: Path
+    packages: Path
+
+
+_NODES_OWN = Install(
+    Path(sys.executable).parent, Path(hook.__file__).parent, Path(sysconfig.get_path("purelib"))
+)
+
+
 def environment_of(
     assignment: Assignment,
     inherited: Mapping[str, str],
     folders: JobFolders,
     traceparent: str,
     packages: Path | None = None,
+    install: Install = _NODES_OWN,
 ) -> dict[str, str]:
     """What it inherits, then defaults, then the job's own, then the fixed ones."""
     spec = assignment.spec
     env = dict(inherited)
-    env["PATH"] = _prepend(str(Path(sys.executable).parent), env.get("PATH", os.defpath))
+    if install.programs:
+        env["PATH"] = _prepend(str(install.programs), env.get("PATH", os.defpath))
     if packages:
         env |= {"PATH": _prepend(str(packages / "bin"), env["PATH"]), "VIRTUAL_ENV": str(packages)}
     if spec.python:
@@ -60,8 +76,8 @@ def environment_of(
         env["TRACEPARENT"] = traceparent
     # This install's Python finds the hook by a .pth file, whatever the command does to PYTHONPATH. Other
     # Pythons find it only there.
-    env["ELASTRAIN_HOOK_DIR"] = str(Path(hook.__file__).parent)
-    env["ELASTRAIN_PACKAGES_DIR"] = sysconfig.get_path("purelib")
+    env["ELASTRAIN_HOOK_DIR"] = str(install.hook)
+    env["ELASTRAIN_PACKAGES_DIR"] = str(install.packages)
     env["PYTHONPATH"] = _prepend(env["ELASTRAIN_HOOK_DIR"], env.get("PYTHONPATH", ""))
     env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
     if assignment.cap_bytes:

@@ -1,34 +1,47 @@
-"""Starts a user's code on this node: behind its walls, with its variables and its packages."""
+"""What starts a user's code on this node. There are two: one for plain processes, and one for containers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from elastrain.base import tracing
 from elastrain.base.errors import ElastrainError
-from elastrain.base.home import private_folder
-from elastrain.v1.node_service_pb2 import Assignment
+from elastrain.v1.node_service_pb2 import Assignment, Libraries, ReportWorkerRequest, ReportWorkerResponse
 from elastrain_kit.job_folders import JobFolders
+from elastrain_node_daemon.devices.capacity import core_count
 from elastrain_node_daemon.launch import seed_check
-from elastrain_node_daemon.launch.environment import environment_of, with_own_variables
 from elastrain_node_daemon.launch.inheritance import Inheritance
-from elastrain_node_daemon.packages import environments
-from elastrain_node_daemon.packages.pip_settings import uv_variables
+from elastrain_node_daemon.sandbox import mounts
 from elastrain_node_daemon.sandbox.accounts import hand_over
+from elastrain_node_daemon.sandbox.cgroups import Limits
 from elastrain_node_daemon.sandbox.isolation import Isolation, Owner
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 
+Report = Callable[[ReportWorkerRequest], ReportWorkerResponse]
+
+
+class Ready(NamedTuple):
+    """A worker that has all that it needs."""
+
+    libraries: Libraries | None
+    """None if the node cannot tell."""
+    start: Callable[[Assignment, Sequence[str]], None]
+    """It takes the latest assignment, which has the worker's peers, and the command."""
+
 
 @dataclass(frozen=True)
-class Launcher:
+class Launcher(ABC):
+    """Either leaves its worker to a keeper, so ProcessTree stops it, and tells how it ended."""
+
     isolation: Isolation
     inheritance: Inheritance
-    package_caches: Path
+    allowed_mounts: Sequence[mounts.Allowed]
     grace_seconds: float
 
     def make_folder(self, folder: Path, assignment: Assignment) -> None:
         """A worker's folder, with a job root that is ready for its files."""
-        account = self.isolation.account_of(_owner_of(assignment))
+        account = self._account_of(assignment)
         folder.mkdir(mode=0o700)
         if account is not None:
             (folder / "account").write_text(str(account))
@@ -37,62 +50,45 @@ class Launcher:
         if account is not None:
             folder.chmod(0o711)
 
+    @abstractmethod
     def prepare(
-        self, tree: ProcessTree, assignment: Assignment, should_stop: Callable[[], bool]
-    ) -> Path | None:
-        """Once its files are in place. Returns the environment that holds its packages, if it has any."""
-        owner, spec = _owner_of(assignment), assignment.spec
-        if (account := self.isolation.account_of(owner)) is not None:
+        self, tree: ProcessTree, assignment: Assignment, should_stop: Callable[[], bool], report: Report
+    ) -> Ready:
+        """Once its files are in place, this gets its packages or its image. Raises ElastrainError."""
+
+    @abstractmethod
+    def command_beside(
+        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
+    ) -> list[str]:
+        """A command line that runs `command` with a running worker's isolation, limits and variables.
+
+        The daemon runs it as itself, with its own variables. It passes on input, output and the exit code,
+        and holds no secret. Raises ElastrainError unless the worker runs.
+        """
+
+    def process_ids(self, tree: ProcessTree) -> list[int]:
+        """All of a worker's processes as the host numbers them, without its keeper."""
+        return tree.process_ids()
+
+    def _account_of(self, assignment: Assignment) -> int | None:
+        return self.isolation.account_of(owner_of(assignment))
+
+    def _hand_over(self, tree: ProcessTree, assignment: Assignment) -> None:
+        if (account := self._account_of(assignment)) is not None:
             hand_over(tree.job_root, account)
-        if refusal := seed_check.refusal(spec, JobFolders(tree.job_root)):
+        if refusal := seed_check.refusal(assignment.spec, JobFolders(tree.job_root)):
             raise ElastrainError(refusal)
-        if not spec.requirements:
-            return None
-        cache, work = self._cache_of(owner), JobFolders(tree.job_root).work
-        inherited = self.inheritance.for_installs() | self._of_its_account(owner, tree)
-        pip_settings = uv_variables({**spec.env, **spec.secrets, "PIP_CONFIG_FILE": "/dev/null"})
-        env = with_own_variables(inherited | pip_settings, spec)
-        # The installer must see the node's packages, and not the modules that the job adds.
-        env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
-        env |= {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
-        return environments.environment_for(
-            work / spec.requirements,
-            cache,
-            should_stop,
-            env,
-            workdir=work,
-            walls=self.isolation.walls_for(owner, tree.job_root, cache),
-            secrets=list(spec.secrets.values()),
-        )
 
-    def start(
-        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], installed: Path | None
-    ) -> None:
-        owner, folders = _owner_of(assignment), JobFolders(tree.job_root)
-        inherited = self.inheritance.for_jobs() | self._of_its_account(owner, tree)
-        env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
-        caches = [self._cache_of(owner)] if installed else []
-        walls = self.isolation.walls_for(owner, tree.job_root, *caches).showing(tree.inputs)
-        tree.start(command, env, folders.work, self.grace_seconds, walls)
-
-    def _of_its_account(self, owner: Owner, tree: ProcessTree) -> dict[str, str]:
-        if self.isolation.is_trusted(owner):
-            env = self.inheritance.of_the_account()
-        else:
-            env = {"HOME": str(tree.job_root / "home"), "USER": owner.name, "LOGNAME": owner.name}
-        if temporary := self.isolation.temporary_folder:
-            env["TMPDIR"] = str(temporary)
-        return env
-
-    def _cache_of(self, owner: Owner) -> Path:
-        """One for each user, since their code can change it and their packages may be private."""
-        account = self.isolation.account_of(owner)
-        name = f"user-{owner.name}" if account is None else f"account-{account}"
-        cache = private_folder(private_folder(self.package_caches) / name)
-        if account is not None and cache.stat().st_uid != account:
-            hand_over(cache, account)
-        return cache
+    def _mounts_of(self, assignment: Assignment) -> list[mounts.Granted]:
+        account = self._account_of(assignment)
+        return [mounts.grant(text, self.allowed_mounts, account) for text in assignment.spec.mounts]
 
 
-def _owner_of(assignment: Assignment) -> Owner:
+def owner_of(assignment: Assignment) -> Owner:
     return Owner(assignment.user, assignment.user_is_admin)
+
+
+def limits_of(assignment: Assignment) -> Limits:
+    """A data worker books one CPU. Engines and kernels refuse a limit above what the daemon has."""
+    cpus = min(assignment.spec.cpus, 1) if assignment.data_worker else assignment.spec.cpus
+    return Limits(cpus if cpus < core_count() else 0, assignment.spec.memory_bytes)

@@ -11,6 +11,8 @@ import signal
 _NEW_MOUNTS, _NEW_IPC, _NEW_USERS, _NEW_PIDS = 0x20000, 0x8000000, 0x10000000, 0x20000000
 _REMOUNT, _BIND, _RECURSIVE, _FOLLOW_THE_HOST = 0x20, 0x1000, 0x4000, 0x80000
 _INERT = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount and statvfs number these flags alike
+_PRIVATE, _DETACH = 0x40000, 2
+_MOUNT_SETATTR, _AT_CWD, _AT_ALL_BELOW = 442, -100, 0x8000  # the call has this number on x86 and Arm alike
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 # CHOWN, DAC_OVERRIDE, FOWNER and FSETID: a job that stays root can use every file that it sees, and no more.
 _FILE_CAPABILITIES = (0, 1, 3, 4)
@@ -35,7 +37,7 @@ def mount_all(mounts: list[list[str]]) -> None:
     """Each is a kind, a path and a source. A folder comes before what lies in it."""
     # Opened first, since most sources are about to be hidden.
     sources = {
-        source: os.open(source, os.O_PATH)
+        source: open_without_links(source)
         for kind, _, source in mounts
         if kind in ("read", "write") and os.path.exists(source)
     }
@@ -73,9 +75,38 @@ def _show(source: str, path: str, *, is_writable: bool) -> None:
         os.makedirs(path if os.path.isdir(source) else os.path.dirname(path), exist_ok=True)
         if not os.path.isdir(source):
             os.mknod(path)
+    bind(source, path, is_writable=is_writable)
+
+
+def open_without_links(path: str) -> int:
+    """The path had no link when it was planned. A running job may have swapped one in since."""
+    descriptor = os.open(path, os.O_PATH)
+    if os.readlink(f"/proc/self/fd/{descriptor}") not in (path, f"{path} (deleted)"):
+        os.close(descriptor)
+        raise PermissionError(1, f"{path} has been moved")
+    return descriptor
+
+
+def bind(source: str, path: str, *, is_writable: bool) -> None:
+    """With the disks that are mounted below it. Before Linux 5.12, those stay writable."""
     _mount(source, path, _BIND | _RECURSIVE)
-    if not is_writable:  # a user namespace may add flags, and not drop any
+    if is_writable:
+        return
+    change = (ctypes.c_uint64 * 4)(os.ST_RDONLY)
+    size = ctypes.c_size_t(ctypes.sizeof(change))
+    if _libc.syscall(_MOUNT_SETATTR, _AT_CWD, os.fsencode(path), _AT_ALL_BELOW, change, size):
+        # A user namespace may add flags, and not drop any.
         _mount("", path, _REMOUNT | _BIND | os.ST_RDONLY | os.statvfs(path).f_flag & _INERT)
+
+
+def unbind(path: str) -> None:
+    """If it is bound. It is cut off from its source first, or the disks below that would be unmounted too."""
+    if _libc.mount(None, os.fsencode(path), None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None) == 0:
+        _check(_libc.umount2(os.fsencode(path), _DETACH), f"unmount {path}")
+
+
+def join_cgroup(folder: str) -> None:
+    _write(f"{folder}/cgroup.procs", "0")
 
 
 def fork_into_own_processes() -> int:

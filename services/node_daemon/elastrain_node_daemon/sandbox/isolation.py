@@ -12,8 +12,9 @@ from elastrain.base import home
 from elastrain.base.errors import ElastrainError, InvalidInputError
 from elastrain_node_daemon.sandbox import walls
 from elastrain_node_daemon.sandbox.accounts import Accounts, open_passage
+from elastrain_node_daemon.sandbox.mounts import Granted
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
-from elastrain_node_daemon.sandbox.walls import Walls
+from elastrain_node_daemon.sandbox.walls import Mount, Walls
 
 _NOBODY = 65534
 _SHARED_MEMORY = Path("/dev/shm")
@@ -66,16 +67,46 @@ class Isolation:
         """Where jobs that share an account each see their own `tmp`. Sockets need a path as short as this."""
         return home.own_folder_in(home.HOMES_PLACE) if self.method is Method.NAMESPACES else None
 
-    def walls_for(self, owner: Owner, job_root: Path, *also_writable: Path) -> Walls:
+    @property
+    def gives_own_views(self) -> bool:
+        return self.method not in (Method.NONE, Method.ACCOUNTS)
+
+    def require_open_to(self, owner: Owner) -> None:
         if self.obstacle and not owner.is_admin:
             raise ElastrainError(f"It takes only admins' jobs. {self.obstacle}")
-        return self._walls(owner, self.account_of(owner), job_root, also_writable)
 
-    def _walls(self, owner: Owner, account: int | None, job_root: Path, more: Sequence[Path]) -> Walls:
+    def walls_for(
+        self, owner: Owner, job_root: Path, *also_writable: Path, folders: Sequence[Granted] = ()
+    ) -> Walls:
+        """Of an allowed folder that it has a mount in, a job sees only its mounts, as a container would.
+
+        So each lands in a new and empty folder, in which nobody can have put a link.
+        """
+        self.require_open_to(owner)
+        if folders and not self.gives_own_views:
+            raise ElastrainError(
+                "It gives jobs no view of their own, so only one with an image can have mounts."
+            )
+        covered = [Path(each.within.mount.path) for each in folders]
+        planned = self._walls(owner, self.account_of(owner), job_root, also_writable, covered)
+        shown = [
+            Mount("write" if each.is_writable else "read", str(each.real_path), str(each.source))
+            for each in folders
+        ]
+        return replace(planned, mounts=walls.in_order({*planned.mounts, *shown}))
+
+    def _walls(
+        self,
+        owner: Owner,
+        account: int | None,
+        job_root: Path,
+        more: Sequence[Path],
+        covered: Sequence[Path] = (),
+    ) -> Walls:
         plain = Walls(account, umask=self.umask if account is None else 0o077)
-        if self.method in (Method.NONE, Method.ACCOUNTS):
+        if not self.gives_own_views:
             return plain
-        hidden, writable = [*self.state], {path: path for path in (job_root, *more)}
+        hidden, writable = [*self.state, *covered], {path: path for path in (job_root, *more)}
         if temporary := self.temporary_folder:
             writable[temporary] = job_root / "tmp"
             hidden.append(home.own_folder_in(str(_SHARED_MEMORY)))
@@ -87,7 +118,7 @@ class Isolation:
         writable |= {path: path for path in self.shared}
         pinned: set[Path] = set()
         if account is not None:
-            hidden += walls.closed_folders([*self.install, *writable])
+            hidden += walls.closed_folders([*self.install, *writable, *covered])
         else:
             pinned = walls.movable_folders([*hidden, *self.install])
             hidden += [
@@ -97,7 +128,7 @@ class Isolation:
             # For each user and not each worker, since NCCL joins a job's workers through it.
             memory = home.own_folder_in(str(_SHARED_MEMORY))
             writable[_SHARED_MEMORY] = home.private_folder(memory / f"user-{owner.name}")
-        mounts = walls.plan_mounts(hidden, self.install, writable, pinned)
+        mounts = walls.plan_mounts(hidden, [*self.install, *covered], writable, pinned)
         return replace(plain, mounts=mounts, own_processes=True)
 
     def try_out(self, node_folder: Path) -> str:
@@ -124,6 +155,10 @@ class Isolation:
             return said.splitlines()[-1].split(": ", 1)[-1]
 
 
+def state_of(node_folder: Path, hidden: Sequence[Path]) -> list[Path]:
+    return [home.home(), node_folder, Path("~/.elastrain").expanduser(), *hidden]
+
+
 def choose_isolation(
     node_folder: Path,
     wanted: bool | None,
@@ -136,7 +171,7 @@ def choose_isolation(
     """The strongest method that works here. `wanted` is what --isolate-users or its opposite says."""
     if wanted is False:
         return Isolation(Method.NONE)
-    state = [home.home(), node_folder, Path("~/.elastrain").expanduser(), *hidden]
+    state = state_of(node_folder, hidden)
     for path in shared:
         if not path.exists():
             raise InvalidInputError(f"--share: there is no {path}.")

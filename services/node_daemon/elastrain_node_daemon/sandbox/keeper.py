@@ -4,6 +4,8 @@ The command's processes all stay its descendants, even those that leave the sess
 it can end the whole tree, and record the exit code for a daemon that was restarted in between. It reads
 what to run from its input, so that no secret touches the disk, and prints "started" once SIGTERM is safe to
 send. Every worker pays for its start, so it imports next to nothing.
+
+For a container, the command is the engine's `attach`, and the container's processes stand for the tree.
 """
 
 import _thread
@@ -17,11 +19,13 @@ import time
 import warnings  # noqa: F401 - execvpe imports it, by when the account may be unable to read Python's files
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-from elastrain_node_daemon.sandbox import confinement
+from elastrain_node_daemon.sandbox import confinement, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from elastrain_node_daemon.sandbox.container import Container
 
 _PR_SET_CHILD_SUBREAPER = 36
 _OOM_SCORE = "500"  # out of memory, the kernel picks a job before the daemon
@@ -49,13 +53,36 @@ def main(folder: str) -> None:
     copying = _thread.allocate_lock()
     copying.acquire()
     _thread.start_new_thread(_copy, (output, log, copying))
-    _record(folder, "started.json", {"pid": pid, "keeper": os.getpid()})
+    container = _container_of(launch)
+    _record(folder, "started.json", {"pid": container.pid if container else pid, "keeper": os.getpid()})
     os.write(1, b"started\n")
-    outcome = _supervise(folder, pid, launch["grace_seconds"])
+    outcome = _supervise(folder, pid, launch["grace_seconds"], launch["kill_counter"], container)
+    if container:
+        outcome = _as_the_engine_tells(outcome, container, launch["env"])
     copying.acquire(
         timeout=_LEFTOVER_GRACE_SECONDS
     )  # a process outside the tree may have been handed the pipe
     _record(folder, "exit.json", outcome)
+
+
+def _container_of(launch: "dict[str, Any]") -> "Container | None":
+    if not launch["container"]:
+        return None
+    from elastrain_node_daemon.sandbox.container import Container
+
+    return Container(*launch["container"])
+
+
+def _as_the_engine_tells(
+    outcome: dict[str, object], container: "Container", env: dict[str, str]
+) -> dict[str, object]:
+    """The code of `attach` says nothing. If that has ended first, nobody would read the log any more."""
+    container.kill()
+    state = container.last_state(env)
+    return outcome | {
+        "code": state.get("ExitCode", 128 + signal.SIGKILL),
+        "over_memory": bool(outcome["over_memory"] or state.get("OOMKilled")),
+    }
 
 
 def _copy(output: int, log: int, copying: _thread.LockType) -> None:
@@ -85,9 +112,13 @@ def _write(log: int, unwritten: bytearray) -> None:
 
 def _start(launch: "dict[str, Any]", output: int) -> int:
     """Returns the command's pid. If its walls cannot be built, the command never runs."""
+    if launch["input_line"]:
+        _give_as_input(os.fsencode(launch["input_line"]))
     news, telling = os.pipe()
     if (pid := os.fork()) == 0:
         try:
+            for cgroup in launch["cgroups"]:
+                confinement.join_cgroup(cgroup)
             _confine(launch["walls"], output, telling)
         except BaseException as error:
             os.write(telling, f"\n{error}\n".encode(errors="replace"))
@@ -102,6 +133,17 @@ def _start(launch: "dict[str, Any]", output: int) -> int:
                 sys.exit(line)
             pid = int(line)
     return pid
+
+
+def _give_as_input(line: bytes) -> None:
+    """The pipe stays open, since Docker detaches at its end. It is made to hold the whole line."""
+    import fcntl
+
+    reading_end, writing_end = os.pipe()
+    if len(line) > fcntl.fcntl(writing_end, fcntl.F_GETPIPE_SZ):
+        fcntl.fcntl(writing_end, fcntl.F_SETPIPE_SZ, len(line))
+    os.write(writing_end, line)
+    os.dup2(reading_end, 0)
 
 
 def _confine(walls: "dict[str, Any]", output: int, telling: int) -> None:
@@ -139,9 +181,11 @@ def _become(argv: list[str], env: dict[str, str], cwd: str, output: int) -> None
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object]:
+def _supervise(
+    folder: str, root: int, grace_seconds: float, kill_counter: str, container: "Container | None"
+) -> dict[str, object]:
     code, stopped, kill_at = None, False, None
-    asked_to_stop = frozen = False
+    asked_to_stop = frozen = over_memory = False
     while True:
         lease_seconds = 0.0
         try:
@@ -149,13 +193,15 @@ def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object
                 if reaped[0] == root:
                     code = os.waitstatus_to_exitcode(reaped[1])
         except ChildProcessError:
-            return {"code": code, "stopped": stopped}
+            return {"code": code, "stopped": stopped, "over_memory": over_memory or _has_killed(kill_counter)}
+        if not over_memory and _has_killed(kill_counter):  # the rest might wait for ever, or pass it over
+            over_memory, kill_at = True, 0.0
         if kill_at is None and (asked_to_stop or code is not None):
             stopped = code is None
             kill_at = time.monotonic() + (grace_seconds if stopped else _LEFTOVER_GRACE_SECONDS)
-            _signal_tree(signal.SIGTERM)
+            _signal_tree(signal.SIGTERM, container)
         elif kill_at is not None and time.monotonic() > kill_at:
-            _signal_tree(signal.SIGKILL)
+            _signal_tree(signal.SIGKILL, container)
         elif kill_at is None:
             fence, lease_seconds = _lease(folder)
             fence = "" if lease_seconds > 0 else fence
@@ -163,7 +209,7 @@ def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object
                 stopped, kill_at = True, 0.0
             elif frozen or fence == "freeze":
                 frozen = fence == "freeze"
-                _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT)
+                _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT, container)
         # It wakes as the lease ends, since another copy of the job may start right after that.
         seconds = lease_seconds if 0 < lease_seconds < 1 else 1
         received = signal.sigtimedwait(_AWAITED, seconds if kill_at is None else 0.05)
@@ -182,18 +228,21 @@ def _lease(folder: str) -> tuple[str, float]:
         return "", 0.0
 
 
-def _signal_tree(number: int) -> None:
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
-        except (OSError, IndexError):
-            continue
-    pending = children.pop(os.getpid(), [])
-    while pending:
-        pid = pending.pop()
-        pending += children.pop(pid, [])
+def _has_killed(kill_counter: str) -> bool:
+    """For the job's own limit. Version 2 can tell that from a machine that has run out."""
+    try:
+        with open(kill_counter) as file:
+            counts = dict(line.split() for line in file)
+    except OSError:
+        return False
+    return counts.get("oom_kill", "0") != "0" and counts.get("oom") != "0"
+
+
+def _signal_tree(number: int, container: "Container | None" = None) -> None:
+    pids = container.process_ids() if container else []
+    if not container or (number == signal.SIGKILL and not pids):  # an `attach` that hangs
+        pids = processes.descendants_of(os.getpid())
+    for pid in pids:
         try:
             os.kill(pid, number)
             if number != signal.SIGSTOP:

@@ -16,9 +16,13 @@ import psutil
 
 from elastrain.base.home import write_private
 from elastrain.v1.node_service_pb2 import WorkerExit
+from elastrain_node_daemon.sandbox import cgroups, processes
+from elastrain_node_daemon.sandbox.container import Container
 from elastrain_node_daemon.sandbox.walls import NO_WALLS, Walls
 
 MARKER = "ELASTRAIN_WORKER_DIR"
+OVER_MEMORY = "over-memory"
+"""In the job root, from a container's first process."""
 
 
 class ProcessTree:
@@ -46,6 +50,26 @@ class ProcessTree:
         return int(self._read("started.json").get("keeper", 0)) if self.is_alive() else 0
 
     @property
+    def root_pid(self) -> int:
+        """The process from which the job's descend. 0 unless the keeper lives."""
+        keeper = self.keeper_pid
+        return container.pid if keeper and (container := self.container) else keeper
+
+    @property
+    def name(self) -> str:
+        """For its container or its cgroups."""
+        return f"elastrain-{self._folder.name}"
+
+    @property
+    def container(self) -> Container | None:
+        fields = self._read("container.json")
+        return Container(**fields) if fields else None
+
+    @property
+    def cgroups(self) -> list[Path]:
+        return [Path(each) for each in self._read("cgroups.json").get("folders", [])]
+
+    @property
     def was_started(self) -> bool:
         return (self._folder / "keeper.lock").exists()
 
@@ -54,6 +78,28 @@ class ProcessTree:
         """The command's, or 0 while it is not known."""
         return int(self._read("started.json").get("pid", 0))
 
+    def process_ids(self) -> list[int]:
+        """As the host numbers them. Neither the keeper nor a process of the engine is among them."""
+        if container := self.container:
+            return container.process_ids()
+        return processes.descendants_of(keeper) if (keeper := self.keeper_pid) else []
+
+    def note_container(self, container: Container) -> None:
+        """Also before it is made, so that the next daemon removes it should this one die meanwhile."""
+        write_private(self._folder / "container.json", json.dumps(container._asdict()), durable=False)
+
+    def make_cgroups(self, planned: dict[Path, dict[str, str]]) -> None:
+        """The command will start in them."""
+        folders = json.dumps({"folders": list(map(str, planned))})
+        write_private(self._folder / "cgroups.json", folders, durable=False)
+        cgroups.make(planned)
+
+    def release(self) -> None:
+        """Removes its container or its cgroups, if it has any."""
+        if container := self.container:
+            container.remove()
+        cgroups.remove(self.cgroups)
+
     def start(
         self,
         argv: Sequence[str],
@@ -61,13 +107,21 @@ class ProcessTree:
         cwd: Path,
         grace_seconds: float,
         walls: Walls = NO_WALLS,
+        *,
+        kill_counter: Path | None = None,
+        input_line: str = "",
     ) -> None:
+        """It is killed as a whole once the `kill_counter` of its cgroup shows a kill for memory."""
         launch = {
             "argv": argv,
             "env": {**env, MARKER: str(self.job_root)},
             "walls": dataclasses.asdict(walls),
             "cwd": str(cwd),
             "grace_seconds": grace_seconds,
+            "container": self.container,
+            "cgroups": list(map(str, self.cgroups)),
+            "kill_counter": str(kill_counter or ""),
+            "input_line": input_line,
         }
         # The keeper holds this lock as its stderr for as long as it lives. Unlike a pid, it is never reused.
         with (self._folder / "keeper.lock").open("w") as lock:
@@ -124,12 +178,14 @@ class ProcessTree:
         """Once the keeper is gone."""
         if self._keeper:
             self._keeper.wait()
+        self.release()
         if ended := self._read("exit.json"):
             return WorkerExit(
                 code=ended["code"],
                 stopped=ended["stopped"],
                 overrun_bytes=self._overrun_bytes or self._read("overrun.json").get("bytes", 0),
                 out_of_memory=bool(ended["code"]) and (self.job_root / "out-of-memory").exists(),
+                over_memory=ended.get("over_memory") or os.path.lexists(self.job_root / OVER_MEMORY),
             )
         self.kill_orphans()
         lock = self._folder / "keeper.lock"

@@ -32,7 +32,7 @@ class Walls:
         """With a hidden folder made readable, if it exists. Without mounts, its modes have to do."""
         if not (self.mounts and folder.exists()):
             return self
-        return replace(self, mounts=[*self.mounts, Mount("read", str(folder), str(folder))])
+        return replace(self, mounts=[*self.mounts, Mount("read", str(folder), str(_real(folder)))])
 
 
 NO_WALLS = Walls()
@@ -60,6 +60,10 @@ def plan_mounts(
         mounts.update(link for link in _links_on_the_way(path) if _is_inside(Path(link.path), covers))
     ruled = {Path(mount.path) for mount in mounts}
     mounts.update(Mount("write", str(path), str(path)) for path in pinned if not _is_inside(path, ruled))
+    return in_order(mounts)
+
+
+def in_order(mounts: Iterable[Mount]) -> list[Mount]:
     return sorted(mounts, key=lambda mount: (mount.path.count("/"), mount))
 
 

@@ -41,6 +41,10 @@ def _print_nodes(found: "list[NodeStatus]") -> None:
             [node.name, state, f"{node.booked_cpus} of {node.cpus}", node.host, node.drain_reason or ""]
         )
     print_table(["NODE", "STATE", "CPUS", "HOST", "REASON" * any(row[-1] for row in rows)], rows)
+    if any(node.container_engine or node.mounts for node in found):
+        rows = [[node.name, node.container_engine or "-", ", ".join(node.mounts) or "-"] for node in found]
+        print()
+        print_table(["NODE", "CONTAINERS", "MOUNTS"], rows)
     rows = [
         [
             device.id,

@@ -193,6 +193,8 @@ def _origins(job: "JobStatus") -> dict[str, str | None]:
         "Commit": known.git_commit
         and ", ".join(filter(None, [known.git_commit[:10], known.git_branch, tree])),
         "Inputs": ", ".join(inputs),
+        "Image": known.image_digest or job.spec["image"],
+        "Mounts": ", ".join(job.spec["mounts"]),
         "Devices": ", ".join(known.devices),
         "Libraries": f"{', '.join(named)}, and {more} more in --json" if named else None,
     }

@@ -24,6 +24,8 @@ export function provenanceCard(job, me, refresh) {
       ],
       Commit: git && [h("code", git.commit.slice(0, 10)), [git.branch, tree].filter(Boolean).map((text) => `, ${text}`)],
       Inputs: Object.keys(inputs).length > 0 && Object.entries(inputs).sort().map(input),
+      Image: job.spec.image && h("code", job.provenance?.image?.digest || job.provenance?.image?.id || job.spec.image),
+      Mounts: job.spec.mounts.join(", "),
       Devices: deviceTypes.join(", "),
       Libraries: versions.length > 0 && h("button.plain", { onclick: showLibraries }, countOf(versions.length, "version")),
     }),

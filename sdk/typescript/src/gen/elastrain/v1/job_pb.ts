@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/job.proto.
  */
 export const file_elastrain_v1_job: GenFile = /*@__PURE__*/
-  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEirQsKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5EhEKCXJlc3VtYWJsZRgdIAEoCBIhChlsb2dpY2FsX3dvcmtlcnNfZGVmYXVsdGVkGB4gASgIEhMKC2FsbG93X2Nsb3VkGB8gASgIEhYKDnNlZWRfd2FzX2dpdmVuGCAgASgIEg4KBnB5dGhvbhghIAEoCRIMCgR0YWdzGCggAygJEjEKBmlucHV0cxgpIAMoCzIhLmVsYXN0cmFpbi52MS5Kb2JTcGVjLklucHV0c0VudHJ5EiMKA2dpdBgqIAEoCzIWLmVsYXN0cmFpbi52MS5HaXRTdGF0ZRoqCghFbnZFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi4KDFNlY3JldHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGjEKD1BhcmFtZXRlcnNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi0KC0lucHV0c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiWAoKUmVzaXplTW9kZRIbChdSRVNJWkVfTU9ERV9VTlNQRUNJRklFRBAAEhQKEFJFU0laRV9NT0RFX0xJVkUQARIXChNSRVNJWkVfTU9ERV9SRVNUQVJUEAIicwoIUHJpb3JpdHkSGAoUUFJJT1JJVFlfVU5TUEVDSUZJRUQQABIQCgxQUklPUklUWV9MT1cQARITCg9QUklPUklUWV9OT1JNQUwQAhIRCg1QUklPUklUWV9ISUdIEAMSEwoPUFJJT1JJVFlfVVJHRU5UEARCBwoFX3NlZWRCCAoGX2V4YWN0QgcKBV9ncHVzIkgKCEdpdFN0YXRlEg4KBmNvbW1pdBgBIAEoCRIOCgZicmFuY2gYAiABKAkSEgoFY2xlYW4YAyABKAhIAIgBAUIICgZfY2xlYW4iuwIKClByb3ZlbmFuY2USFAoMZGV2aWNlX3R5cGVzGAEgAygJEjQKBmlucHV0cxgCIAMoCzIkLmVsYXN0cmFpbi52MS5Qcm92ZW5hbmNlLklucHV0c0VudHJ5EhAKCHJlcnVuX29mGAMgASgJEhcKD2Zyb21fY2hlY2twb2ludBgEIAEoCBI6CglsaWJyYXJpZXMYBSADKAsyJy5lbGFzdHJhaW4udjEuUHJvdmVuYW5jZS5MaWJyYXJpZXNFbnRyeRpICgtJbnB1dHNFbnRyeRILCgNrZXkYASABKAkSKAoFdmFsdWUYAiABKAsyGS5lbGFzdHJhaW4udjEuSW5wdXRPcmlnaW46AjgBGjAKDkxpYnJhcmllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiLgoLSW5wdXRPcmlnaW4SDwoHam9iX2lkcxgBIAMoCRIOCgZkaWdlc3QYAiABKAkivAEKCU1ldHJpY1JvdxIRCgRzdGVwGAEgASgDSACIAQESMwoGdmFsdWVzGAIgAygLMiMuZWxhc3RyYWluLnYxLk1ldHJpY1Jvdy5WYWx1ZXNFbnRyeRIvCgtjcmVhdGVfdGltZRgDIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAaLQoLVmFsdWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4AUIHCgVfc3RlcCKMCwoDSm9iEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDAoEdXNlchgDIAEoCRIjCgRzcGVjGAQgASgLMhUuZWxhc3RyYWluLnYxLkpvYlNwZWMSJgoFc3RhdGUYBSABKA4yFy5lbGFzdHJhaW4udjEuSm9iLlN0YXRlEg4KBnJlYXNvbhgGIAEoCRIWCglleGl0X2NvZGUYByABKAVIAIgBARIUCgxlcnJvcl9vdXRwdXQYCCABKAkSDAoEc3RlcBgJIAEoAxIRCglsYXN0X3N0ZXAYCiABKAMSLwoHbWV0cmljcxgLIAMoCzIeLmVsYXN0cmFpbi52MS5Kb2IuTWV0cmljc0VudHJ5EhYKDndlaWdodHNfc2hhMjU2GAwgASgJEiUKB3dvcmtlcnMYDSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiUKB3Jlc2l6ZXMYDiADKAsyFC5lbGFzdHJhaW4udjEuUmVzaXplEi8KC2NyZWF0ZV90aW1lGA8gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIuCgpzdGFydF90aW1lGBAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgRIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASDAoEZXRhZxgSIAEoCRITCgtxdWV1ZV9wbGFjZRgTIAEoBRI1ChFleHBlY3RlZF9lbmRfdGltZRgUIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASKgoMZGF0YV93b3JrZXJzGBUgAygLMhQuZWxhc3RyYWluLnYxLldvcmtlchIiCgVpbnB1dBgWIAEoCzITLmVsYXN0cmFpbi52MS5JbnB1dBIrCgptZW1vcnlfdXNlGBcgASgLMhcuZWxhc3RyYWluLnYxLk1lbW9yeVVzZRItCglpZGxlX3RpbWUYGCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhAKCHN3ZWVwX2lkGBkgASgJEhQKDHN0ZXBfc2Vjb25kcxgaIAEoARIVCg1maWxlc19leHBpcmVkGBsgASgIEhUKDWZpbGVzX3JlbW92YWwYHCABKAkSHwoSaW5leGFjdF9zaW5jZV9zdGVwGB0gASgDSAGIAQESDAoEaGVsZBgeIAEoCBILCgNydW4YHyABKAUSLgoKcXVldWVfdGltZRggIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASGAoQcGF1c2VfbG9zZXNfd29yaxghIAEoCBIXCg9wYXVzZV9yZXF1ZXN0ZWQYIiABKAgSGAoQY2hlY2twb2ludF9lcnJvchgjIAEoCRIUCgxzaWxlbnRfbm9kZXMYJCADKAkSEwoLb3V0X29mX3RpbWUYJSABKAgSHQoVaW5leGFjdF9yZXN1bWVfcmVhc29uGCYgASgJEiwKCnByb3ZlbmFuY2UYMiABKAsyGC5lbGFzdHJhaW4udjEuUHJvdmVuYW5jZRIVCg1zdG9wcGVkX2Vhcmx5GDMgASgIGi4KDE1ldHJpY3NFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIpEBCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEhAKDFNUQVRFX1FVRVVFRBABEhEKDVNUQVRFX1JVTk5JTkcQAhIQCgxTVEFURV9QQVVTRUQQAxITCg9TVEFURV9TVUNDRUVERUQQBBIQCgxTVEFURV9GQUlMRUQQBRITCg9TVEFURV9DQU5DRUxMRUQQBkIMCgpfZXhpdF9jb2RlQhUKE19pbmV4YWN0X3NpbmNlX3N0ZXAiZgoFSW5wdXQSCwoDY3V0GAEgASgJEhwKFGNhbl91c2VfZGF0YV93b3JrZXJzGAIgASgIEhUKDXdhaXRfZnJhY3Rpb24YAyABKAESGwoTd2FudGVkX2RhdGFfd29ya2VycxgEIAEoBSJXCglNZW1vcnlVc2USEgoKcGVha19ieXRlcxgBIAEoAxIYChByYW5fb3V0X2F0X2J5dGVzGAIgASgDEhwKFGxhcmdlc3RfZGV2aWNlX2J5dGVzGAMgASgDIssCCgZXb3JrZXISCgoCaWQYASABKAMSDAoEcmFuaxgCIAEoBRIpCgVzdGF0ZRgDIAEoDjIaLmVsYXN0cmFpbi52MS5Xb3JrZXIuU3RhdGUSDAoEbm9kZRgEIAEoCRISCgpkZXZpY2VfaWRzGAUgAygJEgsKA3BpZBgGIAEoBRITCgtncmFudF9ieXRlcxgHIAEoAxIRCgljYXBfYnl0ZXMYCCABKAMSDgoGc2hhcmVkGAkgASgIIpQBCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEhIKDlNUQVRFX1JFU0VSVkVEEAESEgoOU1RBVEVfU1RBUlRJTkcQAhIUChBTVEFURV9XQVJNSU5HX1VQEAMSDwoLU1RBVEVfUkVBRFkQBBIRCg1TVEFURV9SVU5OSU5HEAUSEgoOU1RBVEVfU1RPUFBJTkcQBiJqCgZSZXNpemUSFAoMZnJvbV93b3JrZXJzGAEgASgFEhIKCnRvX3dvcmtlcnMYAiABKAUSDAoEc3RlcBgDIAEoAxIoCgVwYXVzZRgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkKVAQoQY29tLmVsYXN0cmFpbi52MUIISm9iUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
+  fileDesc("ChZlbGFzdHJhaW4vdjEvam9iLnByb3RvEgxlbGFzdHJhaW4udjEizAsKB0pvYlNwZWMSFAoMZGlzcGxheV9uYW1lGAEgASgJEhUKDXNoZWxsX2NvbW1hbmQYAiABKAkSDAoEYXJndhgDIAMoCRIWCg53b3JrZGlyX2RpZ2VzdBgEIAEoCRIrCgNlbnYYBSADKAsyHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5FbnZFbnRyeRITCgttaW5fd29ya2VycxgGIAEoBRITCgttYXhfd29ya2VycxgHIAEoBRIXCg9sb2dpY2FsX3dvcmtlcnMYCCABKAUSNQoLcmVzaXplX21vZGUYCSABKA4yIC5lbGFzdHJhaW4udjEuSm9iU3BlYy5SZXNpemVNb2RlEhEKBHNlZWQYCiABKA1IAIgBARIPCgd0aHJlYWRzGAsgASgFEhIKBWV4YWN0GAwgASgISAGIAQESEQoEZ3B1cxgNIAEoBUgCiAEBEhgKEGdwdV9tZW1vcnlfYnl0ZXMYDiABKAMSFwoPYXV0b19ncHVfbWVtb3J5GA8gASgIEhEKCWdwdV90eXBlcxgQIAMoCRIYChBtaW5fZGF0YV93b3JrZXJzGBEgASgFEhgKEG1heF9kYXRhX3dvcmtlcnMYEiABKAUSMAoIcHJpb3JpdHkYEyABKA4yHi5lbGFzdHJhaW4udjEuSm9iU3BlYy5Qcmlvcml0eRItCgp0aW1lX2xpbWl0GBQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEg8KB3JldHJpZXMYFSABKAUSDQoFYWZ0ZXIYFiADKAkSFAoMcmVxdWlyZW1lbnRzGBcgASgJEjYKE2NoZWNrcG9pbnRfaW50ZXJ2YWwYGCABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDAoEY3B1cxgZIAEoBRIUCgxtZW1vcnlfYnl0ZXMYGiABKAMSMwoHc2VjcmV0cxgbIAMoCzIiLmVsYXN0cmFpbi52MS5Kb2JTcGVjLlNlY3JldHNFbnRyeRI5CgpwYXJhbWV0ZXJzGBwgAygLMiUuZWxhc3RyYWluLnYxLkpvYlNwZWMuUGFyYW1ldGVyc0VudHJ5EhEKCXJlc3VtYWJsZRgdIAEoCBIhChlsb2dpY2FsX3dvcmtlcnNfZGVmYXVsdGVkGB4gASgIEhMKC2FsbG93X2Nsb3VkGB8gASgIEhYKDnNlZWRfd2FzX2dpdmVuGCAgASgIEg4KBnB5dGhvbhghIAEoCRIMCgR0YWdzGCggAygJEjEKBmlucHV0cxgpIAMoCzIhLmVsYXN0cmFpbi52MS5Kb2JTcGVjLklucHV0c0VudHJ5EiMKA2dpdBgqIAEoCzIWLmVsYXN0cmFpbi52MS5HaXRTdGF0ZRINCgVpbWFnZRg8IAEoCRIOCgZtb3VudHMYPSADKAkaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARouCgxTZWNyZXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARoxCg9QYXJhbWV0ZXJzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtJbnB1dHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIlgKClJlc2l6ZU1vZGUSGwoXUkVTSVpFX01PREVfVU5TUEVDSUZJRUQQABIUChBSRVNJWkVfTU9ERV9MSVZFEAESFwoTUkVTSVpFX01PREVfUkVTVEFSVBACInMKCFByaW9yaXR5EhgKFFBSSU9SSVRZX1VOU1BFQ0lGSUVEEAASEAoMUFJJT1JJVFlfTE9XEAESEwoPUFJJT1JJVFlfTk9STUFMEAISEQoNUFJJT1JJVFlfSElHSBADEhMKD1BSSU9SSVRZX1VSR0VOVBAEQgcKBV9zZWVkQggKBl9leGFjdEIHCgVfZ3B1cyJICghHaXRTdGF0ZRIOCgZjb21taXQYASABKAkSDgoGYnJhbmNoGAIgASgJEhIKBWNsZWFuGAMgASgISACIAQFCCAoGX2NsZWFuIt8CCgpQcm92ZW5hbmNlEhQKDGRldmljZV90eXBlcxgBIAMoCRI0CgZpbnB1dHMYAiADKAsyJC5lbGFzdHJhaW4udjEuUHJvdmVuYW5jZS5JbnB1dHNFbnRyeRIQCghyZXJ1bl9vZhgDIAEoCRIXCg9mcm9tX2NoZWNrcG9pbnQYBCABKAgSOgoJbGlicmFyaWVzGAUgAygLMicuZWxhc3RyYWluLnYxLlByb3ZlbmFuY2UuTGlicmFyaWVzRW50cnkSIgoFaW1hZ2UYPCABKAsyEy5lbGFzdHJhaW4udjEuSW1hZ2UaSAoLSW5wdXRzRW50cnkSCwoDa2V5GAEgASgJEigKBXZhbHVlGAIgASgLMhkuZWxhc3RyYWluLnYxLklucHV0T3JpZ2luOgI4ARowCg5MaWJyYXJpZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIiMKBUltYWdlEg4KBmRpZ2VzdBgBIAEoCRIKCgJpZBgCIAEoCSIuCgtJbnB1dE9yaWdpbhIPCgdqb2JfaWRzGAEgAygJEg4KBmRpZ2VzdBgCIAEoCSK8AQoJTWV0cmljUm93EhEKBHN0ZXAYASABKANIAIgBARIzCgZ2YWx1ZXMYAiADKAsyIy5lbGFzdHJhaW4udjEuTWV0cmljUm93LlZhbHVlc0VudHJ5Ei8KC2NyZWF0ZV90aW1lGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBotCgtWYWx1ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBQgcKBV9zdGVwIowLCgNKb2ISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgR1c2VyGAMgASgJEiMKBHNwZWMYBCABKAsyFS5lbGFzdHJhaW4udjEuSm9iU3BlYxImCgVzdGF0ZRgFIAEoDjIXLmVsYXN0cmFpbi52MS5Kb2IuU3RhdGUSDgoGcmVhc29uGAYgASgJEhYKCWV4aXRfY29kZRgHIAEoBUgAiAEBEhQKDGVycm9yX291dHB1dBgIIAEoCRIMCgRzdGVwGAkgASgDEhEKCWxhc3Rfc3RlcBgKIAEoAxIvCgdtZXRyaWNzGAsgAygLMh4uZWxhc3RyYWluLnYxLkpvYi5NZXRyaWNzRW50cnkSFgoOd2VpZ2h0c19zaGEyNTYYDCABKAkSJQoHd29ya2VycxgNIAMoCzIULmVsYXN0cmFpbi52MS5Xb3JrZXISJQoHcmVzaXplcxgOIAMoCzIULmVsYXN0cmFpbi52MS5SZXNpemUSLwoLY3JlYXRlX3RpbWUYDyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEi4KCnN0YXJ0X3RpbWUYECABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiwKCGVuZF90aW1lGBEgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIMCgRldGFnGBIgASgJEhMKC3F1ZXVlX3BsYWNlGBMgASgFEjUKEWV4cGVjdGVkX2VuZF90aW1lGBQgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIqCgxkYXRhX3dvcmtlcnMYFSADKAsyFC5lbGFzdHJhaW4udjEuV29ya2VyEiIKBWlucHV0GBYgASgLMhMuZWxhc3RyYWluLnYxLklucHV0EisKCm1lbW9yeV91c2UYFyABKAsyFy5lbGFzdHJhaW4udjEuTWVtb3J5VXNlEi0KCWlkbGVfdGltZRgYIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASEAoIc3dlZXBfaWQYGSABKAkSFAoMc3RlcF9zZWNvbmRzGBogASgBEhUKDWZpbGVzX2V4cGlyZWQYGyABKAgSFQoNZmlsZXNfcmVtb3ZhbBgcIAEoCRIfChJpbmV4YWN0X3NpbmNlX3N0ZXAYHSABKANIAYgBARIMCgRoZWxkGB4gASgIEgsKA3J1bhgfIAEoBRIuCgpxdWV1ZV90aW1lGCAgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIYChBwYXVzZV9sb3Nlc193b3JrGCEgASgIEhcKD3BhdXNlX3JlcXVlc3RlZBgiIAEoCBIYChBjaGVja3BvaW50X2Vycm9yGCMgASgJEhQKDHNpbGVudF9ub2RlcxgkIAMoCRITCgtvdXRfb2ZfdGltZRglIAEoCBIdChVpbmV4YWN0X3Jlc3VtZV9yZWFzb24YJiABKAkSLAoKcHJvdmVuYW5jZRgyIAEoCzIYLmVsYXN0cmFpbi52MS5Qcm92ZW5hbmNlEhUKDXN0b3BwZWRfZWFybHkYMyABKAgaLgoMTWV0cmljc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEikQEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEAoMU1RBVEVfUVVFVUVEEAESEQoNU1RBVEVfUlVOTklORxACEhAKDFNUQVRFX1BBVVNFRBADEhMKD1NUQVRFX1NVQ0NFRURFRBAEEhAKDFNUQVRFX0ZBSUxFRBAFEhMKD1NUQVRFX0NBTkNFTExFRBAGQgwKCl9leGl0X2NvZGVCFQoTX2luZXhhY3Rfc2luY2Vfc3RlcCJmCgVJbnB1dBILCgNjdXQYASABKAkSHAoUY2FuX3VzZV9kYXRhX3dvcmtlcnMYAiABKAgSFQoNd2FpdF9mcmFjdGlvbhgDIAEoARIbChN3YW50ZWRfZGF0YV93b3JrZXJzGAQgASgFIlcKCU1lbW9yeVVzZRISCgpwZWFrX2J5dGVzGAEgASgDEhgKEHJhbl9vdXRfYXRfYnl0ZXMYAiABKAMSHAoUbGFyZ2VzdF9kZXZpY2VfYnl0ZXMYAyABKAMiywIKBldvcmtlchIKCgJpZBgBIAEoAxIMCgRyYW5rGAIgASgFEikKBXN0YXRlGAMgASgOMhouZWxhc3RyYWluLnYxLldvcmtlci5TdGF0ZRIMCgRub2RlGAQgASgJEhIKCmRldmljZV9pZHMYBSADKAkSCwoDcGlkGAYgASgFEhMKC2dyYW50X2J5dGVzGAcgASgDEhEKCWNhcF9ieXRlcxgIIAEoAxIOCgZzaGFyZWQYCSABKAgilAEKBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASEgoOU1RBVEVfUkVTRVJWRUQQARISCg5TVEFURV9TVEFSVElORxACEhQKEFNUQVRFX1dBUk1JTkdfVVAQAxIPCgtTVEFURV9SRUFEWRAEEhEKDVNUQVRFX1JVTk5JTkcQBRISCg5TVEFURV9TVE9QUElORxAGImoKBlJlc2l6ZRIUCgxmcm9tX3dvcmtlcnMYASABKAUSEgoKdG9fd29ya2VycxgCIAEoBRIMCgRzdGVwGAMgASgDEigKBXBhdXNlGAQgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uQpUBChBjb20uZWxhc3RyYWluLnYxQghKb2JQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * What a user asks for. Fields left out get the defaults of docs/reference/job-file.md.
@@ -169,14 +169,14 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
   checkpointInterval?: Duration | undefined;
 
   /**
-   * The CPUs that each worker books. 0: as many as `threads`.
+   * The CPUs that each worker books, and may use at most. 0: it books as many as `threads`, and has no limit.
    *
    * @generated from field: int32 cpus = 25;
    */
   cpus: number;
 
   /**
-   * The host memory that each worker books. It guides placement, and is not enforced.
+   * The host memory that each worker books. One that uses more is killed. 0: no limit.
    *
    * @generated from field: int64 memory_bytes = 26;
    */
@@ -252,6 +252,20 @@ export type JobSpec = Message<"elastrain.v1.JobSpec"> & {
    * @generated from field: elastrain.v1.GitState git = 42;
    */
   git?: GitState | undefined;
+
+  /**
+   * A container image to run in, which needs /bin/sh. Empty: it runs as a plain process.
+   *
+   * @generated from field: string image = 60;
+   */
+  image: string;
+
+  /**
+   * Folders of the node that its admin allows, each as "PATH" or "PATH:rw".
+   *
+   * @generated from field: repeated string mounts = 61;
+   */
+  mounts: string[];
 };
 
 /**
@@ -402,6 +416,13 @@ export type Provenance = Message<"elastrain.v1.Provenance"> & {
    * @generated from field: map<string, string> libraries = 5;
    */
   libraries: { [key: string]: string };
+
+  /**
+   * What `image` named at the job's first start. Every later worker gets the same.
+   *
+   * @generated from field: elastrain.v1.Image image = 60;
+   */
+  image?: Image | undefined;
 };
 
 /**
@@ -410,6 +431,34 @@ export type Provenance = Message<"elastrain.v1.Provenance"> & {
  */
 export const ProvenanceSchema: GenMessage<Provenance> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_job, 2);
+
+/**
+ * One build of a container image.
+ *
+ * @generated from message elastrain.v1.Image
+ */
+export type Image = Message<"elastrain.v1.Image"> & {
+  /**
+   * "REPOSITORY@sha256:...", by which it can be pulled. Empty for one that Docker built and never pushed.
+   *
+   * @generated from field: string digest = 1;
+   */
+  digest: string;
+
+  /**
+   * Its id on the node that found it.
+   *
+   * @generated from field: string id = 2;
+   */
+  id: string;
+};
+
+/**
+ * Describes the message elastrain.v1.Image.
+ * Use `create(ImageSchema)` to create a new message.
+ */
+export const ImageSchema: GenMessage<Image> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_job, 3);
 
 /**
  * @generated from message elastrain.v1.InputOrigin
@@ -433,7 +482,7 @@ export type InputOrigin = Message<"elastrain.v1.InputOrigin"> & {
  * Use `create(InputOriginSchema)` to create a new message.
  */
 export const InputOriginSchema: GenMessage<InputOrigin> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 3);
+  messageDesc(file_elastrain_v1_job, 4);
 
 /**
  * Metrics that a job reported together.
@@ -466,7 +515,7 @@ export type MetricRow = Message<"elastrain.v1.MetricRow"> & {
  * Use `create(MetricRowSchema)` to create a new message.
  */
 export const MetricRowSchema: GenMessage<MetricRow> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 4);
+  messageDesc(file_elastrain_v1_job, 5);
 
 /**
  * A job. All but `spec` is output only.
@@ -743,7 +792,7 @@ export type Job = Message<"elastrain.v1.Job"> & {
  * Use `create(JobSchema)` to create a new message.
  */
 export const JobSchema: GenMessage<Job> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 5);
+  messageDesc(file_elastrain_v1_job, 6);
 
 /**
  * @generated from enum elastrain.v1.Job.State
@@ -789,7 +838,7 @@ export enum Job_State {
  * Describes the enum elastrain.v1.Job.State.
  */
 export const Job_StateSchema: GenEnum<Job_State> = /*@__PURE__*/
-  enumDesc(file_elastrain_v1_job, 5, 0);
+  enumDesc(file_elastrain_v1_job, 6, 0);
 
 /**
  * How a fit call gets its batches, as its chief reports it.
@@ -831,7 +880,7 @@ export type Input = Message<"elastrain.v1.Input"> & {
  * Use `create(InputSchema)` to create a new message.
  */
 export const InputSchema: GenMessage<Input> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 6);
+  messageDesc(file_elastrain_v1_job, 7);
 
 /**
  * What is known of the device memory that one worker of a job needs.
@@ -866,7 +915,7 @@ export type MemoryUse = Message<"elastrain.v1.MemoryUse"> & {
  * Use `create(MemoryUseSchema)` to create a new message.
  */
 export const MemoryUseSchema: GenMessage<MemoryUse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 7);
+  messageDesc(file_elastrain_v1_job, 8);
 
 /**
  * One process of a job, and the devices that it holds.
@@ -935,7 +984,7 @@ export type Worker = Message<"elastrain.v1.Worker"> & {
  * Use `create(WorkerSchema)` to create a new message.
  */
 export const WorkerSchema: GenMessage<Worker> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 8);
+  messageDesc(file_elastrain_v1_job, 9);
 
 /**
  * @generated from enum elastrain.v1.Worker.State
@@ -987,7 +1036,7 @@ export enum Worker_State {
  * Describes the enum elastrain.v1.Worker.State.
  */
 export const Worker_StateSchema: GenEnum<Worker_State> = /*@__PURE__*/
-  enumDesc(file_elastrain_v1_job, 8, 0);
+  enumDesc(file_elastrain_v1_job, 9, 0);
 
 /**
  * A change in the number of workers that train together.
@@ -1023,5 +1072,5 @@ export type Resize = Message<"elastrain.v1.Resize"> & {
  * Use `create(ResizeSchema)` to create a new message.
  */
 export const ResizeSchema: GenMessage<Resize> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_job, 9);
+  messageDesc(file_elastrain_v1_job, 10);
 

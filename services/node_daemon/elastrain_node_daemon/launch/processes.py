@@ -1,0 +1,110 @@
+"""Starts a user's code as plain processes: behind its walls, with its variables and its packages."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastrain.base import tracing
+from elastrain.base.errors import ElastrainError
+from elastrain.base.home import private_folder
+from elastrain.v1.node_service_pb2 import Assignment
+from elastrain_kit.job_folders import JobFolders
+from elastrain_node_daemon import sandbox
+from elastrain_node_daemon.launch.environment import environment_of, with_own_variables
+from elastrain_node_daemon.launch.launcher import Launcher, Ready, Report, limits_of, owner_of
+from elastrain_node_daemon.packages import environments
+from elastrain_node_daemon.packages.inventory import libraries
+from elastrain_node_daemon.packages.pip_settings import uv_variables
+from elastrain_node_daemon.sandbox import cgroups
+from elastrain_node_daemon.sandbox.accounts import hand_over
+from elastrain_node_daemon.sandbox.isolation import Owner
+from elastrain_node_daemon.sandbox.process_tree import ProcessTree
+from elastrain_node_daemon.sandbox.processes import birth_of
+
+
+@dataclass(frozen=True)
+class ProcessLauncher(Launcher):
+    package_caches: Path
+    cgroups: cgroups.Cgroups | None
+
+    def prepare(
+        self, tree: ProcessTree, assignment: Assignment, should_stop: Callable[[], bool], report: Report
+    ) -> Ready:
+        self._hand_over(tree, assignment)
+        installed = self._install(tree, assignment, should_stop) if assignment.spec.requirements else None
+        return Ready(libraries(installed), functools.partial(self._start, tree, installed))
+
+    def command_beside(
+        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
+    ) -> list[str]:
+        birth = birth_of(tree.pid)
+        if tree.pid not in tree.process_ids():
+            raise ElastrainError("The worker does not run.")
+        walls = self.isolation.walls_for(owner_of(assignment), tree.job_root)
+        worker = {
+            "pid": tree.pid,
+            "birth": birth,
+            "cwd": str(JobFolders(tree.job_root).work),
+            "cgroups": list(map(str, tree.cgroups)),
+            "has_mounts": bool(walls.mounts),
+            "account": walls.account,
+            "umask": walls.umask,
+        }
+        script = Path(sandbox.__file__).with_name("beside.py")
+        return [sys.executable, "-I", "-S", str(script), json.dumps(worker), *command]
+
+    def _install(self, tree: ProcessTree, assignment: Assignment, should_stop: Callable[[], bool]) -> Path:
+        """Returns the environment that holds its packages."""
+        owner, spec = owner_of(assignment), assignment.spec
+        cache, work = self._cache_of(owner), JobFolders(tree.job_root).work
+        inherited = self.inheritance.for_installs() | self._of_its_account(owner, tree)
+        pip_settings = uv_variables({**spec.env, **spec.secrets, "PIP_CONFIG_FILE": "/dev/null"})
+        env = with_own_variables(inherited | pip_settings, spec)
+        # The installer must see the node's packages, and not the modules that the job adds.
+        env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
+        env |= {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
+        return environments.environment_for(
+            work / spec.requirements,
+            cache,
+            should_stop,
+            env,
+            workdir=work,
+            walls=self.isolation.walls_for(owner, tree.job_root, cache, folders=self._mounts_of(assignment)),
+            secrets=list(spec.secrets.values()),
+        )
+
+    def _start(
+        self, tree: ProcessTree, installed: Path | None, assignment: Assignment, command: Sequence[str]
+    ) -> None:
+        owner, folders = owner_of(assignment), JobFolders(tree.job_root)
+        inherited = self.inheritance.for_jobs() | self._of_its_account(owner, tree)
+        env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
+        caches = [self._cache_of(owner)] if installed else []
+        walls = self.isolation.walls_for(owner, tree.job_root, *caches, folders=self._mounts_of(assignment))
+        walls, limits, counter = walls.showing(tree.inputs), limits_of(assignment), None
+        if self.cgroups and any(limits):
+            tree.make_cgroups(self.cgroups.plan(tree.name, limits))
+            walls = walls.showing(Path("/sys/fs/cgroup"))  # under the daemon's account it could lift them
+            counter = cgroups.kill_counter(self.cgroups.memory / tree.name) if limits.memory_bytes else None
+        tree.start(command, env, folders.work, self.grace_seconds, walls, kill_counter=counter)
+
+    def _of_its_account(self, owner: Owner, tree: ProcessTree) -> dict[str, str]:
+        if self.isolation.is_trusted(owner):
+            env = self.inheritance.of_the_account()
+        else:
+            env = {"HOME": str(tree.job_root / "home"), "USER": owner.name, "LOGNAME": owner.name}
+        if temporary := self.isolation.temporary_folder:
+            env["TMPDIR"] = str(temporary)
+        return env
+
+    def _cache_of(self, owner: Owner) -> Path:
+        """One for each user, since their code can change it and their packages may be private."""
+        account = self.isolation.account_of(owner)
+        name = f"user-{owner.name}" if account is None else f"account-{account}"
+        cache = private_folder(private_folder(self.package_caches) / name)
+        if account is not None and cache.stat().st_uid != account:
+            hand_over(cache, account)
+        return cache
