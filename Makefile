@@ -10,7 +10,7 @@ INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 MKDOCS = NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: install demo test quick lint tools gpu-check docs protos references pins
+.PHONY: install demo test quick lint tools compose compose-test gpu-check docs protos references pins
 
 install: .venv/installed
 
@@ -36,6 +36,13 @@ lint: .venv/installed-dev
 	$(BIN)/python scripts/generate_references.py --check
 	$(MKDOCS) build --strict
 
+# It needs only Docker, or ENGINE=podman. FLAGS=--gpu gives a node this machine's GPUs.
+compose:
+	deploy/up.sh $(FLAGS)
+
+compose-test: .venv/installed-dev tools
+	CI=true $(BIN)/pytest --capture=no tests/compose/test_stack.py
+
 # It installs nothing. It takes PYTHON if that is given, or else .venv if there is one, or else python3.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/runtime$${PYTHONPATH:+:$$PYTHONPATH} \
@@ -48,6 +55,7 @@ docs: .venv/installed-dev
 tools:
 	@scripts/fetch_tools.sh
 	@scripts/fetch_client_tools.sh
+	@scripts/fetch_container_tools.sh
 
 protos: .venv/installed-dev
 	$(BIN)/python scripts/generate_protos.py

@@ -20,6 +20,7 @@ nav:
       - train/jobs.md
       - train/pytorch.md
       - train/keras.md
+      - train/containers.md
       - train/input.md
       - train/share-a-gpu.md
       - train/results.md
@@ -31,6 +32,7 @@ nav:
   - If you run the cluster:
       - cluster/start.md
       - cluster/manage.md
+      - cluster/containers.md
       - cluster/deploy.md
       - cluster/back-up.md
       - cluster/monitor.md

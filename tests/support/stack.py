@@ -1,4 +1,4 @@
-"""Runs a Compose file's own commands and environment as processes, since tests have no container engine.
+"""Runs a Compose file's own commands and environment as processes, which needs no image to be built.
 
 A mounted path becomes a folder of the test's, and a host with a port becomes a free port on loopback.
 """

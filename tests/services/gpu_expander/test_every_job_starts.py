@@ -74,6 +74,23 @@ def test_a_node_for_admins_takes_no_other_job_and_counts_in_no_other_share():
     assert "open cannot keep users apart" in decide(snapshot, NOON)["large"].reason
 
 
+def test_jobs_that_each_need_another_node_all_start_and_one_that_none_suits_is_told_why():
+    def only_without(*lacks):
+        return {"barred_nodes": frozenset(name for name, _ in lacks), "lacks": frozenset(lacks)}
+
+    snapshot = cluster(
+        node("disk"),
+        node("podman"),
+        job("image", "vision", 1, 8, **only_without(("disk", "containers"))),
+        job("mounts", "speech", 1, 8, **only_without(("podman", "mounts"))),
+        job("both", "audio", **only_without(("disk", "containers"), ("podman", "mounts"))),
+    )
+    assert nodes_of(snapshot) == {"image": ["podman"] * 4, "mounts": ["disk"] * 4, "both": []}
+    reason = decide(snapshot, NOON)["both"].reason
+    assert "disk cannot run an image" in reason and "podman cannot give its mounts" in reason
+    assert "apart" not in reason
+
+
 @pytest.mark.parametrize("pinned_node", ["", "n"])
 def test_a_revoked_users_job_runs_on_but_none_starts(pinned_node):
     jobs = job("a", "gone", holds=["n/0"], pinned_node=pinned_node), job("b", "gone", pinned_node=pinned_node)

@@ -54,7 +54,7 @@ def histories(draw):
             live=draw(st.booleans()),
             resumable=draw(st.sampled_from([True, True, False])),
             urgent=draw(st.sampled_from([False] * 5 + [True])),
-            barred_nodes=maybe(frozenset(), frozenset(), frozenset(), frozenset({"n0"})),
+            barred_nodes=maybe(frozenset(), frozenset(), frozenset(), frozenset({"n0"}), frozenset({"n1"})),
             gpus=draw(st.sampled_from([1, 1, 1, 0, 2])),
             cpus=draw(st.integers(1, 2)),
             exact=draw(st.booleans()),

@@ -1,7 +1,7 @@
 """Starts a user's code in a container of their image, which need not have Elastrain.
 
-The container first waits for one line of input, which holds its variables. So no secret reaches the engine,
-which would store it, and no output comes before the keeper has attached.
+The container reads its variables from one named pipe, and writes its output to another. So the engine, which
+would store both, sees no secret, and the job goes on while the engine restarts.
 """
 
 import contextlib
@@ -33,14 +33,15 @@ from elastrain_node_daemon.sandbox.processes import birth_of
 _JOB, _INPUTS, _LENT, _MEMORY = (Path("/elastrain", name) for name in ("job", "inputs", "lent", "run"))
 _INSTALL = Install(programs=None, hook=_LENT / "elastrain_runtime/hook", packages=_LENT)
 _VARIABLES = _MEMORY / "variables"
+_PIPES = ("in", "out")
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # It stays as the first process, from which the kernel keeps signals. The cgroup goes with it, and engines
 # miss kills for memory, so it reads their count last. It needs nothing but the shell.
 _FIRST_PROCESS = f"""
-IFS= read -r line && printf "newline='\\n'; %s" "$line" >{_VARIABLES} || exit 125
-exec 3>&2 2>/dev/null
-(exec </dev/null 2>&3 3>&-; . {_VARIABLES}; exec "$@")
+IFS= read -r line </elastrain/in && printf "newline='\\n'; %s" "$line" >{_VARIABLES} || exit 125
+exec </dev/null >/elastrain/out 2>/dev/null
+(exec 2>&1; . {_VARIABLES}; exec "$@")
 code=$?
 for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
   while read -r name count; do
@@ -49,6 +50,7 @@ for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_contro
 done
 exit $code
 """
+_KEEPERS_END = "cat >in && exec cat out"
 _BESIDE = f'. {_VARIABLES}; exec "$@"'
 
 
@@ -112,7 +114,7 @@ class ContainerLauncher(Launcher):
             raise ElastrainError(f"{error}{needs}") from None
         tree.note_container(container._replace(pid=pid, birth=birth))
         tree.start(
-            self.engine.attach_command(tree.name),
+            ["/bin/sh", "-c", _KEEPERS_END],
             variables_for_engine(),
             tree.job_root.parent,
             self.grace_seconds,
@@ -125,7 +127,7 @@ class ContainerLauncher(Launcher):
         user = f"{os.geteuid()}:{os.getegid()}" if account is None else f"{account}:{account}"
         cards = [device.uuid for device in assignment.devices if device.uuid]
         return [
-            *("--detach", "--interactive", f"--name={tree.name}", "--pull=never", "--no-healthcheck"),
+            *("--detach", f"--name={tree.name}", "--pull=never", "--no-healthcheck"),
             "--log-driver=none",  # the keeper has the log, whose secrets are masked
             *(f"--user={user}", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
             "--security-opt=label=disable",  # SELinux would keep it from its folders and its cards
@@ -143,6 +145,11 @@ class ContainerLauncher(Launcher):
         self, tree: ProcessTree, assignment: Assignment, stack: contextlib.ExitStack
     ) -> Iterator[str]:
         yield f"--volume={tree.job_root}:{_JOB}:rw"
+        for name in _PIPES:
+            os.mkfifo(pipe := tree.job_root.parent / name, 0o600)
+            if (account := self._account_of(assignment)) is not None:
+                os.chown(pipe, account, account)
+            yield f"--volume={pipe}:/elastrain/{name}:rw"
         if tree.inputs.exists():
             yield f"--volume={tree.inputs}:{_INPUTS}:ro"
         for package in (elastrain_runtime, cloudpickle):

@@ -42,9 +42,6 @@ class Engine:
     def pull_command(self, name_in_full: str) -> list[str]:
         return [self.program, "pull", f"{'docker://' * (self.name == 'podman')}{name_in_full}"]
 
-    def attach_command(self, container: str) -> list[str]:
-        return [self.program, "attach", "--sig-proxy=false", *self.no_detach_keys(), container]
-
     def no_detach_keys(self) -> list[str]:
         """Podman looks for them even without a terminal, where the input may hold any bytes."""
         return ["--detach-keys="] * (self.name == "podman")

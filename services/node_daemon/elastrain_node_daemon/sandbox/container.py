@@ -50,8 +50,14 @@ class Container(NamedTuple):
 
     def last_state(self, env: Mapping[str, str]) -> dict[str, Any]:
         """With ExitCode and OOMKilled. Empty if the engine no longer knows it."""
-        self._ask(env, "wait")
-        return json.loads(self._ask(env, "container", "inspect", "--format={{json .State}}") or "{}")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:  # not by `wait`, which also waits for the engine to tidy up
+            said = self._ask(env, "container", "inspect", "--format={{json .State}}")
+            state: dict[str, Any] = json.loads(said or "{}")
+            if not state.get("Running"):
+                return state
+            time.sleep(0.05)
+        return {}
 
     def remove(self) -> None:
         self.kill()

@@ -5,7 +5,7 @@ it can end the whole tree, and record the exit code for a daemon that was restar
 what to run from its input, so that no secret touches the disk, and prints "started" once SIGTERM is safe to
 send. Every worker pays for its start, so it imports next to nothing.
 
-For a container, the command is the engine's `attach`, and the container's processes stand for the tree.
+For a container, the command only passes its output on, and the container's processes stand for the tree.
 """
 
 import _thread
@@ -76,7 +76,7 @@ def _container_of(launch: "dict[str, Any]") -> "Container | None":
 def _as_the_engine_tells(
     outcome: dict[str, object], container: "Container", env: dict[str, str]
 ) -> dict[str, object]:
-    """The code of `attach` says nothing. If that has ended first, nobody would read the log any more."""
+    """Should the keeper's own command have ended first, nobody would read the container's output any more."""
     container.kill()
     state = container.last_state(env)
     return outcome | {
@@ -136,13 +136,14 @@ def _start(launch: "dict[str, Any]", output: int) -> int:
 
 
 def _give_as_input(line: bytes) -> None:
-    """The pipe stays open, since Docker detaches at its end. It is made to hold the whole line."""
+    """Through a pipe that is made to hold all of it."""
     import fcntl
 
     reading_end, writing_end = os.pipe()
     if len(line) > fcntl.fcntl(writing_end, fcntl.F_GETPIPE_SZ):
         fcntl.fcntl(writing_end, fcntl.F_SETPIPE_SZ, len(line))
     os.write(writing_end, line)
+    os.close(writing_end)
     os.dup2(reading_end, 0)
 
 
@@ -196,6 +197,8 @@ def _supervise(
             return {"code": code, "stopped": stopped, "over_memory": over_memory or _has_killed(kill_counter)}
         if not over_memory and _has_killed(kill_counter):  # the rest might wait for ever, or pass it over
             over_memory, kill_at = True, 0.0
+        if kill_at is None and container and not container.is_alive():  # maybe before it opened its pipes
+            kill_at = time.monotonic() + _LEFTOVER_GRACE_SECONDS
         if kill_at is None and (asked_to_stop or code is not None):
             stopped = code is None
             kill_at = time.monotonic() + (grace_seconds if stopped else _LEFTOVER_GRACE_SECONDS)
@@ -240,7 +243,7 @@ def _has_killed(kill_counter: str) -> bool:
 
 def _signal_tree(number: int, container: "Container | None" = None) -> None:
     pids = container.process_ids() if container else []
-    if not container or (number == signal.SIGKILL and not pids):  # an `attach` that hangs
+    if not container or (number == signal.SIGKILL and not pids):
         pids = processes.descendants_of(os.getpid())
     for pid in pids:
         try:

@@ -1,0 +1,23 @@
+"""A small model. With --slowly it takes two steps a second, until /tmp/hurry exists."""
+
+import os
+import sys
+import time
+
+import keras
+import numpy as np
+
+
+class Brake(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        if "--slowly" in sys.argv and not os.path.exists("/tmp/hurry"):
+            time.sleep(0.5)
+
+    def on_epoch_end(self, epoch, logs=None):
+        print(f"epoch {epoch}")
+
+
+x, y = np.random.normal(size=(640, 5)), np.random.uniform(size=(640, 1))
+model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+model.fit(x, y, batch_size=64, epochs=300, callbacks=[Brake()], verbose=0)
