@@ -16,7 +16,7 @@ from elastrain_node_daemon import sandbox
 from elastrain_node_daemon.launch.environment import environment_of, with_own_variables
 from elastrain_node_daemon.launch.launcher import Launcher, Ready, Report, limits_of, owner_of
 from elastrain_node_daemon.packages import environments
-from elastrain_node_daemon.packages.inventory import libraries
+from elastrain_node_daemon.packages.inventory import libraries, libraries_of
 from elastrain_node_daemon.packages.pip_settings import uv_variables
 from elastrain_node_daemon.sandbox import cgroups
 from elastrain_node_daemon.sandbox.accounts import hand_over
@@ -35,7 +35,8 @@ class ProcessLauncher(Launcher):
     ) -> Ready:
         self._hand_over(tree, assignment)
         installed = self._install(tree, assignment, should_stop) if assignment.spec.requirements else None
-        return Ready(libraries(installed), functools.partial(self._start, tree, installed))
+        found = libraries_of(python) if (python := assignment.spec.python) else libraries(installed)
+        return Ready(found, functools.partial(self._start, tree, installed))
 
     def command_beside(
         self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
