@@ -169,12 +169,14 @@ def test_a_job_grows_across_both_nodes_and_nothing_is_lost_as_each_container_res
     settings = ["--seed=1", "--logical-workers=4", "--checkpoint-interval=2s"]
 
     with Client(stack.address, stack.alices_token) as alice:
-        job = alice.job(stack.submit(*settings, "--workers=1..3", "--", "python", "train.py", "--slowly"))
+        job = alice.job(stack.submit(*settings, "--", "python", "train.py", "--slowly"))
 
         def trains_on_both_nodes():
             step = until(job, lambda now: {each.node for each in now.workers} == set(NODES), 300).step
             return until(job, lambda now: now.step > step and now.workers, 300)
 
+        until(job, lambda now: now.step, 300)
+        job.resize(3)  # by itself it would not take a worker that gains it nothing, and its steps are sleeps
         trains_on_both_nodes()
         tell("A job has grown across both nodes.")
         crossed = {"client", "job-manager", "gpu-expander", "mem-controller", "node", "worker"}

@@ -74,6 +74,8 @@ def test_every_key_is_read(read):
         "resumable": True,
         "allow_cloud": True,
         "python": None,
+        "image": None,
+        "mounts": [],
         "inputs": {"model": "job:41/out/model.keras"},
         "tags": ["baseline", "paper"],
     }
