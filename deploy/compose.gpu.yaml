@@ -4,7 +4,7 @@ services:
   node-1:
     build:
       args: {EXTRAS: "postgres,gpu"}
-    command: [serve, node, --name, node-1, --isolate-users]
+    command: [serve, node, --name, node-1, --isolate-users, --stop-workers]
     # NVML names processes by the host's pids. Without those, no memory could be traced to its job.
     pid: host
     init: false

@@ -50,6 +50,8 @@ x-node: &node
     job-manager: {condition: service_healthy}
   networks: [nodes]
   shm_size: 2gb
+  # Its jobs have 30 s to save, and then it sends their files.
+  stop_grace_period: 2m
 
 services:
   job-manager:
@@ -71,6 +73,10 @@ services:
   gpu-expander:
     <<: *service
     command: [serve, gpu-expander, --listen, "0.0.0.0:7411", --mem-controller, "mem-controller:7412"]
+    depends_on:
+      job-manager: {condition: service_healthy}
+      # Without it, a job that asks for a share of a device gets all of it.
+      mem-controller: {condition: service_healthy}
     healthcheck: {<<: *checks, test: [CMD, elastrain, health, "127.0.0.1:7411"]}
 
   mem-controller:
@@ -85,13 +91,13 @@ services:
 
   node-1:
     <<: *node
-    command: [serve, node, --name, node-1, --isolate-users, --slots, "2", --slot-memory, 2GiB]
+    command: [serve, node, --name, node-1, --isolate-users, --stop-workers, --slots, "2", --slot-memory, 2GiB]
     volumes: ["node-1:/var/lib/elastrain"]
     healthcheck: {<<: *checks, test: [CMD, elastrain, health, --node, node-1]}
 
   node-2:
     <<: *node
-    command: [serve, node, --name, node-2, --isolate-users, --slots, "2", --slot-memory, 2GiB]
+    command: [serve, node, --name, node-2, --isolate-users, --stop-workers, --slots, "2", --slot-memory, 2GiB]
     volumes: ["node-2:/var/lib/elastrain"]
     healthcheck: {<<: *checks, test: [CMD, elastrain, health, --node, node-2]}
 

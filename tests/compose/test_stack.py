@@ -166,55 +166,57 @@ def test_a_job_grows_across_both_nodes_and_nothing_is_lost_as_each_container_res
     stack.log_in(stack.up())
     assert sorted(stack.compose("ps", "--services").split()) == sorted(NODES + OTHERS)
     shutil.copy(Path(__file__).with_name("train.py"), stack.lab.workdir)
-    settings = ["--seed=1", "--logical-workers=4", "--checkpoint-interval=2s"]
+    train = ["--seed=1", "--logical-workers=4", "--", "python", "train.py"]
+    crossed = {"client", "job-manager", "gpu-expander", "mem-controller", "node", "worker"}
+    online = "/api/v1/query?query=sum(elastrain_node_online)"
 
     with Client(stack.address, stack.alices_token) as alice:
-        job = alice.job(stack.submit(*settings, "--", "python", "train.py", "--slowly"))
+        job, calm = alice.job(stack.submit(*train, "--slowly")), alice.job(stack.submit(*train))
+        ended = alice.job(stack.submit("--gpus=0", "--", "echo kept >result; cat result"))
 
         def trains_on_both_nodes():
-            step = until(job, lambda now: {each.node for each in now.workers} == set(NODES), 300).step
-            return until(job, lambda now: now.step > step and now.workers, 300)
+            step = until(job, lambda now: {each.node for each in now.workers} == set(NODES), 600).step
+            return until(job, lambda now: now.step > step and now.workers, 600)
 
-        until(job, lambda now: now.step, 300)
+        def check_what_the_stack_keeps(folder):
+            succeeded(ended)
+            ended.download_outputs(folder)
+            assert (folder / "result").read_text() == log_of(ended) == "kept\n"
+            wait_for(lambda: alice.cluster().nats_connected and not alice.cluster().unpublished_events)
+            wait_for(
+                lambda: services_in_first_trace(stack) >= crossed, 60, lambda: services_in_first_trace(stack)
+            )
+            wait_for(lambda: [x["value"][1] for x in get(stack.prometheus, online)["result"]] == ["2"], 120)
+
+        until(job, lambda now: now.step, 600)
         job.resize(3)  # by itself it would not take a worker that gains it nothing, and its steps are sleeps
         trains_on_both_nodes()
         tell("A job has grown across both nodes.")
-        crossed = {"client", "job-manager", "gpu-expander", "mem-controller", "node", "worker"}
-        wait_for(
-            lambda: services_in_first_trace(stack) >= crossed, 60, lambda: services_in_first_trace(stack)
-        )
+        check_what_the_stack_keeps(stack.lab.folder / "before")
         tell(f"One trace in Jaeger crosses {', '.join(sorted(services_in_first_trace(stack)))}.")
-        ended = alice.job(stack.submit("--gpus=0", "--", "echo kept | tee result"))
-        succeeded(ended)
+        weights = succeeded(calm).weights_sha256
 
         for name in OTHERS + NODES:
             pids = {(each.node, each.pid) for each in job.status().workers}
-            log, events = log_of(job), alice.events(job.id)
+            events = alice.events(job.id)
             stack.compose("restart", "--no-deps", name)
             stack.await_health(name)
             after = trains_on_both_nodes()
-            assert log_of(job).startswith(log) and alice.events(job.id)[: len(events)] == events
+            assert alice.events(job.id)[: len(events)] == events
             assert name in NODES or pids <= {(each.node, each.pid) for each in after.workers}
             succeeded(alice.submit("true", workdir=stack.lab.workdir, gpus=0))
             tell(f"{name} has restarted, and the job is at step {after.step}.")
 
-        job.pause()
         stack.compose("down")
         stack.up()
-        tell("The stack has been taken down and started again.")
-        job.resume()
-        trains_on_both_nodes()
+        tell("The stack has been taken down under the job, and started again.")
         for name in NODES:
             stack.compose("exec", "-T", name, "touch", "/tmp/hurry")
-        disturbed = succeeded(job)
-        calm = succeeded(alice.job(stack.submit(*settings, "--", "python", "train.py")))
+        disturbed = until(job, lambda now: now.state == "succeeded", 600)
 
         assert (disturbed.run, disturbed.inexact_since_step) == (1, None)
-        assert disturbed.weights_sha256 and disturbed.weights_sha256 == calm.weights_sha256
-        tell(f"It has ended on the weights of an undisturbed run: {calm.weights_sha256}.")
-        ended.download_outputs(stack.lab.folder / "outputs")
-        assert (stack.lab.folder / "outputs/result").read_text() == log_of(ended) == "kept\n"
-        wait_for(lambda: alice.cluster().nats_connected and not alice.cluster().unpublished_events)
-        assert services_in_first_trace(stack) >= crossed
-        online = "/api/v1/query?query=sum(elastrain_node_online)"
-        wait_for(lambda: [each["value"][1] for each in get(stack.prometheus, online)["result"]] == ["2"], 120)
+        assert weights and disturbed.weights_sha256 == weights
+        epochs = [re.findall(r"^epoch \d+$", log_of(each), re.MULTILINE) for each in (job, calm)]
+        assert epochs[0] == epochs[1] != []
+        tell(f"It has repeated no epoch, and ended on the weights of an undisturbed run: {weights}.")
+        check_what_the_stack_keeps(stack.lab.folder / "after")

@@ -1,4 +1,4 @@
-"""A small model. With --slowly it takes two steps a second, until /tmp/hurry exists."""
+"""A small model. With --slowly it takes a step a second, until /tmp/hurry exists."""
 
 import os
 import sys
@@ -11,13 +11,13 @@ import numpy as np
 class Brake(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         if "--slowly" in sys.argv and not os.path.exists("/tmp/hurry"):
-            time.sleep(0.5)
+            time.sleep(1)
 
     def on_epoch_end(self, epoch, logs=None):
         print(f"epoch {epoch}")
 
 
-x, y = np.random.normal(size=(640, 5)), np.random.uniform(size=(640, 1))
+x, y = np.random.normal(size=(128, 5)), np.random.uniform(size=(128, 1))
 model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
-model.fit(x, y, batch_size=64, epochs=300, callbacks=[Brake()], verbose=0)
+model.fit(x, y, batch_size=64, epochs=450, callbacks=[Brake()], verbose=0)

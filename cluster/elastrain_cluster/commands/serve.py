@@ -207,29 +207,33 @@ def node(
     containers: Containers = None,
     allow_mount: AllowMount = None,
     trusted_network: TrustedNetwork = False,
+    stop_workers: Annotated[
+        bool,
+        typer.Option(
+            "--stop-workers", help="On SIGTERM, let jobs save and stop them. For a node in a container."
+        ),
+    ] = False,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
-    _run_node(
-        job_manager,
-        _token("join"),
-        node_options(
-            name,
-            host,
-            slots,
-            slot_memory,
-            cpus,
-            grace,
-            memory,
-            isolate_users,
-            inherit_env,
-            share,
-            hide,
-            trusted_network,
-            containers,
-            allow_mount,
-        ),
-        float("inf"),
+    from dataclasses import replace
+
+    options = node_options(
+        name,
+        host,
+        slots,
+        slot_memory,
+        cpus,
+        grace,
+        memory,
+        isolate_users,
+        inherit_env,
+        share,
+        hide,
+        trusted_network,
+        containers,
+        allow_mount,
     )
+    _run_node(job_manager, _token("join"), replace(options, stops_workers=stop_workers), float("inf"))
 
 
 def join(

@@ -57,6 +57,8 @@ class NodeOptions:
     containers: str | None = None
     """One of podman, docker and none."""
     mounts: Sequence[Mount] = ()
+    stops_workers: bool = False
+    """At its exit, as it must in a container, which would take them along unwarned."""
 
     @property
     def node_name(self) -> str:
@@ -93,7 +95,7 @@ async def running(
         try:
             yield node
         finally:
-            if owns_workers:
+            if owns_workers or options.stops_workers:
                 await asyncio.to_thread(daemon.stop_workers)
             daemon.detach()
 

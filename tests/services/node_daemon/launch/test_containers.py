@@ -25,13 +25,27 @@ from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from tests.support.cluster import log_of, running, succeeded, until
 from tests.support.link import Link
 from tests.support.podman import DEBIAN
-from tests.support.tools import ROOT, is_listening, python_environment, require
+from tests.support.tools import is_listening, python_environment, require
 from tests.support.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
 SMALL = "localhost/small"
 either_launcher = pytest.mark.parametrize("image", [SMALL, None], ids=["container", "process"])
+TRAIN = """
+import importlib.util, os, sys, time
+import torch
+from torch import nn
+
+assert not importlib.util.find_spec("elastrain")
+model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 3))
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(120):
+    nn.functional.cross_entropy(model(torch.randn(16, 6)), torch.randint(3, (16,))).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    time.sleep(0 if os.path.exists(sys.argv[1]) else 1)
+"""
 RESUMES = "cat /version; echo; touch $ELASTRAIN_CHECKPOINT_DIR/saved; exec sleep 600"
 
 
@@ -371,16 +385,9 @@ def test_a_job_grows_in_an_image_without_elastrain_and_ends_on_the_bits_of_a_pla
     python = python_environment("oldest-torch")
     python = python.parent.resolve() / python.name
     lab.podman.make_image_for("localhost/torch", python)
-    shutil.copy(ROOT / "examples/torch_gpt/train.py", lab.workdir)
     go = lab.scratch / "grown"
-    (lab.workdir / "slowly.py").write_text(f"""
-import importlib.util, os, runpy, time
-from torch.optim.optimizer import register_optimizer_step_post_hook
-assert not importlib.util.find_spec("elastrain")
-register_optimizer_step_post_hook(lambda *_: os.path.exists("{go}") or time.sleep(1))
-runpy.run_path("train.py", run_name="__main__")
-""")
-    command = "python slowly.py --steps=150 --width=16 --batch=4"
+    (lab.workdir / "train.py").write_text(TRAIN)
+    command = ["python", "train.py", go]
     keys = {"seed": 1, "logical_workers": 2, "mounts": [python.parents[1], lab.scratch]}
 
     grown = lab.submit(command, lab.alice, image="localhost/torch", workers=2, **keys)
