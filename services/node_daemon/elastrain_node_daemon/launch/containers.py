@@ -51,6 +51,7 @@ done
 exit $code
 """
 _KEEPERS_END = "cat >in && exec cat out"
+_NEEDS_A_SHELL = "An image needs a /bin/sh for this kind of processor."
 _BESIDE = f'. {_VARIABLES}; exec "$@"'
 
 
@@ -105,13 +106,10 @@ class ContainerLauncher(Launcher):
                 self.engine.ask("run", *flags, *entry, cwd=tree.job_root.parent)
             pid = int(self.engine.ask("container", "inspect", "--format={{.State.Pid}}", tree.name))
             if not (birth := birth_of(pid)):
-                raise ElastrainError("Its container ended at once, or is not on this machine.")
+                raise ElastrainError("Its /bin/sh ended at once, or the engine is on another machine.")
         except ElastrainError as error:
             container.remove()
-            needs = " An image needs a /bin/sh for this machine." * (
-                "/bin/sh" in str(error) or "once" in str(error)
-            )
-            raise ElastrainError(f"{error}{needs}") from None
+            raise ElastrainError(f"{error} {_NEEDS_A_SHELL * ('/bin/sh' in str(error))}".strip()) from None
         tree.note_container(container._replace(pid=pid, birth=birth))
         tree.start(
             ["/bin/sh", "-c", _KEEPERS_END],

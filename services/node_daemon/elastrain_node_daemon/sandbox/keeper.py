@@ -243,6 +243,8 @@ def _has_killed(kill_counter: str) -> bool:
 
 def _signal_tree(number: int, container: "Container | None" = None) -> None:
     pids = container.process_ids() if container else []
+    if number == signal.SIGTERM and len(pids) == 1:  # its command has not begun, and would miss the warning
+        number = signal.SIGKILL
     if not container or (number == signal.SIGKILL and not pids):
         pids = processes.descendants_of(os.getpid())
     for pid in pids:

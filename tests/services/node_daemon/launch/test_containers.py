@@ -148,6 +148,13 @@ def test_without_its_daemon_it_goes_on_keeps_its_code_and_is_fenced(lab):
     assert (ending.wait(120).exit_code, log_of(ending)) == (3, "done\n")
 
 
+def test_run_starts_a_cluster_of_its_own_that_allows_the_jobs_mounts(lab, tmp_path_factory):
+    (lab.corpora / "words").write_text("some words\n")
+    flags = [f"--image={SMALL}", f"--mount={lab.corpora}", "--", "cat", lab.corpora / "words"]
+    said = lab.cli("run", *flags, env={"ELASTRAIN_HOME": str(tmp_path_factory.mktemp("home"))})
+    assert said.stdout == "some words\n"
+
+
 def test_a_container_ends_with_its_keeper(lab):
     job = lab.submit("sleep 600", lab.alice, image=SMALL)
     tree = tree_of(lab, job)
