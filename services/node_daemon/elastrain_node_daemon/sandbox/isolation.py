@@ -87,8 +87,7 @@ class Isolation:
             raise ElastrainError(
                 "It gives jobs no view of their own, so only one with an image can have mounts."
             )
-        covered = [Path(each.within.mount.path) for each in folders]
-        planned = self._walls(owner, self.account_of(owner), job_root, also_writable, covered)
+        planned = self._walls(owner, self.account_of(owner), job_root, also_writable, folders)
         shown = [
             Mount("write" if each.is_writable else "read", str(each.real_path), str(each.source))
             for each in folders
@@ -101,11 +100,14 @@ class Isolation:
         account: int | None,
         job_root: Path,
         more: Sequence[Path],
-        covered: Sequence[Path] = (),
+        folders: Sequence[Granted] = (),
     ) -> Walls:
         plain = Walls(account, umask=self.umask if account is None else 0o077)
         if not self.gives_own_views:
             return plain
+        allowed = [Path(each.within.mount.path) for each in folders]
+        # One that is mounted whole gets no cover, since its mount would bring that along.
+        covered = [root for root, each in zip(allowed, folders, strict=True) if root != each.path]
         hidden, writable = [*self.state, *covered], {path: path for path in (job_root, *more)}
         if temporary := self.temporary_folder:
             writable[temporary] = job_root / "tmp"
@@ -118,7 +120,7 @@ class Isolation:
         writable |= {path: path for path in self.shared}
         pinned: set[Path] = set()
         if account is not None:
-            hidden += walls.closed_folders([*self.install, *writable, *covered])
+            hidden += walls.closed_folders([*self.install, *writable, *allowed])
         else:
             pinned = walls.movable_folders([*hidden, *self.install])
             hidden += [
@@ -128,7 +130,7 @@ class Isolation:
             # For each user and not each worker, since NCCL joins a job's workers through it.
             memory = home.own_folder_in(str(_SHARED_MEMORY))
             writable[_SHARED_MEMORY] = home.private_folder(memory / f"user-{owner.name}")
-        mounts = walls.plan_mounts(hidden, [*self.install, *covered], writable, pinned)
+        mounts = walls.plan_mounts(hidden, [*self.install, *allowed], writable, pinned)
         return replace(plain, mounts=mounts, own_processes=True)
 
     def try_out(self, node_folder: Path) -> str:

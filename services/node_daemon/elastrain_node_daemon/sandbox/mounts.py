@@ -63,6 +63,8 @@ def grant(text: str, allowed: Sequence[Allowed], account: int | None) -> Granted
         above = [folder for folder in source.parents if folder.is_relative_to(within.real)]
         if not source.is_relative_to(within.real):
             problem = f"leads out of {within.mount.path} through a link"
+        elif source == within.real and asked.path != within.mount.path:
+            problem = f"is a link to {within.mount.path}. Mount that"
         elif not all(_may_enter(folder, account) for folder in above):  # a mount would pass them by
             problem = "lies in a folder that the job's account may not enter"
         elif not os.path.isdir(source):

@@ -233,6 +233,8 @@ def test_mounts_are_read_only_unless_marked_and_nothing_leads_out_of_them(lab, i
 
     assert said == "some words\nlatest\nRead-only\nno token\n"
     assert (scratch / "result").read_text() == "kept\n"
+    whole = f"cat {corpora}/v3/words; touch {corpora}/new 2>&1 | grep -o Read-only"
+    assert output_of(lab, whole, image=image, mounts=[lab.corpora]) == "some words\nRead-only\n"
     for name, why in [("out", "leads out of"), ("closed/inner", "may not enter"), ("none", "not a folder")]:
         assert why in failure_of(lab, "true", image=image, mounts=[corpora / name]).reason
     assert not list(lab.podman.path_of("/run").glob("elastrain-*"))
