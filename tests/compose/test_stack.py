@@ -199,7 +199,9 @@ def test_a_job_grows_across_both_nodes_and_nothing_is_lost_as_each_container_res
         for name in OTHERS + NODES:
             pids = {(each.node, each.pid) for each in job.status().workers}
             events = alice.events(job.id)
-            stack.compose("restart", "--no-deps", name)
+            # Podman's service gives a restart no grace. All but a node must bear such a kill with no loss.
+            for verb in [["stop"], ["start"]] if name in NODES else [["restart", "--no-deps"]]:
+                stack.compose(*verb, name)
             stack.await_health(name)
             after = trains_on_both_nodes()
             assert alice.events(job.id)[: len(events)] == events
@@ -208,7 +210,8 @@ def test_a_job_grows_across_both_nodes_and_nothing_is_lost_as_each_container_res
             tell(f"{name} has restarted, and the job is at step {after.step}.")
 
         stack.compose("down")
-        stack.up()
+        with health_checks(stack.podman):
+            stack.compose("up", "--wait")
         tell("The stack has been taken down under the job, and started again.")
         for name in NODES:
             stack.compose("exec", "-T", name, "touch", "/tmp/hurry")

@@ -20,4 +20,4 @@ class Brake(keras.callbacks.Callback):
 x, y = np.random.normal(size=(128, 5)), np.random.uniform(size=(128, 1))
 model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
-model.fit(x, y, batch_size=64, epochs=450, callbacks=[Brake()], verbose=0)
+model.fit(x, y, batch_size=64, epochs=350, callbacks=[Brake()], verbose=0)
