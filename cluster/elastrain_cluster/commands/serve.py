@@ -16,7 +16,15 @@ from elastrain.base.units import count_of, parse_size
 from elastrain_cluster.commands import security
 from elastrain_cluster.commands.security import Insecure, TlsDir
 from elastrain_cluster.flags import settings
-from elastrain_cluster.flags.isolation import Hide, InheritEnv, IsolateUsers, Share, absolute
+from elastrain_cluster.flags.isolation import (
+    AllowMount,
+    Containers,
+    Hide,
+    InheritEnv,
+    IsolateUsers,
+    Share,
+    absolute,
+)
 from elastrain_cluster.local.cluster import cluster_folder
 from elastrain_kit.service_log import announce
 
@@ -196,28 +204,36 @@ def node(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    containers: Containers = None,
+    allow_mount: AllowMount = None,
     trusted_network: TrustedNetwork = False,
+    stop_workers: Annotated[
+        bool,
+        typer.Option(
+            "--stop-workers", help="On SIGTERM, let jobs save and stop them. For a node in a container."
+        ),
+    ] = False,
 ) -> None:
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
-    _run_node(
-        job_manager,
-        _token("join"),
-        node_options(
-            name,
-            host,
-            slots,
-            slot_memory,
-            cpus,
-            grace,
-            memory,
-            isolate_users,
-            inherit_env,
-            share,
-            hide,
-            trusted_network,
-        ),
-        float("inf"),
+    from dataclasses import replace
+
+    options = node_options(
+        name,
+        host,
+        slots,
+        slot_memory,
+        cpus,
+        grace,
+        memory,
+        isolate_users,
+        inherit_env,
+        share,
+        hide,
+        trusted_network,
+        containers,
+        allow_mount,
     )
+    _run_node(job_manager, _token("join"), replace(options, stops_workers=stop_workers), float("inf"))
 
 
 def join(
@@ -234,6 +250,8 @@ def join(
     inherit_env: InheritEnv = None,
     share: Share = None,
     hide: Hide = None,
+    containers: Containers = None,
+    allow_mount: AllowMount = None,
     trusted_network: TrustedNetwork = False,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
@@ -254,6 +272,8 @@ def join(
             share,
             hide,
             trusted_network,
+            containers,
+            allow_mount,
         ),
         10,
     )
@@ -280,9 +300,15 @@ def node_options(
     share: list[Path] | None,
     hide: list[Path] | None,
     trusted_network: bool,
+    containers: str | None,
+    allow_mount: list[str] | None,
 ) -> "NodeOptions":
+    from elastrain.base.mounts import parse_mount
+    from elastrain.base.readers.yaml_file import Value
     from elastrain_node_daemon.service import NodeOptions
 
+    if containers not in (None, "podman", "docker", "none"):
+        raise InvalidInputError(f'--containers: "{containers}" is not one of podman, docker, none.')
     return NodeOptions(
         name,
         host,
@@ -295,6 +321,8 @@ def node_options(
         inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
         shared=absolute(share),
         trusts_network=trusted_network,
+        containers=containers,
+        mounts=[Value(text, "--allow-mount").parse(parse_mount) for text in allow_mount or []],
         hidden=absolute(
             [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
         ),
