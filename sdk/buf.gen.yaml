@@ -8,6 +8,7 @@ inputs:
       - protos/elastrain/v1/gpu_expander.proto
       - protos/elastrain/v1/memory_controller.proto
       - protos/elastrain/v1/node_service.proto
+      - protos/elastrain/v1/node_tunnel_service.proto
       - protos/elastrain/v1/scheduling_service.proto
       - protos/elastrain/v1/worker_service.proto
 managed:

@@ -12,6 +12,7 @@ class Link:
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._whole = threading.Event()
+        self._sockets = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
 
     def __enter__(self):
@@ -32,6 +33,12 @@ class Link:
         finally:
             self._whole.set()
 
+    def drop(self):
+        """Breaks the present connections, and what they held is lost. New ones work."""
+        while self._sockets:
+            with contextlib.suppress(OSError):
+                self._sockets.pop().shutdown(socket.SHUT_RDWR)
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -40,6 +47,7 @@ class Link:
     def _serve(self, near):
         self._whole.wait()
         with near, contextlib.suppress(OSError), socket.create_connection(self._target) as far:
+            self._sockets += [near, far]
             back = _in_background(self._forward, far, near)
             self._forward(near, far)
             back.join()

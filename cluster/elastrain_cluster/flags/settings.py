@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,6 +36,16 @@ def _web_address(text: str) -> str:
     return text
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", text):
+        raise InvalidInputError("give a host of its own with no path, as in https://notebooks.example.org.")
+    return text.removesuffix("/")
+
+
+def _time_or_never(text: str) -> float:
+    return 0.0 if text.strip().lower() == "never" else seconds(text)
+
+
 def _time_or_forever(text: str) -> float:
     return 0.0 if text.strip().lower() == "forever" else seconds(text)
 
@@ -50,6 +61,14 @@ _FLAGS: dict[str, tuple[str, Callable[[str], Any], str, str]] = {
     ),
     "database": ("database_url", str, "URL", "postgresql://... Default: SQLite."),
     "dashboard_port": ("dashboard_port", _whole_number(0, 65535), "P", "Default: four above the API's."),
+    "notebook_port": ("notebook_port", _whole_number(0, 65535), "P", "Default: five above the API's."),
+    "notebook_url": ("notebook_url", _origin, "URL", "Where browsers reach that port, behind a proxy."),
+    "pause_idle_after": (
+        "pause_idle_seconds",
+        _time_or_never,
+        "TIME|never",
+        "Pause a shell or a notebook that is idle for this long. Default: 1h.",
+    ),
     "webhook": ("webhook_url", _web_address, "URL", "Gets a POST for each event."),
     "keep_files": (
         "keep_files_seconds",

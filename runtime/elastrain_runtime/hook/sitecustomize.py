@@ -28,6 +28,7 @@ SUPPORTED = {
 }
 """The oldest and the newest minor version. The runtime uses private names of each."""
 _OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
+_PR_SET_PTRACER = 0x59616D61
 
 
 class _AfterImport:
@@ -194,6 +195,24 @@ def _mark_running_out_of_memory(worker_folder: str) -> None:
     sys.excepthook = mark_and_report
 
 
+def _let_stacks_be_read() -> None:
+    """Under Yama's usual setting only an ancestor may read a process, and py-spy is none. This gives the
+    job's own account that right back."""
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
+            if file.read().strip() != "1":
+                return
+        import ctypes
+    except (OSError, ImportError):
+        return
+
+    def allow() -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(-1), 0, 0, 0)
+
+    allow()
+    os.register_at_fork(after_in_child=allow)
+
+
 def _watch_files() -> dict[str, Callable[[Any], None]]:
     """A resume must know what the script has read and written.
 
@@ -273,6 +292,7 @@ def _install() -> None:
         actions["torch"] = cap_and_enter
     if "ELASTRAIN_WORKER_DIR" in os.environ:
         _mark_running_out_of_memory(os.environ["ELASTRAIN_WORKER_DIR"])
+        _let_stacks_be_read()
     actions["keras"] = lambda module: None  # only so that it too is imported without the collector
     sys.meta_path.insert(0, _AfterImport(actions))
 

@@ -27,13 +27,17 @@ if TYPE_CHECKING:
     from elastrain.sdk.job_file import Submission
     from elastrain.sdk.leases import AppliedPlan, Leases
     from elastrain.sdk.sweep import SearchStatus, Sweep
+    from elastrain.sdk.tensorboard.board import TensorBoard
+    from elastrain.sdk.tunnels.forward import Forward
+    from elastrain.sdk.tunnels.stacks import WorkerStacks
     from elastrain.sdk.usage import UsageRow
 
 __all__ = [
     "AppliedPlan", "AuthenticationError", "Client", "ClusterStatus", "Comparison", "ConflictError",
-    "DeviceStatus", "ElastrainError", "InvalidInputError", "Job", "JobEvent", "JobStatus", "Leases",
-    "LimitError", "NodeStatus", "NotFoundError", "PermissionDeniedError", "SearchStatus", "Submission",
-    "Sweep", "UnavailableError", "UsageRow", "User", "__version__", "fit", "is_chief", "report", "resumable",
+    "DeviceStatus", "ElastrainError", "Forward", "InvalidInputError", "Job", "JobEvent", "JobStatus",
+    "Leases", "LimitError", "NodeStatus", "NotFoundError", "PermissionDeniedError", "SearchStatus",
+    "Submission", "Sweep", "TensorBoard", "UnavailableError", "UsageRow", "User", "WorkerStacks",
+    "__version__", "fit", "is_chief", "report", "resumable",
 ]  # fmt: skip
 
 # These are loaded on first use, so that neither a training script nor `--help` waits for gRPC.
@@ -46,6 +50,9 @@ _MODULE_OF = {
     **dict.fromkeys(["SearchStatus", "Sweep"], "sdk.sweep"),
     "Comparison": "sdk.comparison",
     "UsageRow": "sdk.usage",
+    "Forward": "sdk.tunnels.forward",
+    "WorkerStacks": "sdk.tunnels.stacks",
+    "TensorBoard": "sdk.tensorboard.board",
 }
 
 

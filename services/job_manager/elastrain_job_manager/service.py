@@ -1,8 +1,8 @@
 """The job manager, put together."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from elastrain.base.errors import ElastrainError
@@ -15,7 +15,9 @@ from elastrain.v1 import (
     job_service_pb2,
     lease_service_pb2,
     node_service_pb2,
+    node_tunnel_service_pb2,
     scheduling_service_pb2,
+    tunnel_service_pb2,
     worker_service_pb2,
 )
 from elastrain_job_manager.api.blobs import BlobApi
@@ -24,8 +26,10 @@ from elastrain_job_manager.api.full_disk import RefusingWhenFull
 from elastrain_job_manager.api.history import HistoryApi
 from elastrain_job_manager.api.jobs import JobApi
 from elastrain_job_manager.api.leases import LeaseApi
+from elastrain_job_manager.api.node_tunnels import NodeTunnelApi
 from elastrain_job_manager.api.nodes import NodeApi
 from elastrain_job_manager.api.scheduling import SchedulingApi
+from elastrain_job_manager.api.tunnels import TunnelApi
 from elastrain_job_manager.api.workers import WorkerApi
 from elastrain_job_manager.auth.access import Access
 from elastrain_job_manager.auth.limits import CallRate, Storage
@@ -36,6 +40,7 @@ from elastrain_job_manager.loops.expiry import Expiry
 from elastrain_job_manager.loops.outbox import relay_events
 from elastrain_job_manager.loops.searching import run_searches
 from elastrain_job_manager.loops.upkeep import Liveness, keep_up
+from elastrain_job_manager.notebooks.server import serving_notebooks
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
@@ -45,13 +50,14 @@ from elastrain_job_manager.store.missing_key import pause_jobs_without_key
 from elastrain_job_manager.store.secrets_key import keyring_of
 from elastrain_job_manager.store.transaction import Transaction
 from elastrain_job_manager.store.upgraded_jobs import review_upgraded_jobs
+from elastrain_job_manager.switchboard import Switchboard
 from elastrain_kit.bus import Bus, in_background
 from elastrain_kit.cluster_tokens import ensure_tokens, kept_secret
 from elastrain_kit.folder_lock import locked
 from elastrain_kit.restore_mark import refuse_if_half_restored
 from elastrain_kit.rpc_server import serving
 
-_DASHBOARD_OFFSET = 4
+_DASHBOARD_OFFSET, _NOTEBOOKS_OFFSET = 4, 5
 
 
 @asynccontextmanager
@@ -73,6 +79,8 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
         storage = Storage(database, blobs, logs, settings.storage_per_user_bytes)
         cluster_api = ClusterApi(database, access, samples, bus)
         scheduling_api = SchedulingApi(database, samples)
+        switchboard = Switchboard()
+        tunnel_api = TunnelApi(database, access, switchboard, settings.notebook_url)
         await cluster_api.ensure_first_admin()
         apis = {
             job_service_pb2: JobApi(database, blobs, job_blobs, logs, storage, settings.jobs_per_user),
@@ -85,6 +93,8 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
             scheduling_service_pb2: scheduling_api,
             lease_service_pb2: LeaseApi(database, access, blobs),
             history_service_pb2: HistoryApi(database, blobs),
+            tunnel_service_pb2: tunnel_api,
+            node_tunnel_service_pb2: NodeTunnelApi(database, switchboard, settings.pause_idle_seconds),
         }
 
         for service in (job_service_pb2, cluster_service_pb2):
@@ -112,23 +122,25 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
 
         host, port = split_address(listen)
         https = identity.for_https() if (identity := tls.identity()) else None
-        *preferred, last_resort = _dashboard_ports(port, settings.dashboard_port)
-        for candidate in (*preferred, last_resort):
-            dashboard = serving_dashboard(
-                join_address(host, candidate), apis, access.guard, https, metrics, access.while_valid
-            )
-            try:
-                cluster_api.dashboard_port = await stack.enter_async_context(dashboard)
-                break
-            except (OSError, ElastrainError):
-                if candidate == last_resort:
-                    raise
+
+        async def beside_the_api(
+            serve: Callable[[str], AbstractAsyncContextManager[int]], asked: int | None, offset: int
+        ) -> int:
+            if asked is None and 0 < port < 65536 - offset:
+                with suppress(OSError, ElastrainError):
+                    return await stack.enter_async_context(serve(join_address(host, port + offset)))
+            return await stack.enter_async_context(serve(join_address(host, asked or 0)))
+
+        cluster_api.dashboard_port = await beside_the_api(
+            lambda at: serving_dashboard(at, apis, access.guard, https, metrics, access.while_valid),
+            settings.dashboard_port,
+            _DASHBOARD_OFFSET,
+        )
+        tunnel_api.notebook_port = await beside_the_api(
+            lambda at: serving_notebooks(at, database, access, switchboard, https),
+            settings.notebook_port,
+            _NOTEBOOKS_OFFSET,
+        )
         yield await stack.enter_async_context(
             serving("job-manager", listen, apis, access.guard, calls, access.while_valid)
         )
-
-
-def _dashboard_ports(api_port: int, asked: int | None) -> list[int]:
-    if asked is not None:
-        return [asked]
-    return [api_port + _DASHBOARD_OFFSET, 0] if 0 < api_port < 65536 - _DASHBOARD_OFFSET else [0]

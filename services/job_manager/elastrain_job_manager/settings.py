@@ -11,6 +11,12 @@ class Settings:
     """Empty: SQLite, in the job manager's folder."""
     dashboard_port: int | None = None
     """None: four above the API's port if that is free, or else any."""
+    notebook_port: int | None = None
+    """None: five above the API's port if that is free, or else any."""
+    notebook_url: str = ""
+    """Where browsers reach that port, behind a proxy."""
+    pause_idle_seconds: float = 3600.0
+    """For shells and notebooks. 0: never."""
     webhook_url: str = ""
     keep_files_seconds: float = 0.0
     """0: for ever."""

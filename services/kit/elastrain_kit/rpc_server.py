@@ -5,7 +5,7 @@ import hmac
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -147,8 +147,8 @@ def _handler(
             return await implementation(request, caller)
 
     async def streamed_reply(request: Any, context: Any) -> None:
-        async with guarded(context) as caller:
-            async for reply in implementation(request, caller):
+        async with guarded(context) as caller, aclosing(implementation(request, caller)) as replies:
+            async for reply in replies:
                 try:
                     await context.write(reply)
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
@@ -158,6 +158,8 @@ def _handler(
         "request_deserializer": GetMessageClass(method.input_type).FromString,
         "response_serializer": GetMessageClass(method.output_type).SerializeToString,
     }
+    if method.server_streaming and method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(streamed_reply, **codecs)
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(streamed_reply, **codecs)
     if method.client_streaming:

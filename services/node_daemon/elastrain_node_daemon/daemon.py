@@ -23,6 +23,7 @@ from elastrain_node_daemon.fence import Contact
 from elastrain_node_daemon.files.input_cache import InputCache
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.packages.inventory import libraries
+from elastrain_node_daemon.tunnels.calls import Calls
 from elastrain_node_daemon.worker import NodeContext, Worker
 from elastrain_runtime.core.collectives.choice import NcclOffer
 
@@ -61,6 +62,11 @@ class Daemon:
         self._workers: dict[str, Worker] = {}
         self._watchdog = Watchdog(
             settings.node.devices, lambda: [each.watched for each in list(self._workers.values())]
+        )
+        self.calls = Calls(
+            self._connection,
+            lambda: [inside for each in list(self._workers.values()) if (inside := each.inside)],
+            self._context.detaching,
         )
         self._accepting = True
         self._told_libraries: pb.Libraries | None = None

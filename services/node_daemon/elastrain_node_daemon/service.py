@@ -78,6 +78,8 @@ async def running(
             daemon.watch_devices,
             daemon.report_samples,
             daemon.keep_house,
+            daemon.calls.listen,
+            daemon.calls.report_idleness,
         ):
             threading.Thread(target=_run_or_exit, args=[loop], name=loop.__name__, daemon=True).start()
         try:

@@ -37,7 +37,7 @@ from elastrain_node_daemon.files.inputs import place_inputs
 from elastrain_node_daemon.files.log_reader import forms_of, masked
 from elastrain_node_daemon.files.metrics_file import MetricsSender
 from elastrain_node_daemon.files.results import Results
-from elastrain_node_daemon.launch import seed_check
+from elastrain_node_daemon.launch import interactive, seed_check
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.launch.ports import free_ports
 from elastrain_node_daemon.packages.inventory import libraries
@@ -67,6 +67,15 @@ class NodeContext:
     """Of these devices."""
     contact: Contact
     input_cache: InputCache
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a way into a worker needs to know of it."""
+
+    assignment: pb.Assignment
+    tree: ProcessTree
+    account: int | None
 
 
 class _Detached(Exception):
@@ -115,6 +124,14 @@ class Worker:
         assignment = self._assignment
         device_ids = [device.id for device in assignment.devices]
         return Watched(assignment.worker_id, device_ids, assignment.grant_bytes, self._tree)
+
+    @property
+    def inside(self) -> Inside | None:
+        """None unless it has started and is wanted."""
+        with contextlib.suppress(OSError):  # its folder is being removed
+            if self._tree.was_started and not self._is_unwanted:
+                return Inside(self._assignment, self._tree, self._account)
+        return None
 
     @property
     def _folders(self) -> JobFolders:
@@ -215,7 +232,7 @@ class Worker:
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                command = relay.command_of(assignment)
+                command = interactive.around(assignment.spec, relay.command_of(assignment))
                 self._node.launcher.start(self._tree, self._assignment, command, installed)  # with its peers
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))

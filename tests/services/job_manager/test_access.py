@@ -1,6 +1,7 @@
 """No call works without the right token, and no user reaches another's things."""
 
 import importlib
+import threading
 import urllib.request
 from contextlib import closing
 from urllib.parse import urlencode
@@ -58,6 +59,8 @@ OPEN_TO = {
         "node": "WaitAssignments ReportWorker AppendLog ReportSamples "
         "ReportLibraries AppendMetrics GetInputs",
     },
+    "TunnelService": {PEOPLE: "OpenTunnel GetStacks ReadEventFiles CreateNotebookLink"},
+    "NodeTunnelService": {"node": "ListenForCalls AnswerCall ReportIdleness"},
     "WorkerService": {"worker": "GetGroup ReportProgress CreateCheckpoint DeclineToJoin HoldJob"},
     "SchedulingService": {"service": "GetSnapshot ApplyPlan AnnounceQuote"},
     "LeaseService": {
@@ -92,6 +95,8 @@ def error_of(method, addresses, token):
         call = getattr(getattr(stubs, f"{service.name}Stub")(connection.channel), method.name)
         try:
             reply = call(iter([request]) if method.client_streaming else request)
+            if method.name == "ListenForCalls":  # it never ends by itself
+                threading.Timer(1, connection.close).start()
             if method.server_streaming:
                 list(reply)
         except elastrain.ElastrainError as error:

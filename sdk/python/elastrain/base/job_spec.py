@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from elastrain.base import input_source
+from elastrain.base import input_source, interactive
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.units import format_duration, format_excess, format_range, format_size
 from elastrain.v1.job_pb2 import JobSpec
@@ -41,6 +41,7 @@ def complete(given: JobSpec) -> JobSpec:
     """The spec with its defaults, but for the seed, which the job manager draws. Raises SpecError."""
     spec = JobSpec()
     spec.CopyFrom(given)
+    interactive.fill_in(spec)
     spec.min_workers = spec.min_workers or 1
     spec.max_workers = spec.max_workers or spec.min_workers
     spec.resize_mode = spec.resize_mode or JobSpec.RESIZE_MODE_LIVE
@@ -174,6 +175,7 @@ def _problems_of_provenance(spec: JobSpec) -> Iterator[tuple[str, str]]:
 
 def _problems(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield from _problems_of_provenance(spec)
+    yield from interactive.problems(spec)
     if bool(spec.shell_command.strip()) == bool(spec.argv and spec.argv[0]):
         yield "command", "give one command, as in `elastrain submit -- python train.py`."
     if any("\0" in word for word in [spec.shell_command, *spec.argv]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from elastrain.base import job_spec
+from elastrain.base import interactive, job_spec
 from elastrain.v1 import cluster_pb2, job_pb2
 
 ENDED_STATES = ("succeeded", "failed", "cancelled")
@@ -114,6 +114,10 @@ class JobStatus:
     stopped_early: bool = False
     """Its search cancelled it, because other trials did better."""
     provenance: Provenance = field(default_factory=Provenance)
+    interactive: str | None = None
+    """`shell` or `notebook`."""
+    idle_pause_at: str | None = None
+    """When an idle shell or notebook will be paused, unless it is used before."""
 
     @property
     def ended(self) -> bool:
@@ -214,6 +218,8 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         tags=list(job.spec.tags),
         stopped_early=job.stopped_early,
         provenance=_provenance(job),
+        interactive=interactive.kind_of(job.spec) or None,
+        idle_pause_at=_time(job.idle_pause_time),
     )
 
 

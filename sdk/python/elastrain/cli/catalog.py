@@ -77,6 +77,33 @@ GROUPS = {
         ),
         "dashboard": Command("users", "Print the address of the web page", ["dashboard"]),
     },
+    "Work inside jobs": {
+        "shell": Command(
+            "interactive",
+            "Get a terminal on a device",
+            ["shell", "shell --gpu-memory 4GiB --python active", "shell job.yaml -- python -m pdb train.py"],
+        ),
+        "notebook": Command(
+            "interactive", "Start JupyterLab on a device", ["notebook", "notebook --gpu-memory 4GiB"]
+        ),
+        "attach": Command("interactive", "Join a shell or a notebook again", ["attach 12", "attach shell"]),
+        "exec": Command(
+            "looking_in",
+            "Run a command beside a running job",
+            ["exec 12 -- nvidia-smi", "exec 12 --worker 1"],
+        ),
+        "stacks": Command("looking_in", "Show where a job's Python processes are", ["stacks 12"]),
+        "forward": Command(
+            "looking_in",
+            "Reach a port of a running job",
+            ["forward 12 8000", "forward 12 80 --local-port 8080"],
+        ),
+        "tensorboard": Command(
+            "looking_in",
+            "Watch jobs and sweeps in TensorBoard",
+            ["tensorboard 12 15", "tensorboard sweep-20"],
+        ),
+    },
     "Connect to a cluster, or manage it": {
         "login": Command("users", "Remember a cluster's address and your token", ["login 192.0.2.10:7410"]),
         "doctor": Command("doctor", "Check this machine and its cluster", ["doctor", "doctor --gpu"]),

@@ -58,14 +58,14 @@ def _flag(key: str) -> str:
     return "--" + (key.removesuffix("s") if key in _REPEATED else key.replace("_", "-"))
 
 
-def takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
+def takes_a_job(command: Callable[..., None], interactive: str = "") -> Callable[..., None]:
     """Replace the command's first parameter, a Submission, by a job file, the job's flags and a command."""
     declaration = typer.Argument(metavar="[JOB.yaml] [-- COMMAND...]", show_default=False)
 
     def first_argument(
         flags: dict[str, Any], words: list[str] | None, options: dict[str, Any]
     ) -> "Submission":
-        return _read(options.pop("files") or [], flags, words)
+        return _read(options.pop("files") or [], flags, words, interactive)
 
     return _with_job_flags(command, first_argument, [_parameter("files", list[str] | None, declaration)])
 
@@ -107,7 +107,7 @@ def _with_job_flags(
     return with_job
 
 
-def _read(files: list[str], flags: dict[str, Any], command: list[str] | None) -> "Submission":
+def _read(files: list[str], flags: dict[str, Any], command: list[str] | None, kind: str) -> "Submission":
     import shlex
 
     from elastrain import Submission
@@ -116,8 +116,9 @@ def _read(files: list[str], flags: dict[str, Any], command: list[str] | None) ->
         raise InvalidInputError("--resumable and --allow-cloud take no value. Each has a --no- form.")
     if len(files) > 1 or (files and files[0].endswith((".py", ".sh"))):
         words = ["python", *files] if files[0].endswith(".py") else files
-        raise InvalidInputError(f"Put the command after --, as in `elastrain submit -- {shlex.join(words)}`.")
-    return Submission.read(files[0] if files else None, _given(flags, command), _flag)
+        verb = "shell" if kind else "submit"
+        raise InvalidInputError(f"Put the command after --, as in `elastrain {verb} -- {shlex.join(words)}`.")
+    return Submission.read(files[0] if files else None, _given(flags, command), _flag, interactive=kind)
 
 
 def _given(flags: dict[str, Any], command: list[str] | None) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _run(arguments: list[str]) -> None:
     from elastrain.cli.app import build_app
 
     command = None
-    if arguments[:1] in (["submit"], ["run"], ["rerun"]) and "--" in arguments:
+    if arguments[:1] in (["submit"], ["run"], ["rerun"], ["shell"], ["notebook"]) and "--" in arguments:
         # The parser drops "--", and could then not tell a job file from a command.
         cut = arguments.index("--")
         arguments, command = arguments[:cut], arguments[cut + 1 :]

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from elastrain.sdk.comparison import Comparison
     from elastrain.sdk.job_file import Submission
     from elastrain.sdk.leases import Leases
+    from elastrain.sdk.tensorboard.board import TensorBoard
     from elastrain.sdk.usage import UsageRow
 
 
@@ -172,6 +173,33 @@ class Client:
         )
         sweep_id = self._create(self._session.jobs.CreateSearch, request, request.spec, submission.workdir)
         return Sweep(self._session, sweep_id)
+
+    def shell(
+        self,
+        command: str | Sequence[str] | None = None,
+        *,
+        job_file: str | os.PathLike[str] | None = None,
+        **keys: object,
+    ) -> Job:
+        """Like `submit`, for a shell. Its command, by default bash, starts when `Job.attach` joins it."""
+        return self.submit(_submission(command, job_file, keys, "shell"))
+
+    def notebook(self, *, job_file: str | os.PathLike[str] | None = None, **keys: object) -> Job:
+        """Like `submit`, for JupyterLab. `Job.notebook_url` leads to it."""
+        return self.submit(_submission(None, job_file, keys, "notebook"))
+
+    def tensorboard(self, jobs: "Iterable[str | int | Job | Sweep]", *, port: int = 0) -> "TensorBoard":
+        """Start a live TensorBoard of jobs and sweeps on this machine. A search's later trials appear too."""
+        from elastrain.sdk.tensorboard.board import TensorBoard
+
+        texts = [str(getattr(each, "id", each)) for each in ([jobs] if isinstance(jobs, str) else jobs)]
+        sweeps = [self.sweep(text) for text in texts if is_sweep(text)]
+        singles = [self.job(text) for text in texts if not is_sweep(text)]
+
+        def statuses() -> list[JobStatus]:
+            return [job for sweep in sweeps for job in sweep.jobs()] + [job.status() for job in singles]
+
+        return TensorBoard(self._session, statuses, port)
 
     def _create(
         self, create: Callable[[Any], Any], request: Any, spec: job_pb2.JobSpec, workdir: Path
@@ -394,7 +422,7 @@ class Client:
 
 
 def _submission(
-    command: object, job_file: str | os.PathLike[str] | None, keys: dict[str, object]
+    command: object, job_file: str | os.PathLike[str] | None, keys: dict[str, object], interactive: str = ""
 ) -> "Submission":
     from elastrain.sdk.job_file import Submission
 
@@ -402,7 +430,7 @@ def _submission(
         if job_file or keys:
             raise InvalidInputError("A Submission is complete. Give it no job file and no keys.")
         return command
-    return Submission.read(job_file, {"command": command, **naming.with_ids(keys)})
+    return Submission.read(job_file, {"command": command, **naming.with_ids(keys)}, interactive=interactive)
 
 
 def _listed(words: str | Iterable[str]) -> list[str]:

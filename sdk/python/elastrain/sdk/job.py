@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from datetime import timedelta
 
     from elastrain.sdk.files.download import Origin
+    from elastrain.sdk.tunnels.forward import Forward
+    from elastrain.sdk.tunnels.stacks import WorkerStacks
+    from elastrain.sdk.tunnels.streams import Input, Output
     from elastrain.v1.folder_pb2 import FolderEntry
 
 _Path = str | os.PathLike[str]
@@ -211,6 +214,49 @@ class Job:
                 return
             except UnavailableError:
                 continue
+
+    def attach(
+        self, *, stdin: "Input" = None, stdout: "Output" = None, stderr: "Output" = None
+    ) -> int | None:
+        """Join a shell, once it runs, and return its exit code. None: the user has left it running.
+
+        The streams are this process's, or else files. `stdin` can be bytes. A paused shell is resumed.
+        """
+        from elastrain.sdk.tunnels import entering, streams
+
+        return entering.attach(self._session, self, streams.Streams(stdin, stdout, stderr))
+
+    def notebook_url(self) -> str:
+        """A secret link to a notebook, once it runs. A paused one is resumed."""
+        from elastrain.sdk.tunnels import entering
+
+        return entering.notebook_url(self._session, self)
+
+    def exec(
+        self,
+        command: str | Sequence[str] | None = None,
+        *,
+        worker: int = 0,
+        stdin: "Input" = None,
+        stdout: "Output" = None,
+        stderr: "Output" = None,
+    ) -> int:
+        """Run a command, or else a shell, beside a worker, and return its code. See `attach` for streams."""
+        from elastrain.sdk.tunnels import entering, streams
+
+        return entering.execute(self._session, self, command, worker, streams.Streams(stdin, stdout, stderr))
+
+    def stacks(self) -> "list[WorkerStacks]":
+        """What each Python process of each worker is doing."""
+        from elastrain.sdk.tunnels import stacks
+
+        return stacks.fetch(self._session, self._name)
+
+    def forward(self, port: int, *, local_port: int | None = None, worker: int = 0) -> "Forward":
+        """Make a port of a worker reachable on 127.0.0.1: by default as the same port, if that is free."""
+        from elastrain.sdk.tunnels import entering
+
+        return entering.forward(self._session, self, port, local_port, worker)
 
     def clean(self) -> JobStatus:
         """Delete the log, outputs and checkpoints of a job that has ended."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
-from elastrain.base import job_spec
+from elastrain.base import interactive, job_spec
 from elastrain.base.errors import InvalidInputError
 from elastrain.base.readers.yaml_file import MAX_DEPTH, Value, read_yaml
 from elastrain.base.units import parse_duration, parse_range, parse_size
@@ -52,9 +52,15 @@ class Submission:
         job_file: str | os.PathLike[str] | None = None,
         keys: Mapping[str, object] | None = None,
         name_of: Callable[[str], str] = str,
+        *,
+        interactive: str = "",
     ) -> "Submission":
-        """`keys` override the job file's. An error calls each of them by `name_of` it."""
-        return read_submission(Path(job_file) if job_file else None, as_values(keys or {}, name_of))
+        """`keys` override the job file's. An error calls each of them by `name_of` it.
+
+        `interactive` makes it a `shell` or a `notebook`, which takes a job file's setting but not its work.
+        """
+        overrides = as_values(keys or {}, name_of)
+        return read_submission(Path(job_file) if job_file else None, overrides, interactive)
 
     def describe(self) -> dict[str, object]:
         """Under the job file's keys, with the defaults filled in."""
@@ -67,7 +73,7 @@ class Submission:
         return select_upload(self.workdir)
 
 
-def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Submission:
+def read_submission(job_file: Path | None, overrides: Mapping[str, Value], kind: str = "") -> Submission:
     """The job that a file describes, with `overrides` on top. A file's `workdir` is relative to the file."""
     from_file = read_yaml(job_file).mapping(KEYS) if job_file else {}
     values = {key: value for key, value in from_file.items() if value.content not in ("", "null", "~")}
@@ -76,9 +82,13 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value]) -> Su
     if "secrets" in values and "secrets" in overrides:
         both = Value([*values["secrets"].items(), *overrides["secrets"].items()], overrides["secrets"].place)
         overrides = {**overrides, "secrets": both}
+    if kind and "seed" in overrides:
+        raise overrides["seed"].error(f"it does not go with a {kind}, whose programs are not seeded.")
+    if kind:
+        values = {key: value for key, value in values.items() if key not in interactive.KEYS_OF_A_SCRIPT}
     values.update(overrides)
 
-    spec = JobSpec()
+    spec = JobSpec(interactive=_choice(Value(kind, "interactive"), interactive.KINDS) if kind else None)
     for key, value in values.items():
         try:
             _set(spec, key, value)

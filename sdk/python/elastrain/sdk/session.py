@@ -33,7 +33,7 @@ class Session:
         self.history = HistoryServiceStub(self.connection.channel)
         self.remark = on_remark or _log_warning
         self.on_transfer: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
-        self._retry_seconds = retry_seconds
+        self.retry_seconds = retry_seconds
         self._has_had_an_answer = False
 
     def call(self, method: Callable[[Any], T], request: Any) -> T:
@@ -43,8 +43,8 @@ class Session:
             # A restart passes by itself, but a disk stays full until somebody is told.
             if not self._has_had_an_answer or _FULL_DISK.search(str(error)):
                 raise
-            self.remark(f"{error} Trying again for up to {format_duration(self._retry_seconds)}.")
-            reply = patiently(lambda: method(request), self._retry_seconds)
+            self.remark(f"{error} Trying again for up to {format_duration(self.retry_seconds)}.")
+            reply = patiently(lambda: method(request), self.retry_seconds)
         self._has_had_an_answer = True
         return reply
 

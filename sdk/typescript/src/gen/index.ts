@@ -10,3 +10,4 @@ export * from "./elastrain/v1/lease_service_pb.js";
 export * from "./elastrain/v1/planner_pb.js";
 export * from "./elastrain/v1/scheduling_service_pb.js";
 export * from "./elastrain/v1/search_pb.js";
+export * from "./elastrain/v1/tunnel_service_pb.js";

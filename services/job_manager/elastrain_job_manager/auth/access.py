@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 import math
+import re
 import time
 from dataclasses import dataclass
 from enum import Enum
@@ -12,7 +13,7 @@ from enum import Enum
 from elastrain.base.errors import AuthenticationError, PermissionDeniedError, UnavailableError
 from elastrain.base.rpc import tls
 from elastrain_job_manager.auth.limits import CallRate
-from elastrain_job_manager.domain.records import JobRecord
+from elastrain_job_manager.domain.records import JobRecord, UserRecord
 from elastrain_job_manager.store import leases
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
@@ -27,6 +28,7 @@ class Kind(Enum):
     NODE = "a node's token"
     WORKER = "a worker's token"
     SERVICE = "the service token"
+    VISITOR = "a notebook's ticket"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ _OPEN_TO: dict[str, tuple[Kind, ...]] = {
     "LeaseService": (Kind.ADMIN, Kind.SERVICE),
     "LeaseService.ListWaitingJobs": (*_PEOPLE, Kind.SERVICE),
     "HistoryService": _PEOPLE,
+    "TunnelService": _PEOPLE,
+    "NodeTunnelService": (Kind.NODE,),
+    "Notebook": (Kind.VISITOR,),
     "Metrics": (*_PEOPLE, Kind.SERVICE),
 }
 
@@ -100,6 +105,11 @@ class Access:
 
     def lease_token(self, lease_id: str) -> str:
         return self.pinned(f"lease:{lease_id}:{self._sign(f'lease:{lease_id}')}")
+
+    def notebook_ticket(self, user: UserRecord, job_id: int, until: int = 0) -> str:
+        """It opens one notebook, while the user's present token would. 0 sets no other end."""
+        subject = f"notebook:{job_id}:{user.name}:{until}"
+        return f"{subject}:{self._sign(f'{subject}:{user.token_hash}')}"
 
     def group_secret(self, job_id: int) -> str:
         return self._sign(f"group:{job_id}")
@@ -170,10 +180,23 @@ class Access:
                 job_id = tx.job_id_of_worker(int(number))
                 if job_id and _same(token, self.worker_token(int(number))):
                     return Caller(Kind.WORKER, worker_id=int(number), job_id=job_id)
+            case ["notebook", job, name, until, _] if re.fullmatch(
+                r"[0-9]{1,18}:[0-9]{1,18}", f"{job}:{until}"
+            ):
+                return self._visitor(tx, token, name, int(job), int(until))
         user = tx.user_with_token(hash_token(token))
         if user is None:
             return None
         return Caller(Kind.ADMIN if user.admin else Kind.USER, user.name, expires_at=user.expires_at)
+
+    def _visitor(self, tx: Transaction, ticket: str, name: str, job_id: int, until: int) -> Caller | None:
+        user = tx.user(name) if name.isprintable() else None
+        if not (user and user.token_hash and _same(ticket, self.notebook_ticket(user, job_id, until))):
+            return None
+        if not (user.admin or tx.job(job_id).user == name):
+            return None
+        ends = [end for end in (until, user.expires_at) if end]
+        return Caller(Kind.VISITOR, name, job_id=job_id, expires_at=min(ends, default=None))
 
     def _sign(self, subject: str) -> str:
         return hmac.new(self._signing_key, subject.encode(), "sha256").hexdigest()

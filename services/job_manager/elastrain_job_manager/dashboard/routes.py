@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from elastrain.v1 import cluster_service_pb2, history_service_pb2, job_service_pb2
+from elastrain.v1 import cluster_service_pb2, history_service_pb2, job_service_pb2, tunnel_service_pb2
 
 PAGE_FOLDER = Path(__file__).parent / "page"
 
@@ -29,7 +29,7 @@ PAGE_FILES = {
 # Only the services that are meant for people.
 CALLS: dict[str, MethodDescriptor] = {
     f"/api/{service.name}/{method.name}": method
-    for module in (job_service_pb2, cluster_service_pb2, history_service_pb2)
+    for module in (job_service_pb2, cluster_service_pb2, history_service_pb2, tunnel_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
     if not method.client_streaming

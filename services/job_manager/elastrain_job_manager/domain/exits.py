@@ -74,7 +74,7 @@ def worker_ended(
         hold(job, end.damage, now)
     elif end.node_error or end.damage:  # the cause can quote the job's files
         _fail(job, code or 1, NODE_FAILED, end.node_error or end.damage, now)
-    elif code in _KILL_CODES and runs.can_resume(job) and job.kills < MAX_KILLS:
+    elif code in _KILL_CODES and runs.can_resume(job) and job.kills < MAX_KILLS and not job.spec.interactive:
         _go_on_after_kill(job, worker, now)
     else:
         subject = "It" if live or job.spec.max_workers == 1 else f"Worker {worker.rank}"

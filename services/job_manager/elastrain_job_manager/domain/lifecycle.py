@@ -54,6 +54,8 @@ def data_worker_range(job: JobRecord) -> tuple[int, int]:
 
 def can_be_suspended(job: JobRecord) -> bool:
     """Without losing work. What follows a fit may be hours of something else."""
+    if job.spec.interactive:
+        return False
     if job.resumable:
         return not (job.fit_returned or job.inexact_resume_reason)
     # A live job's files in the checkpoint folder may be a script's results, which it never reads again.

@@ -17,6 +17,11 @@ def pause(job: JobRecord, by: str, now: float, *, force: bool = False) -> None:
     if (job.next_state or job.state) == State.PAUSED:
         return
     require_not_ending(job, "paused")
+    if runs.is_in_use(job) and not force:
+        raise ConflictError(
+            f"Job {job.id} was not paused, since that would end the programs in it. With --force it stops "
+            "anyway, and keeps its files."
+        )
     if runs.stop_loses_work(job) and not force:
         raise ConflictError(
             f"Job {job.id} was not paused, since that would lose its work: it takes no checkpoints now, "
@@ -36,6 +41,8 @@ def finish_pause(job: JobRecord, by: str, now: float) -> None:
 
 def what_a_resume_costs(job: JobRecord) -> str:
     """Asked anew each time, since a job may save its first files as it stops."""
+    if job.spec.interactive:
+        return f"Its files are kept. `elastrain attach {job.id}` starts it again."
     if runs.must_start_over(job):
         return "It has saved nothing to resume from, so a resume starts it from the top, with empty folders."
     if job.inexact_resume_reason:

@@ -183,6 +183,9 @@ class JobRecord:
     ran_out_at_bytes: int = 0
     idle_since: float | None = None
 
+    # Shells and notebooks.
+    idle_pause_at: float | None = None
+
     # What the chief reports.
     reached_fit: bool = False
     resumable: bool = False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from elastrain.base import job_spec
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager.domain.records import JobRecord, WorkerRecord, staying
+from elastrain_job_manager.domain.records import JobRecord, State, WorkerRecord, staying
 
 
 def can_resume(job: JobRecord) -> bool:
@@ -21,7 +21,12 @@ def must_start_over(job: JobRecord) -> bool:
 
 
 def stop_loses_work(job: JobRecord) -> bool:
-    return bool(staying(job.workers)) and must_start_over(job)
+    return bool(staying(job.workers)) and (must_start_over(job) or is_in_use(job))
+
+
+def is_in_use(job: JobRecord) -> bool:
+    """A shell or a notebook that has started. A stop keeps its files, but not what its programs hold."""
+    return bool(job.spec.interactive) and job.state == State.RUNNING
 
 
 def has_retry(job: JobRecord) -> bool:

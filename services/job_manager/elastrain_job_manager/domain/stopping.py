@@ -84,6 +84,7 @@ def settle(job: JobRecord, now: float) -> None:
     if job.state not in ENDED and not (job.has_run and runs.can_resume(job)):
         job.device_type = ""  # from the top, any type keeps it exact
     job.reached_fit, job.worker_limit, job.idle_since = False, None, None
+    job.idle_pause_at = None
     job.no_data_workers_reason = "" if job.state not in ENDED else job.no_data_workers_reason
     if job.state != State.SUCCEEDED:
         job.worker_limit_reason = ""
@@ -124,6 +125,8 @@ def _decide_what_follows(job: JobRecord) -> None:
             job.next_state, job.exit_code = State.FAILED, None
             job.reason += " It cannot resume, and has no retry left, so it does not run again."
         job.announce(Event.TYPE_JOB_CHANGED, job.reason)
+    elif runs.is_in_use(job):  # started again, it would hold a device for nobody
+        job.next_state = State.PAUSED
     elif job.inexact_resume_reason:
         job.next_state, job.reason, job.stop_cause = State.PAUSED, _HELD, StopCause.HELD
         job.hold_reason = job.inexact_resume_reason

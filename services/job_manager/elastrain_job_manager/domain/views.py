@@ -87,6 +87,7 @@ def public_job(record: JobRecord) -> Job:
         (job.start_time, record.started_at),
         (job.end_time, record.ended_at),
         (job.idle_time, record.idle_since),
+        (job.idle_pause_time, record.idle_pause_at),
         (job.expected_end_time, pace.expected_end(record)),
     ]:
         if seconds is not None:

@@ -88,6 +88,7 @@ jobs = sa.Table(
     sa.Column("peak_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("ran_out_at_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("idle_since", sa.Double),
+    sa.Column("idle_pause_at", sa.Double),
     sa.Column("input", sa.JSON),
     sa.Column("no_data_workers_reason", sa.Text, nullable=False, server_default=""),
     sa.Column("files_expired", sa.Boolean, nullable=False, server_default=sa.false()),

@@ -14,6 +14,7 @@ from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.node_service_pb2 import Assignment
 from elastrain_kit.job_folders import METRICS_FILE, JobFolders
 from elastrain_node_daemon.devices.capacity import memory_bytes
+from elastrain_node_daemon.launch import interactive
 from elastrain_runtime import hook
 
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -64,6 +65,7 @@ def environment_of(
     env["ELASTRAIN_PACKAGES_DIR"] = sysconfig.get_path("purelib")
     env["PYTHONPATH"] = _prepend(env["ELASTRAIN_HOOK_DIR"], env.get("PYTHONPATH", ""))
     env["ELASTRAIN_RESIZE"] = "live" if job_spec.is_live(spec) else "restart"
+    env |= interactive.variables(assignment, env, folders)
     if assignment.cap_bytes:
         env.pop("TF_GPU_ALLOCATOR", None)  # cuda_malloc_async would turn the cap into a hint
         env |= cap_variables(assignment.cap_bytes, on_gpus=any(device.uuid for device in assignment.devices))

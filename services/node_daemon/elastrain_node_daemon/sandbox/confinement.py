@@ -119,6 +119,18 @@ def _be_init(forked: int) -> None:
             return
 
 
+def enter_namespace(descriptor: int) -> None:
+    _check(_libc.setns(descriptor, 0), "enter the job's namespaces")
+
+
+def offer_to_the_oom_killer() -> None:
+    """Out of memory, the kernel then picks a job before the daemon."""
+    try:  # noqa: SIM105
+        _write("/proc/self/oom_score_adj", "500")
+    except OSError:  # it is higher already, and only root may lower it
+        pass
+
+
 def drop_rights(account: int | None) -> None:
     if account is not None:
         os.setgroups([])

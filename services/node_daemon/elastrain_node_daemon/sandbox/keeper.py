@@ -17,14 +17,13 @@ import time
 import warnings  # noqa: F401 - execvpe imports it, by when the account may be unable to read Python's files
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-from elastrain_node_daemon.sandbox import confinement
+from elastrain_node_daemon.sandbox import confinement, guests
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
-_OOM_SCORE = "500"  # out of memory, the kernel picks a job before the daemon
 _LEFTOVER_GRACE_SECONDS = 2.0
 _UNWRITTEN_BYTES = 64 * 1024**2
 _DROPPED = b"\nelastrain: Some of this log was dropped here, since the node's disk was full.\n"
@@ -44,8 +43,10 @@ def main(folder: str) -> None:
     log = os.open(f"{folder}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     # Through a pipe, since `echo > /dev/stderr` would empty a file.
     output, writing_end = os.pipe()
-    pid = _start(launch, writing_end)
+    door = guests.Door(folder)
+    pid = _start(launch, writing_end, door)
     os.close(writing_end)
+    door.open(launch, _become)
     copying = _thread.allocate_lock()
     copying.acquire()
     _thread.start_new_thread(_copy, (output, log, copying))
@@ -83,12 +84,13 @@ def _write(log: int, unwritten: bytearray) -> None:
         return
 
 
-def _start(launch: "dict[str, Any]", output: int) -> int:
+def _start(launch: "dict[str, Any]", output: int, door: guests.Door) -> int:
     """Returns the command's pid. If its walls cannot be built, the command never runs."""
     news, telling = os.pipe()
     if (pid := os.fork()) == 0:
         try:
             _confine(launch["walls"], output, telling)
+            door.pin_namespaces()
         except BaseException as error:
             os.write(telling, f"\n{error}\n".encode(errors="replace"))
             os._exit(1)
@@ -105,11 +107,7 @@ def _start(launch: "dict[str, Any]", output: int) -> int:
 
 
 def _confine(walls: "dict[str, Any]", output: int, telling: int) -> None:
-    try:
-        with open("/proc/self/oom_score_adj", "w") as score:
-            score.write(_OOM_SCORE)
-    except OSError:  # it is higher already, and only root may lower it
-        pass
+    confinement.offer_to_the_oom_killer()
     if walls["mounts"]:
         confinement.unshare(own_processes=walls["own_processes"])
         confinement.mount_all(walls["mounts"])

@@ -31,6 +31,10 @@ class ProcessTree:
         self._overrun_bytes = 0
 
     @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
     def job_root(self) -> Path:
         """What the job may write. The keeper's files lie outside it, except in a folder that 0.2 made."""
         return self._folder if (self._folder / "uploaded.json").exists() else self._folder / "job"

@@ -28,6 +28,25 @@ _OPTIONS = [
 _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
+class Replies:
+    """Of a call that streams both ways. Unlike a generator, another thread can cancel it."""
+
+    def __init__(self, call: Any, translate: Callable[[grpc.RpcError], ElastrainError]) -> None:
+        self._call, self._translate = call, translate
+
+    def __iter__(self) -> "Replies":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._call)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
 class Connection:
     def __init__(self, address: str, token: str, authority: bytes | None = None) -> None:
         """With an authority, or a token that carries one, it uses TLS."""
@@ -59,7 +78,7 @@ class Connection:
 
     @property
     def channel(self) -> grpc.Channel:
-        """For a generated stub, which only ever calls the three factories below."""
+        """For a generated stub, which only ever calls the four factories below."""
         return cast(grpc.Channel, self)
 
     def close(self) -> None:
@@ -81,6 +100,13 @@ class Connection:
                 raise self._translate(error) from None
             finally:
                 replies.cancel()
+
+        return call
+
+    def stream_stream(self, method: str, **codecs: Any) -> Callable[..., Any]:
+        def call(requests: Iterator[Any]) -> Replies:
+            started = self._channel.stream_stream(method, **codecs)(requests, metadata=self._metadata())
+            return Replies(started, self._translate)
 
         return call
 

@@ -124,6 +124,8 @@ def _print_status(job: "JobStatus") -> None:
         "Inexact": job.inexact_since_step is not None and f"since step {job.inexact_since_step}",
         "Unsaved": job.checkpoint_error and f"Its latest checkpoint failed. {job.checkpoint_error}",
         "Idle": job.idle_since and f"It has not used its devices since {_time(job.idle_since)}.",
+        "Unused": job.idle_pause_at
+        and f"It will be paused at {_time(job.idle_pause_at)}, unless it is used.",
         "Queue": job.queue_place and f"place {job.queue_place}",
         "Workers": "{workers}, with {logical_workers} logical, and resize: {resize}".format(**job.spec),
         "Memory": job.peak_memory_bytes and f"Its allocator's peak is {format_size(job.peak_memory_bytes)}.",

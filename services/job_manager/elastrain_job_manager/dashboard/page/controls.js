@@ -29,6 +29,7 @@ async function pause(job, send) {
   } catch (error) {
     const { pauseLosesWork, inexactResumeReason } = await call("JobService/GetJob", { name: job.name });
     if (error.code !== "FAILED_PRECONDITION" || !(pauseLosesWork || inexactResumeReason)) throw error;
+    if (job.spec.interactive !== "INTERACTIVE_UNSPECIFIED") return insist("The programs in it end. Its files are kept.");
     insist(inexactResumeReason || "It has nothing to resume from, so Resume would start it again from the top.");
   }
 }

@@ -6,12 +6,14 @@ import { curveCards } from "./curves.js";
 import { h, show } from "./dom.js";
 import { errorCard } from "./error.js";
 import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
+import { wayInCard } from "./notebook.js";
 import {
   card, facts, hasEnded, idLink, nothing, queuePlace, stateBadge, sweepLink, table, tagLinks, tile, userLink, workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
 import { provenanceCard } from "./provenance.js";
 import { runCards } from "./runs.js";
+import { stacksCard } from "./stacks.js";
 
 const SHOWN_EVENTS = 200;
 const ENDED_MS = 5000; // an ended job can still be cleaned or resumed
@@ -21,7 +23,9 @@ export function jobView({ root, signal, me }, id) {
   const [summary, curves, log, outputs] = [h("div.stack"), h("div.curves"), h("div"), h("div")];
   const [failure, chooser, eventList, details] = [h("div"), h("div"), h("div"), h("div.stack")];
   const [showError, showRuns] = [errorCard(failure), runCards({ chooser, log, outputs }, signal)];
-  root.append(summary, failure, curves, chooser, log, h("div.columns.even", h("div.stack", outputs, eventList), details));
+  const [wayIn, stacks] = [h("div"), h("div")];
+  const [showWayIn, showStacks] = [wayInCard(wayIn), stacksCard(stacks)];
+  root.append(summary, wayIn, failure, curves, chooser, log, stacks, h("div.columns.even", h("div.stack", outputs, eventList), details));
   let events = [];
   let curvesAt = null;
 
@@ -40,6 +44,8 @@ export function jobView({ root, signal, me }, id) {
 
     if (isOwner) {
       showRuns(job);
+      showStacks(job);
+      await showWayIn(job, hasEnded(job));
       const progressMark = JSON.stringify([job.step, job.etag, Object.entries(job.metrics).sort()]);
       if (curvesAt !== progressMark) {
         show(curves, curveCards(job, await call("HistoryService/GetCurves", { name })));

@@ -3,6 +3,7 @@
 import { call, now } from "./api.js";
 import { h, show } from "./dom.js";
 import { moment, number, span, word } from "./format.js";
+import { newNotebookButton } from "./notebook.js";
 import {
   card, jobLink, keepInAddress, nothing, options, progress, stateBadge, sweepLink, table, tagLinks, userLink,
 } from "./parts.js";
@@ -58,7 +59,8 @@ export function jobsView({ root, signal, users, me }, filters) {
       menu("state", STATES),
       userMenu,
       h("select", { "aria-label": "Submitted", onchange: (event) => change({ days: event.target.value, pages: "" }) },
-        options(AGES, filters.get("days")))),
+        options(AGES, filters.get("days"))),
+      newNotebookButton()),
     comparing,
     results));
 

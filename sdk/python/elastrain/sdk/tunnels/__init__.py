@@ -1,0 +1,1 @@
+"""The caller's end of the ways into a running job."""

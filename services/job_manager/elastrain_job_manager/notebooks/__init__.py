@@ -1,0 +1,1 @@
+"""The web server through which browsers reach notebooks."""
