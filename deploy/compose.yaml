@@ -64,7 +64,7 @@ services:
     depends_on:
       postgres: {condition: service_healthy}
     networks: [control, nodes]
-    ports: ["${PUBLISH_ON:-127.0.0.1}:7410:7410", "${PUBLISH_ON:-127.0.0.1}:7414:7414"]
+    ports: ["${PUBLISH_ON:-127.0.0.1}:7410:7410", "${PUBLISH_ON:-127.0.0.1}:7414:7414", "${PUBLISH_ON:-127.0.0.1}:7416:7416"]
     volumes: ["./secrets/authority:/etc/elastrain/tls:ro", "job-manager:/var/lib/elastrain"]
     healthcheck: {<<: *checks, test: [CMD, elastrain, health, "127.0.0.1:7410"]}
 

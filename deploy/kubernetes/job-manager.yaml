@@ -30,6 +30,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7410}
             - {name: https, containerPort: 7414}
+            - {name: notebooks, containerPort: 7416}
           livenessProbe:
             httpGet: {scheme: HTTPS, port: https, path: /healthz}
             periodSeconds: 20
@@ -56,3 +57,4 @@ spec:
   ports:
     - {name: grpc, port: 7410}
     - {name: https, port: 7414}
+    - {name: notebooks, port: 7416}

@@ -19,7 +19,7 @@ spec:
   podSelector:
     matchLabels: {app: job-manager}
   ingress:
-    - ports: [{port: grpc}, {port: https}]
+    - ports: [{port: grpc}, {port: https}, {port: notebooks}]
 ---
 # Only other nodes reach a node's workers.
 apiVersion: networking.k8s.io/v1

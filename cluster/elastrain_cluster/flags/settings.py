@@ -61,7 +61,7 @@ _FLAGS: dict[str, tuple[str, Callable[[str], Any], str, str]] = {
     ),
     "database": ("database_url", str, "URL", "postgresql://... Default: SQLite."),
     "dashboard_port": ("dashboard_port", _whole_number(0, 65535), "P", "Default: four above the API's."),
-    "notebook_port": ("notebook_port", _whole_number(0, 65535), "P", "Default: five above the API's."),
+    "notebook_port": ("notebook_port", _whole_number(0, 65535), "P", "Default: six above the API's."),
     "notebook_url": ("notebook_url", _origin, "URL", "Where browsers reach that port, behind a proxy."),
     "pause_idle_after": (
         "pause_idle_seconds",

@@ -1,7 +1,7 @@
 """A notebook job's process: `python -I notebook.py KERNEL_PYTHON`.
 
-Jobs share their node's network, so neither JupyterLab nor its kernels listen on a port. They use sockets in
-the job's folder, and the job manager decides who gets in.
+Jobs share their node's network, so JupyterLab and its kernels are reached by no port. They use sockets in the
+job's folder, and the job manager decides who gets in.
 """
 
 import json

@@ -57,7 +57,7 @@ from elastrain_kit.folder_lock import locked
 from elastrain_kit.restore_mark import refuse_if_half_restored
 from elastrain_kit.rpc_server import serving
 
-_DASHBOARD_OFFSET, _NOTEBOOKS_OFFSET = 4, 5
+_DASHBOARD_OFFSET, _NOTEBOOKS_OFFSET = 4, 6
 
 
 @asynccontextmanager

@@ -12,7 +12,7 @@ class Settings:
     dashboard_port: int | None = None
     """None: four above the API's port if that is free, or else any."""
     notebook_port: int | None = None
-    """None: five above the API's port if that is free, or else any."""
+    """None: six above the API's port if that is free, or else any."""
     notebook_url: str = ""
     """Where browsers reach that port, behind a proxy."""
     pause_idle_seconds: float = 3600.0

@@ -53,9 +53,10 @@ class Idleness:
         trees, now, uses = descendants_of(living), time.monotonic(), {}
         for keeper, worker in living.items():
             worker_id, noted_at = worker.assignment.worker_id, 0
-            cpu_seconds = _cpu_seconds(trees[keeper], worker.tree.pid)
             with contextlib.suppress(OSError):
                 noted_at = (worker.tree.job_root / ACTIVITY_FILE).lstat().st_mtime_ns
+            # Until its first note, the server is starting, and that is no idleness.
+            cpu_seconds = _cpu_seconds(trees[keeper], worker.tree.pid if noted_at else 0)
             uses[worker_id] = self._uses.get(worker_id) or Use(now, now, cpu_seconds, noted_at)
             uses[worker_id].observe(now, cpu_seconds, noted_at)
         self._uses = uses
