@@ -165,9 +165,8 @@ def crowd(count: int, megabytes: int, downloads: int) -> None:
             print(f"{count} shells and {name}, in {statistics.median(took):.1f} s:")
             for what, before, during in zip(("command", "call"), idle, busy, strict=True):
                 quiet, loaded = statistics.median(before), statistics.median(during)
-                print(
-                    f"  status, as a {what}: {loaded * 1000:.1f} ms against {quiet * 1000:.1f}, ratio {loaded / quiet:.2f}"
-                )
+                times = f"{loaded * 1000:.1f} ms against {quiet * 1000:.1f}"
+                print(f"  status, as a {what}: {times}, ratio {loaded / quiet:.2f}")
         print(f"Each shell answered {len(rounds)} keys, one every {statistics.median(rounds):.2f} s.")
 
 

@@ -88,7 +88,9 @@ def read_submission(job_file: Path | None, overrides: Mapping[str, Value], kind:
         values = {key: value for key, value in values.items() if key not in interactive.KEYS_OF_A_SCRIPT}
     values.update(overrides)
 
-    spec = JobSpec(interactive=_choice(Value(kind, "interactive"), interactive.KINDS) if kind else None)
+    spec = JobSpec()
+    if kind:
+        spec.interactive = _choice(Value(kind, "interactive"), interactive.KINDS)
     for key, value in values.items():
         try:
             _set(spec, key, value)

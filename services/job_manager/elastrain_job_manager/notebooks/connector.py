@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from typing import Any, cast
+from typing import Any
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -45,7 +45,7 @@ class NotebookConnector(aiohttp.BaseConnector):
         except BaseException:
             task.cancel()
             raise
-        return cast(ResponseHandler, protocol)
+        return protocol
 
     async def _carry(self, node: str, worker_id: int, opened: asyncio.Future[socket.socket]) -> None:
         try:

@@ -7,6 +7,7 @@ calls. A link holds a ticket, which becomes a cookie that opens this one noteboo
 import asyncio
 import hmac
 import logging
+import re
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -107,7 +108,7 @@ class _Proxy:
         return response
 
     async def visit(self, request: web.Request) -> web.StreamResponse:
-        job_id, ticket = int(request.match_info["job"]), unquote(request.cookies.get(_COOKIE, ""))
+        job_id, ticket = int(request.match_info["job"]), _ticket_in(request)
         path = self._path_of(job_id)
         is_let_in = hmac.compare_digest(request.raw_path.encode(errors="replace")[: len(path)], path.encode())
         try:
@@ -205,6 +206,12 @@ async def _only_where_asked(
         reply.close()
         raise errors.NotFoundError(f"The notebook refused the socket, with status {reply.status}.")
     return reply
+
+
+def _ticket_in(request: web.Request) -> str:
+    """The first, which has the longest path. Another notebook's page can add one for the whole host."""
+    found = re.search(rf"(?:^|; ){_COOKIE}=([\w%.~-]*)", request.headers.get("Cookie", ""), re.ASCII)
+    return unquote(found[1]) if found else ""
 
 
 def _is_the_lab(rest: str, reply: aiohttp.ClientResponse) -> bool:

@@ -25,7 +25,8 @@ TRIES = """async (dashboard) => {
     await attempt("token", async () => localStorage["elastrain-token"] ?? sessionStorage["elastrain-token"]);
     await attempt("cookie", async () => document.cookie.includes("elastrain"));
     await attempt("opener", async () => opener);
-    await attempt("call", () => fetch(`${dashboard}/api/ClusterService/GetCluster`, { method: "POST", credentials: "include" }));
+    const call = { method: "POST", credentials: "include" };
+    await attempt("call", () => fetch(`${dashboard}/api/ClusterService/GetCluster`, call));
     await attempt("window", async () => {
         const opened = open(dashboard);
         await new Promise((resolve) => setTimeout(resolve, 300));
@@ -88,8 +89,6 @@ def test_a_notebook_from_the_dashboard_keeps_its_kernel_and_cannot_act_as_its_us
         await_the_kernel(lab)
         with lab.expect_websocket(lambda socket: "/channels" in socket.url) as again:
             link.drop()
-        again.value.wait_for_event("framereceived")
-        await_the_kernel(lab)
         expect(run_cell(lab, "f'still {kept * 2}'")).to_contain_text("still 42")
 
         with again.value.expect_event("close"):
@@ -112,7 +111,7 @@ def test_only_its_own_ticket_opens_a_notebook(cluster):
     def status_of(at=path, **headers):
         return fetch(url.netloc, f"{at}api/contents", headers={"Cookie": cookie} | headers).status
 
-    assert status_of() == 200
+    assert status_of() == status_of(Cookie=f"{cookie}; {his_cookie}") == 200
     assert {status_of(Cookie=each) for each in ("", his_cookie, f"elastrain-notebook={token}")} == {403}
     assert status_of(f"/{hers.id}/{'0' * 32}/") == 403
     assert status_of(Origin="http://127.0.0.1:1") == status_of(**{"Sec-Fetch-Site": "same-site"}) == 403

@@ -20,13 +20,13 @@ class Streams:
     def __init__(self, stdin: Input, stdout: Output, stderr: Output) -> None:
         """None stands for this process's."""
         given = (sys.stdin or b"") if stdin is None else stdin
-        self._input = io.BytesIO(given) if isinstance(given, bytes) else given
+        self._input: IO[Any] = io.BytesIO(given) if isinstance(given, bytes) else given
         self._descriptor = _descriptor_of(self._input)
         if self._descriptor is None and isinstance(self._input, io.TextIOBase):
             if stdin is not None:
                 raise InvalidInputError("stdin: give bytes, or a file that is open for bytes.")
             self._input = io.BytesIO()  # as inside a notebook, which has no input to give
-        self._outputs = stdout or sys.stdout, stderr or sys.stderr
+        self._outputs: tuple[IO[Any], IO[Any]] = stdout or sys.stdout, stderr or sys.stderr
         self.is_terminal = self._input.isatty() and self._outputs[0].isatty()
         self._is_raw = False
 
