@@ -18,13 +18,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pexpect
 from bench import ELASTRAIN, cluster
 
 from elastrain import Client, Job
 
-PROMPT = r"job \d+:\w+[$#] "
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from tests.support.terminal import PROMPT, Terminal
+
 SERVER = """
 import socket, sys
 server = socket.create_server(("127.0.0.1", 0))
@@ -70,10 +74,8 @@ def command(*arguments: str) -> None:
     subprocess.run([ELASTRAIN, *arguments], check=True, capture_output=True)
 
 
-def on_a_terminal(*arguments: str) -> pexpect.spawn:
-    child = pexpect.spawn(ELASTRAIN, list(arguments), encoding="utf-8", timeout=120, use_poll=True)
-    child.delaybeforesend = None
-    return child
+def on_a_terminal(*arguments: str) -> Terminal:
+    return Terminal([ELASTRAIN, *arguments])
 
 
 def seconds_to(awaited: object, *arguments: str) -> float:
@@ -84,7 +86,7 @@ def seconds_to(awaited: object, *arguments: str) -> float:
         if awaited == PROMPT:
             child.sendline("exit")
             child.expect(pexpect.EOF)
-        assert child.wait() == 0, child.before
+        assert child.process.wait() == 0, child.before
     return seconds
 
 
@@ -108,7 +110,7 @@ def times_of_status(job: Job, goes_on: Callable[[], bool]) -> tuple[list[float],
     return commands, calls
 
 
-def type_into(shells: list[pexpect.spawn], until: threading.Event, echoes: list[float]) -> None:
+def type_into(shells: list[Terminal], until: threading.Event, echoes: list[float]) -> None:
     while not until.is_set():
         began = time.monotonic()
         for place, shell in enumerate(shells):

@@ -1,26 +1,39 @@
 """The command on a real terminal, as a person runs it."""
 
-import contextlib
+import os
+import subprocess
+import termios
 
 import pexpect
+from pexpect.fdpexpect import fdspawn
 
 PROMPT = r"job \d+:\w+[$#] "
 
 
-@contextlib.contextmanager
+class Terminal(fdspawn):
+    """pexpect's own `spawn` forks, which now and then crashes the child of a process that uses gRPC."""
+
+    def __init__(self, command, **options):
+        ours, its = os.openpty()
+        super().__init__(ours, encoding="utf-8", timeout=120, use_poll=True)
+        self.resize(30, 120)
+        self.process = subprocess.Popen(
+            ["setsid", "--ctty", *command], stdin=its, stdout=its, stderr=its, **options
+        )
+        os.close(its)
+
+    def resize(self, rows, columns):
+        termios.tcsetwinsize(self.child_fd, (rows, columns))
+
+    def close(self):
+        """As when its window is closed."""
+        super().close()
+        self.process.wait(60)
+
+
 def on_a_terminal(cluster, *arguments, **env):
-    child = pexpect.spawn(
-        cluster.program,
-        list(map(str, arguments)),
-        cwd=cluster.workdir,
-        env=cluster.env | {"TERM": "xterm-256color"} | env,
-        dimensions=(30, 120),
-        encoding="utf-8",
-        timeout=60,
-    )
-    child.delaybeforesend = None
-    with contextlib.closing(child):
-        yield child
+    env = cluster.env | {"TERM": "xterm-256color"} | env
+    return Terminal([cluster.program, *map(str, arguments)], cwd=cluster.workdir, env=env)
 
 
 def ask(child, line, answer):
@@ -32,7 +45,7 @@ def ask(child, line, answer):
 
 def exit_code(child):
     child.expect(pexpect.EOF)
-    return child.wait()
+    return child.process.wait()
 
 
 def login(cluster, token, address=None):

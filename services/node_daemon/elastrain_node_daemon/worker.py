@@ -50,6 +50,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
+_INTERACTIVE_POLL_SECONDS = 2.0  # a node can have many shells, and their output does not go by the log
 _FULL_DISK_SECONDS = 5.0
 _NEARLY_FULL_BYTES = 8 * 1024**2
 _WIPED = "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its files and its outputs."
@@ -316,7 +317,8 @@ class Worker:
             if not self._is_unwanted and (file := self._metrics_file):
                 self._metrics.send_some(file)
             if self._is_unwanted or not self._log.send_some():
-                self._rest(_POLL_SECONDS)
+                is_calm = self._assignment.spec.interactive and reported and not self._stopping
+                self._rest(_INTERACTIVE_POLL_SECONDS if is_calm else _POLL_SECONDS)
 
     @property
     def _blobs(self) -> Blobs:

@@ -89,7 +89,7 @@ def test_exec_runs_among_the_jobs_files_variables_and_processes(cluster):
     with on_a_terminal(cluster, "exec", job.id, **login(cluster, token)) as shell:
         shell.expect(PROMPT)
         ask(shell, "echo $(stty size) $COLOUR", "30 120 green")
-        shell.sendeof()
+        shell.send("\x04")
         assert exit_code(shell) == 0
     assert log_of(job) == "up\n"
 
@@ -226,7 +226,9 @@ def test_forward_carries_both_ways_and_ends_with_the_token(cluster):
             assert list(pool.map(exchange, [port] * 3, [data, b"", b"ab"])) == [data[::-1], b"", b"ba"]
         if os.geteuid() == 0:  # another account of this machine
             line = f"exec 3<>/dev/tcp/127.0.0.1/{port}; cat <&3"
-            subprocess.run(["bash", "-c", line], user=65534, cwd="/", timeout=60, capture_output=True)
+            subprocess.run(
+                ["setpriv", "--reuid=65534", "bash", "-c", line], cwd="/", timeout=60, capture_output=True
+            )
             forward.expect("not from this account")
 
         with socket.create_connection(("127.0.0.1", port), 60) as connection:

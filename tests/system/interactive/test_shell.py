@@ -31,10 +31,10 @@ def test_a_shell_is_a_terminal_on_a_share_of_a_device(cluster, tmp_path):
         )
         assert newest_job(user).status().workers[0].shared
 
-        shell.setwinsize(50, 90)
+        shell.resize(50, 90)
         ask(shell, 'until [ "$(stty size)" != "30 120" ]; do sleep 0.05; done; stty size', "50 90")
         ask(shell, "sh -c 'echo sleep$((1+1)); sleep 600'", "sleep2")
-        shell.sendintr()
+        shell.send("\x03")
         shell.expect(PROMPT)
         ask(shell, "echo gr\N{LATIN SMALL LETTER U WITH DIAERESIS}n$? | tee made", "gr\xfcn130")
         shell.send("exit 7\r")
@@ -63,7 +63,7 @@ def test_a_shell_outlives_its_connection_and_its_terminal(cluster, link):
             second.expect("joined from elsewhere")
             assert exit_code(second) == 1
             ask(third, "echo third$kept", "third21")
-            third.kill(signal.SIGKILL)
+            third.process.kill()
 
     with on_a_terminal(cluster, "attach", job.id, **login(cluster, token)) as last:
         ask(last, "echo last$kept", "last21")
@@ -105,7 +105,7 @@ def test_a_shell_queues_is_not_suspended_and_is_cancelled_by_ctrl_c_while_it_wai
     running(held)
     with on_a_terminal(cluster, "shell", **login(cluster, token)) as shell:
         shell.expect("is queued")
-        shell.sendintr()
+        shell.send("\x03")
         assert exit_code(shell) == 130
 
     assert newest_job(waiter).wait(60).state == "cancelled"

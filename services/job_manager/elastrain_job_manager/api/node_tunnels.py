@@ -49,4 +49,4 @@ class NodeTunnelApi:
         }
         if due:
             await self._database.write(review)
-        return pb.ReportIdlenessResponse()
+        return pb.ReportIdlenessResponse(interval_seconds=min(self._limit_seconds / 8 or 60, 5))

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_CALLS_TO_A_WORKER = 256
 
-_IDLENESS_SECONDS = 1.0
+_SHORTEST_INTERVAL_SECONDS = 1.0
 _Answers = Iterable[pb.AnswerCallRequest]
 
 
@@ -51,10 +51,12 @@ class Calls:
             self._until.wait(0.3)
 
     def report_idleness(self) -> None:
-        while not self._until.wait(_IDLENESS_SECONDS):
+        seconds = _SHORTEST_INTERVAL_SECONDS
+        while not self._until.wait(max(seconds, _SHORTEST_INTERVAL_SECONDS)):
             with contextlib.suppress(ElastrainError, ValueError, OSError):
                 if idle_seconds := self._idleness.measure(self._workers()):
-                    self._stub.ReportIdleness(pb.ReportIdlenessRequest(idle_seconds=idle_seconds))
+                    request = pb.ReportIdlenessRequest(idle_seconds=idle_seconds)
+                    seconds = self._stub.ReportIdleness(request).interval_seconds
 
     def _answer(self, call: pb.Call) -> None:
         later: queue.SimpleQueue[_Answers] = queue.SimpleQueue()
