@@ -40,6 +40,7 @@ def main(kernel_python: str) -> None:
         "PasswordIdentityProvider.hashed_password": "",
         "KernelManager.transport": "ipc",
         "FileContentsManager.delete_to_trash": False,
+        "LanguageServerManager.autodetect": False,  # it would run npm at each start
         "LabApp.news_url": None,
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",

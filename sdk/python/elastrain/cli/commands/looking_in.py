@@ -43,9 +43,10 @@ def stacks(job_id: JobId, as_json: JsonFlag = False) -> None:
         print_json(workers)
     else:
         print(plain("\n\n".join(map(_described, workers))))
-    if not any(process.threads for worker in workers for process in worker.processes):
-        has_failed = any(each.error for worker in workers for each in [worker, *worker.processes])
-        raise typer.Exit(int(has_failed))
+    processes = [process for worker in workers for process in worker.processes]
+    has_failed = any(worker.error for worker in workers) or any(process.error for process in processes)
+    if has_failed and not any(process.threads for process in processes):
+        raise typer.Exit(1)
 
 
 def _described(worker: "WorkerStacks") -> str:
