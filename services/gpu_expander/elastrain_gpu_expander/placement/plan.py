@@ -74,7 +74,8 @@ class Plan:
 
     def cut_to(self, job: Job, target: Target) -> None:
         """Give up what is beyond its target, and what is on a draining node or a lost device."""
-        left, kept = dict(target.by_type), []
+        left = dict(target.by_type)
+        kept: list[Worker] = []
         for worker in self.index.most_missed_first(job):
             kind = self.index.type_under(worker)
             is_wanted = len(kept) < target.workers and (not job.gpus or left.get(kind, 0) > 0)
