@@ -37,7 +37,7 @@ from elastrain_node_daemon.files.inputs import place_inputs
 from elastrain_node_daemon.files.log_reader import forms_of, masked
 from elastrain_node_daemon.files.metrics_file import MetricsSender
 from elastrain_node_daemon.files.results import Results
-from elastrain_node_daemon.launch import seed_check
+from elastrain_node_daemon.launch import interactive, seed_check
 from elastrain_node_daemon.launch.images import ImageError
 from elastrain_node_daemon.launch.launchers import Launchers
 from elastrain_node_daemon.launch.ports import free_ports
@@ -50,6 +50,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
+_INTERACTIVE_POLL_SECONDS = 2.0  # a node can have many shells, and their output does not go by the log
 _FULL_DISK_SECONDS = 5.0
 _NEARLY_FULL_BYTES = 8 * 1024**2
 _WIPED = "The folder above $ELASTRAIN_OUTPUT_DIR was deleted as it ran, with its files and its outputs."
@@ -67,6 +68,15 @@ class NodeContext:
     """Of these devices."""
     contact: Contact
     input_cache: InputCache
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What a way into a worker needs to know of it."""
+
+    assignment: pb.Assignment
+    tree: ProcessTree
+    account: int | None
 
 
 class _Detached(Exception):
@@ -115,6 +125,14 @@ class Worker:
         assignment = self._assignment
         device_ids = [device.id for device in assignment.devices]
         return Watched(assignment.worker_id, device_ids, assignment.grant_bytes, self._tree)
+
+    @property
+    def inside(self) -> Inside | None:
+        """None unless it has started and is wanted."""
+        with contextlib.suppress(OSError):  # its folder is being removed
+            if self._tree.was_started and not self._is_unwanted:
+                return Inside(self._assignment, self._tree, self._account)
+        return None
 
     @property
     def _folders(self) -> JobFolders:
@@ -218,7 +236,7 @@ class Worker:
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                ready.start(self._assignment, relay.command_of(assignment))
+                ready.start(self._assignment, interactive.around(assignment.spec, relay.command_of(assignment)))
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))
         except OSError as error:
@@ -304,7 +322,8 @@ class Worker:
             if not self._is_unwanted and (file := self._metrics_file):
                 self._metrics.send_some(file)
             if self._is_unwanted or not self._log.send_some():
-                self._rest(_POLL_SECONDS)
+                is_calm = self._assignment.spec.interactive and reported and not self._stopping
+                self._rest(_INTERACTIVE_POLL_SECONDS if is_calm else _POLL_SECONDS)
 
     @property
     def _blobs(self) -> Blobs:
