@@ -116,7 +116,8 @@ class Chief:
 
     def _greet(self, hello: Header, link: Link) -> None:
         if hello["for"] == "training":
-            self.coordinator.admit(hello["worker_id"], hello["address"], link)
+            is_of_another_type = hello["device_type"] != self.settings.device_type
+            self.coordinator.admit(hello["worker_id"], hello["address"], link, is_of_another_type)
         elif hello["for"] == "batches":
             self.makers.add(link, hello["is_data_worker"])
             if hello["is_data_worker"]:

@@ -67,7 +67,8 @@ def _become_like(chief: Header, root: Path) -> None:
 
 def _work(settings: Settings, address: str, loader: str) -> None:
     """Until the chief is lost."""
-    network, hello = network_of(settings), {"worker_id": settings.worker_id}
+    network = network_of(settings)
+    hello: Header = {"worker_id": settings.worker_id}
     for_batches = hello | {"for": "batches", "is_data_worker": settings.is_data_worker}
     try:
         load = pkgutil.resolve_name(loader)
@@ -90,7 +91,8 @@ def _work(settings: Settings, address: str, loader: str) -> None:
     collectives = Collectives(NcclOffer(**settings.nccl))
     member = Member(settings.worker_id, network, load_then_make_batches, silence_seconds(), collectives)
     signal.signal(signal.SIGTERM, lambda number, frame: member.must_leave.set())
-    member.serve(network.dial(address, hello | {"for": "training", "address": member.address}))
+    hello |= {"for": "training", "address": member.address, "device_type": settings.device_type}
+    member.serve(network.dial(address, hello))
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if member.must_leave.is_set():
         exit_as_stopped()

@@ -93,7 +93,7 @@ def test_pause_is_refused_until_the_job_has_saved_something(cluster, tmp_path):
     assert job.status().workers
 
     (tmp_path / "go").touch()
-    until(job, lambda status: not status.pause_loses_work)
+    until(job, lambda status: not status.stop_loses_work)
     assert job.pause().state == "paused"
     assert [path.read_text() for path in job.download_checkpoint(tmp_path / "saved")] == ["saved\n"]
     job.resume()
@@ -120,7 +120,7 @@ def test_every_ranks_outputs_and_shards_outlast_a_stop(cluster, tmp_path):
         workers=2,
         resize="restart",
     )
-    wait_for(lambda: len(list(tmp_path.glob("saved-*"))) == 2 and not job.status().pause_loses_work)
+    wait_for(lambda: len(list(tmp_path.glob("saved-*"))) == 2 and not job.status().stop_loses_work)
     job.pause()
     job.resume()
     succeeded(job)
@@ -134,7 +134,7 @@ def test_a_damaged_stored_file_holds_the_job_until_its_owner_decides(cluster):
         f"echo l > {SAVED}/log.csv; echo began; sleep 600",
         resize="restart",
     )
-    wait_for(lambda: log_of(job) and not job.status().pause_loses_work)
+    wait_for(lambda: log_of(job) and not job.status().stop_loses_work)
     job.pause()
     (cluster.home / f"cluster/blobs/jobs/{job.id}" / digest_of(b"l\n")).write_bytes(b"m\n")
     job.resume()
@@ -154,7 +154,7 @@ def test_a_dead_nodes_job_goes_on_from_what_it_saved_and_never_runs_beside_itsel
         resize="restart",
     )
     old = psutil.Process(
-        until(job, lambda status: status.workers and not status.pause_loses_work).workers[0].pid
+        until(job, lambda status: status.workers and not status.stop_loses_work).workers[0].pid
     )
     one_node.join("two", "--slots", "1", "--grace", "1s")
     wait_for(lambda: [path for path in one_node.home.glob("nodes/one/workers/*/lease") if path.read_text()])

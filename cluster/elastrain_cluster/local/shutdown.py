@@ -68,7 +68,8 @@ def _work_at_stake(client: Client, node: str) -> str:
     jobs = [
         f"{job.id} ({job.name}, of {job.user})"
         for job in client.jobs(active=True)
-        if job.pause_loses_work and any(worker.node == node for worker in job.workers)
+        if job.stop_loses_work
+        and any(worker.node == node for worker in job.workers + job.standby_workers + job.frozen_workers)
     ]
     if not jobs:
         return ""

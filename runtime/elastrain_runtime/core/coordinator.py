@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from elastrain_runtime.core.balance import Balance, Stopwatch
 from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
 from elastrain_runtime.core.collectives.collective import Turn
 from elastrain_runtime.core.collectives.group import GroupCollective
@@ -30,7 +31,7 @@ from elastrain_runtime.core.replica import (
     checksum_of_result,
     checksum_of_state,
 )
-from elastrain_runtime.core.tree_sum import Span
+from elastrain_runtime.core.tree_sum import Span, Tree
 
 T = TypeVar("T")
 
@@ -51,11 +52,16 @@ class Resize(NamedTuple):
 @dataclass
 class _Worker:
     address: str
+    is_unlike: bool = False
+    """In an exact job, its device is of another type than the chief's, so less can be taken on trust."""
     program: int = 0
     """The latest that it has loaded."""
     ready_at: float = 0.0
     audited: set[str] = field(default_factory=set)
     """The kernels for which it has shown the chief's bits."""
+    audited_shapes: set[object] = field(default_factory=set)
+    """If it is unlike: the shapes of parts for which it has, since kernels are chosen by them."""
+    has_shown_a_commit: bool = False
     is_leaving: bool = False
 
 
@@ -79,6 +85,7 @@ class Coordinator:
         self._recipes: dict[str, Recipe] = {}
         self._max_workers = 1
         self._turn = 0
+        self._balance = Balance()
         self._in_step: set[int] = set()
         """The members whose state is the chief's."""
         self._must_regroup = False
@@ -103,12 +110,12 @@ class Coordinator:
                 if worker.program == self._program and self._recipes and not worker.is_leaving
             ]
 
-    def admit(self, worker_id: int, address: str, link: Link) -> None:
+    def admit(self, worker_id: int, address: str, link: Link, is_of_another_type: bool = False) -> None:
         """From any thread. The newcomer loads the program while the others train."""
         with self._changed:
             self._must_regroup |= worker_id in self.members
             self._in_step.discard(worker_id)
-            self._workers[worker_id] = _Worker(address)
+            self._workers[worker_id] = _Worker(address, is_of_another_type and self._exact)
             self._mailbox.attach(worker_id, link)
             program, recipes = self._program, dict(self._recipes)
         self._teach(worker_id, program, recipes)
@@ -124,7 +131,7 @@ class Coordinator:
             self._committed_at = time.monotonic()
             self._stop_waiting_at = self._committed_at + self._silence
             for worker_id, worker in self._workers.items():
-                worker.audited = set()
+                worker.audited, worker.audited_shapes, worker.has_shown_a_commit = set(), set(), False
                 lesson = worker_id, self._program, dict(self._recipes)
                 threading.Thread(target=self._teach, args=lesson, daemon=True).start()
 
@@ -150,6 +157,8 @@ class Coordinator:
         self.is_committing = True
         outcome = self._replica.commit(total, work.commit_inputs)
         self.is_committing = False
+        if work.all_commit:
+            self._audit_commits()
         gap, self._committed_at = time.monotonic() - self._committed_at, time.monotonic()
         before = self.resizes[-1].to_workers if self.resizes else 1
         if before == len(self.members) + 1:
@@ -205,7 +214,7 @@ class Coordinator:
                 raise
 
     def _total(self, work: Work, done: dict[Span, Subtree]) -> Total:
-        tree, vectors, expected = work.tree, self._replica.vectors, ""
+        tree, vectors, expected = self._balance.shared_out(work.tree, self.members), self._replica.vectors, ""
         unaudited = [m for m in self.members if self._exact and work.kernels not in self._workers[m].audited]
         if unaudited:
             done.clear()
@@ -221,7 +230,9 @@ class Coordinator:
             return Total(*compute_subtree(tree, (0, tree.parts), compute, vectors, done))
         turn, is_nccl = self._own_turn(), self.collective.is_nccl
         collective = self.collective.own.chosen(is_nccl)
-        self._hand_out(work, unaudited, is_nccl)
+        can_be_timed = not (done or unaudited) and (bool(work.sums) or not vectors.is_on_a_device)
+        is_timed = can_be_timed and self._balance.wants_times(tree, self.members)
+        doubted = self._hand_out(work, tree, unaudited, is_nccl, is_timed)
         if work.updates:
             updates = [vector for vector, _ in work.updates.values()]
             collective.start(turn, dict.fromkeys(turn.others, updates), {})(time.monotonic() + self._silence)
@@ -229,20 +240,59 @@ class Coordinator:
             (ToAll if work.all_commit else ToChief)(turn, collective, tree, work.sums),
             time.monotonic(),
         )
+        stopwatch = Stopwatch(vectors, is_timed)
         for span in tree.subtrees_of(turn.workers, 0):
-            exchange.add_own(span, compute_subtree(tree, span, compute, vectors, done))
+            stopwatch.start()
+            subtree = compute_subtree(tree, span, compute, vectors, done)
+            stopwatch.stop(subtree.sums)
+            exchange.add_own(span, subtree)
+        own = {
+            member: [checksum_of_result(compute(part), vectors) for part in sorted(parts.values())]
+            for member, parts in doubted.items()
+        }
         notes = exchange.hear(self._deadline(began))
-        for member in unaudited:
-            if notes[member]["audit"] != expected:
-                self._send(member, "decline", {"why": "an added worker computes other bits than the chief"})
-                self._workers[member].is_leaving = True
+        for member in {*unaudited, *doubted}:
+            note = notes[member]
+            if note.get("audit", expected) != expected or note["doubted"] != own.get(member, []):
+                self._decline(member)
                 raise TurnFailed("its bits differ")
             self._workers[member].audited.add(work.kernels)
+            self._workers[member].audited_shapes.update(doubted.get(member, ()))
+        if is_timed and not doubted:
+            self._balance.note(
+                tree, stopwatch.seconds, {each: notes[each]["seconds"] for each in self.members}
+            )
         return exchange.total(time.monotonic() + self._silence)
 
-    def _hand_out(self, work: Work, unaudited: Sequence[int], is_nccl: bool) -> None:
+    def _audit_commits(self) -> None:
+        """An unlike worker's optimizer must give the chief's bits too, before it computes any further."""
+        workers = {each: self._workers[each] for each in self.members}
+        if new := [
+            each for each, worker in workers.items() if worker.is_unlike and not worker.has_shown_a_commit
+        ]:
+            self._turn += 1
+            try:
+                differing = self._differing_members()
+                for member in new:
+                    workers[member].has_shown_a_commit = True
+                    if member in differing:
+                        self._decline(member)
+            except TurnFailed as failure:  # all are sent the chief's state, and the next commit is audited
+                self._give_up(failure, must_drop_someone=False)
+
+    def _decline(self, member: int) -> None:
+        self._workers[member].is_leaving = self._must_regroup = True
+        with contextlib.suppress(TurnFailed):
+            self._send(member, "decline", {"why": "an added worker computes other bits than the chief"})
+
+    def _hand_out(
+        self, work: Work, tree: Tree, unaudited: Sequence[int], is_nccl: bool, is_timed: bool
+    ) -> dict[int, dict[object, int]]:
+        """Returns, for unlike members, one of their parts of each new shape. The chief computes those too."""
+        doubted: dict[int, dict[object, int]] = {}
         header = {
-            "tree": work.tree,
+            "tree": tree,
+            "is_timed": is_timed,
             "sums": work.sums,
             "commit_inputs": len(work.commit_inputs),
             "all_commit": work.all_commit,
@@ -251,15 +301,22 @@ class Coordinator:
         }
         for rank, member in enumerate(self.members, 1):
             # A newcomer computes the chief's first part too, to show that it gets the same bits.
-            parts = [0] * (member in unaudited) + list(work.tree.parts_of(len(self.members) + 1, rank))
+            parts = [0] * (member in unaudited) + list(tree.parts_of(len(self.members) + 1, rank))
             inputs = self._replica.vectors.to_host(
                 [each for part in parts for each in work.part_inputs[part]]
             )
-            self._send(member, "step", header | {"parts": parts}, [*work.commit_inputs, *inputs])
+            worker, size = self._workers[member], len(inputs) // max(len(parts), 1)
+            for at, part in enumerate(parts if worker.is_unlike else ()):
+                shapes = work.kernels, *(each.shape for each in inputs[at * size : (at + 1) * size])
+                if part and shapes not in worker.audited_shapes:
+                    doubted.setdefault(member, {})[shapes] = part
+            own = {"parts": parts, "doubted": list(doubted.get(member, {}).values())}
+            self._send(member, "step", header | own, [*work.commit_inputs, *inputs])
+        return doubted
 
     def _measured(self, batches: list[list[Array]]) -> list[list[Array]]:
         trusted = [each for each in self.members if self._workers[each].audited or not self._exact]
-        helpers = trusted[: len(batches) - 1]
+        helpers = [each for each in trusted if not self._workers[each].is_unlike][: len(batches) - 1]
         own = len(batches) - len(helpers)
         for member, batch in zip(helpers, batches[own:], strict=True):
             self._send(member, "measure", {}, batch)

@@ -17,7 +17,7 @@ _LIBRARIES = {"cuDNN": ("cudnn", [9, 8]), "cuBLAS": ("cublas", [13, 12, 11])}
 @functools.cache
 def setting(is_on_a_gpu: bool) -> dict[str, str]:
     """Call it once the framework has found the GPU, and so has loaded CUDA's libraries."""
-    if is_on_a_gpu:  # the job manager keeps an exact job on one type of card
+    if is_on_a_gpu:  # the job manager keeps an exact job's chief on one type of card
         versions = {name: _version_of(*library) for name, library in _LIBRARIES.items()}
         return {"NumPy": np.__version__, "the device": "GPU", **versions}
     lines = Path("/proc/cpuinfo").read_text().splitlines()

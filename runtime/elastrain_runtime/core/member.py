@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict
 
+from elastrain_runtime.core.balance import Stopwatch
 from elastrain_runtime.core.collectives.choice import Collectives, NcclOffer
 from elastrain_runtime.core.collectives.collective import Turn
 from elastrain_runtime.core.errors import Declined, LinkLost
@@ -12,7 +13,7 @@ from elastrain_runtime.core.exchange import ToAll, ToChief, compute_subtree
 from elastrain_runtime.core.link import Array, Header, Link
 from elastrain_runtime.core.mailbox import CHIEF, Mailbox, TurnFailed
 from elastrain_runtime.core.rendezvous import Network
-from elastrain_runtime.core.replica import Recipe, Replica, checksum_of_result, checksum_of_state
+from elastrain_runtime.core.replica import Recipe, Replica, Result, checksum_of_result, checksum_of_state
 from elastrain_runtime.core.tree_sum import Tree
 
 _IDLE_SECONDS = 0.5
@@ -118,7 +119,9 @@ class Member:
         self._mailbox.send(CHIEF, {"kind": "connected", "turn": turn})
 
     def _step(self, command: Header, arrays: list[Array]) -> None:
-        tree, parts, first = Tree(*command["tree"]), command["parts"], command["commit_inputs"]
+        *sizes, counts = command["tree"]
+        tree = Tree(*sizes)._replace(counts=tuple(counts))
+        parts, first = command["parts"], command["commit_inputs"]
         each = (len(arrays) - first) // max(len(parts), 1)
         inputs = {part: arrays[first + at * each : first + (at + 1) * each] for at, part in enumerate(parts)}
         turn, collective = self._own_turn(command["turn"]), self._collectives.chosen(command["is_nccl"])
@@ -132,12 +135,20 @@ class Member:
             else {}
         )
         exchange = (ToAll if command["all_commit"] else ToChief)(turn, collective, tree, command["sums"])
+        stopwatch, doubted = Stopwatch(turn.vectors, command["is_timed"]), []
+
+        def compute(part: int) -> Result:
+            result = self._replica.compute(inputs[part])
+            if part in command["doubted"]:
+                doubted.append(checksum_of_result(result, turn.vectors))
+            return result
+
         for span in tree.subtrees_of(turn.workers, turn.rank):
-            subtree = compute_subtree(
-                tree, span, lambda part: self._replica.compute(inputs[part]), turn.vectors, {}
-            )
+            stopwatch.start()
+            subtree = compute_subtree(tree, span, compute, turn.vectors, {})
+            stopwatch.stop(subtree.sums)
             exchange.add_own(span, subtree)
-        exchange.report(note)
+        exchange.report(note | {"doubted": doubted, "seconds": stopwatch.seconds})
         total = exchange.total(None)
         if command["all_commit"]:
             self._replica.commit(total, arrays[:first])

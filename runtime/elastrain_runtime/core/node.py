@@ -49,6 +49,7 @@ class Settings:
     """Of the variables that hold the job's own secrets."""
     nccl: dict[str, Any]
     """The fields of an NcclOffer."""
+    device_type: str = ""
 
 
 class Node:
@@ -59,7 +60,7 @@ class Node:
 
     def settings(self) -> Settings:
         given = patiently(lambda: self.call("GetSettings"))
-        return Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
+        return Settings(**{name: given[name] for name in Settings.__dataclass_fields__ if name in given})
 
     def call(self, name: str, /, **fields: Any) -> Any:
         with self._calling(name, fields) as stream:

@@ -4,6 +4,7 @@ Floating-point addition depends on its order, so the order is fixed: a pairwise 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,18 +23,20 @@ class Tree(NamedTuple):
     parts: int
     filled: int
     """How many parts have rows. In a short batch, the last ones have none."""
+    counts: tuple[int, ...] = ()
+    """How many parts each rank takes. Empty: all take alike. It changes who adds, and never the order."""
 
     def parts_of(self, workers: int, rank: int) -> range:
-        first, end = _assignment(self.parts, workers)[rank]
+        first, end = self._spans(workers)[rank]
         return range(first, min(end, self.filled))
 
     def subtrees_of(self, workers: int, rank: int) -> list[Span]:
         """The largest subtrees that lie within a worker's parts."""
-        return _subtrees((0, self.parts), _assignment(self.parts, workers)[rank], self.filled)
+        return _subtrees((0, self.parts), self._spans(workers)[rank], self.filled)
 
     def owner_of(self, span: Span, workers: int) -> int:
         """The rank that has its first part."""
-        return next(rank for rank, (_, end) in enumerate(_assignment(self.parts, workers)) if span[0] < end)
+        return next(rank for rank, (_, end) in enumerate(self._spans(workers)) if span[0] < end)
 
     def handovers(self, workers: int, span: Span | None = None) -> Iterator[tuple[Span, int]]:
         """From the left, each subtree whose parent has another owner, with that owner."""
@@ -56,12 +59,20 @@ class Tree(NamedTuple):
         one, other = (left, right) if left.may_overwrite else (right, left)  # a + b has the bits of b + a
         return Term(vectors.add(one.sums, other.sums, one.may_overwrite), True)
 
+    def _spans(self, workers: int) -> list[Span]:
+        return _spans_of(self.counts) if self.counts else _assignment(self.parts, workers)
+
 
 def share_of(count: int, shares: int, index: int) -> Span:
     """Share number `index` of `count` things. The first shares take the remainder."""
     size, remainder = divmod(count, shares)
     start = index * size + min(index, remainder)
     return start, start + size + (index < remainder)
+
+
+@functools.lru_cache(maxsize=256)
+def _spans_of(counts: tuple[int, ...]) -> list[Span]:
+    return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
 @functools.cache

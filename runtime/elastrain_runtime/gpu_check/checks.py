@@ -77,6 +77,7 @@ class Checks:
     def all(self, frameworks: Sequence[Framework]) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "NCCL's self-test", self._self_test
         yield "what the watchdog reads", self._watchdog
+        yield "freezing a process", self.freezing
         for each in frameworks:
             checks: dict[str, Callable[[Framework], str]] = {
                 "the card": self._card,
@@ -104,6 +105,14 @@ class Checks:
         if not importlib.util.find_spec("pynvml"):
             raise Skipped("nvidia-ml-py is not installed.")
         return python(_SCRIPTS / "hold_memory.py")
+
+    def freezing(self) -> str:
+        self._require_a_gpu()
+        if not importlib.util.find_spec("pynvml"):
+            raise Skipped("nvidia-ml-py is not installed.")
+        if "older than 570" in (said := python(_SCRIPTS / "freeze.py")):
+            raise Skipped(said)
+        return said
 
     def _card(self, framework: Framework) -> str:
         self._require_a_gpu()

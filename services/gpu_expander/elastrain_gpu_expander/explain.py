@@ -35,12 +35,14 @@ def explain(
             if job.max_workers:
                 changes[job.id] = Change(reason=explainer.never_fits(job))
         elif change.stop:
-            change.reason = explainer.stops(job)
+            change.reason = explainer.freezes(job) if change.freezes else explainer.stops(job)
         elif change.regrants:
             taker = tightened_for[change.regrants[0].worker_id]
             change.reason = f"It is giving up memory that it does not need, to make room for job {taker.id}."
         elif job.is_being_tightened:
             continue
+        elif job.frozen and change.start:
+            change.reason = "It has been thawed, and goes on where it was."
         elif change.start or (job.staying and job.staying == job.workers):
             change.reason = explainer.runs(job, len(job.staying) + len(change.start))
         elif not job.workers and plan.planned[job.id]:
@@ -52,7 +54,11 @@ def explain(
         change.queue_place = place
         if not change.reason:
             change.reason = (
-                explainer.waits(job) if place <= _PLACES_IN_DETAIL else explainer.waits_far_back(job)
+                explainer.waits_frozen(job)
+                if job.frozen
+                else explainer.waits(job)
+                if place <= _PLACES_IN_DETAIL
+                else explainer.waits_far_back(job)
             )
 
 
@@ -67,6 +73,10 @@ class _Explainer:
     def never_fits(self, job: Job) -> str:
         if self._index.cluster.users[job.user].revoked:
             return "Waits, since its owner's token is revoked. An admin can add them again, or cancel it."
+        if self._index.waits_for_budget(job):
+            return self._index.cluster.users[job.user].budget_warning
+        if job.frozen and self._index.fits_quota(job):
+            return self.waits_frozen(job)
         if job.pinned_node and job.pinned_node not in self._index.open_names:
             if any(node.name == job.pinned_node for node in self._index.cluster.nodes):
                 return f"It runs only on {job.pinned_node}, which is being drained."
@@ -78,16 +88,32 @@ class _Explainer:
             self._told[job.needs] = _too_large(job, self._index)
         return self._told[job.needs]
 
+    def freezes(self, job: Job) -> str:
+        return f"It is frozen to make room for {_urgent(self._taker_from(job))}."
+
+    def waits_frozen(self, job: Job) -> str:
+        index, devices = self._index, [each for worker in job.frozen for each in worker.device_ids]
+        places = _some(devices or {worker.node for worker in job.frozen})
+        holders = sorted({name for each in devices for name in index.occupancy.tenants.get(each, ())})
+        if not all(each in index.device and each not in index.lost_ids for each in devices):
+            cause = "which is lost or offline"
+        elif holders:
+            urgent = "urgent " * all(index.occupancy.jobs[name].urgent for name in holders)
+            cause = f"where {urgent}job {_some(holders)} runs"
+        elif job.gpus and not self._plan.is_in_quota(job, job.frozen):
+            cause = f"once there is room in {job.user}'s quota of {index.quota(job.user)}"
+        else:
+            cause = "once there is room"
+        return f"It is frozen, and goes on with nothing lost on {places}, {cause}."
+
     def stops(self, job: Job) -> str:
         planned = self._plan.planned[job.id]
         size, stays = count_of(len(planned), "worker"), any(worker.id for worker in planned)
-        given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
-        taker = next((other for each in given_up if (other := self._takers.get(each, job)) is not job), None)
+        taker = self._taker_from(job)
         can_resume = self._index.as_submitted(job).resumable
         verb = "shrinking" if planned else "suspended" if can_resume else "stopped, losing its work,"
         if job.id in self._plan.evicted and not planned:
-            whom = f"urgent job {taker.id}" if taker and taker.urgent else "an urgent job"
-            return f"It is {verb} to make room for {whom}."
+            return f"It is {verb} to make room for {_urgent(taker)}."
         if drained := sorted({worker.node for worker in job.staying} - self._index.open_names):
             return f"It is leaving {drained[0]}, which is being drained."
         if lost := self._lost_under(job):
@@ -171,6 +197,10 @@ class _Explainer:
             within = f" or for room in {job.user}'s quota of {quota}" if quota and job.gpus else ""
             self._told[key] = f"Needs {_need(job)}, and waits for the jobs ahead of it in the queue{within}."
         return self._told[key]
+
+    def _taker_from(self, job: Job) -> Job | None:
+        given_up = (each for worker in job.staying for each in worker.device_ids or [worker.node])
+        return next((other for each in given_up if (other := self._takers.get(each, job)) is not job), None)
 
     def _is_over_quota(self, job: Job) -> bool:
         return job.gpus > 0 and self._devices_held[job.user] > self._index.quota(job.user) + ROUNDING
@@ -323,6 +353,10 @@ def _on_crowding(job: Job, index: ClusterIndex) -> str:
     return (
         f" Processes outside the cluster, and the driver, hold too much of the memory of {_some(kept_out)}."
     )
+
+
+def _urgent(taker: Job | None) -> str:
+    return f"urgent job {taker.id}" if taker and taker.urgent else "an urgent job"
 
 
 def _some(names: Collection[str]) -> str:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from elastrain.v1 import scheduling_service_pb2 as pb
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsRequest, ComputeGrantsResponse
 from elastrain_gpu_expander import proto_mapping
+from elastrain_gpu_expander.forecast import Forecast
 from elastrain_gpu_expander.model.snapshot import Change, Job, Snapshot, User
 
 _EXACT_PLACES = 50
+_START_TOLERANCE = 0.02
+_LEAST_START_TOLERANCE_SECONDS = 2.0
 
 
 @dataclass
@@ -95,6 +98,18 @@ class Mirror:
             if change.acts or not is_told:
                 plan.changes.append(proto_mapping.write_change(job_id, entry.demand.job.etag, change))
         return plan
+
+    def forecasts(self, found: dict[str, Forecast]) -> list[pb.Forecast]:
+        """Those that differ enough from what their jobs' owners have been told."""
+        news = []
+        for job_id, (start, unknown) in found.items():
+            demand = self._entries[job_id].demand
+            drift = abs((start or 0) - demand.job.expected_start_time.seconds)
+            tolerance = max(_START_TOLERANCE * ((start or 0) - self.now), _LEAST_START_TOLERANCE_SECONDS)
+            if drift > tolerance or unknown != demand.unknown_start:
+                news.append(pb.Forecast(job_id=job_id, unknown=unknown))
+                news[-1].start_time.FromSeconds(round(start or 0))
+        return news
 
 
 def _is_near(told: int, place: int) -> bool:

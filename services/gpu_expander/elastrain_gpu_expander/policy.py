@@ -15,7 +15,7 @@ from elastrain_gpu_expander.model.snapshot import Change, Job, Regrant, Snapshot
 from elastrain_gpu_expander.placement import data_workers
 from elastrain_gpu_expander.placement.defragment import defragment
 from elastrain_gpu_expander.placement.plan import Plan
-from elastrain_gpu_expander.preemption import anti_thrash, shrink_grants
+from elastrain_gpu_expander.preemption import anti_thrash, freezing, shrink_grants
 from elastrain_gpu_expander.preemption.backfill import Reservation, holding_back, nodes_of, serve_claims
 from elastrain_gpu_expander.preemption.preempt import preempt_for
 
@@ -81,6 +81,8 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
             break
         grants = {worker_id: grants[worker_id] for worker_id in takers}
     changes = changes_now(decision.plan)
+    freezing.freeze_the_evicted(decision.plan, changes)
+    freezing.thaw_on_draining_nodes(decision.plan.index, changes)
     data_workers.allocate(decision.plan, changes)
     for job in decision.plan.index.jobs if grants else ():
         change = changes[job.id]
@@ -127,6 +129,7 @@ def _decide(index: ClusterIndex) -> _Decision:
         if job.staying:
             plan.cut_to(job, targets[job.id])
     _serve_urgent(plan, shares)
+    freezing.serve_frozen(plan, shares, targets)
     reservations = serve_claims(plan, shares)
     placer = _Placer(plan, reservations)
     placer.place_targets(targets)

@@ -1,6 +1,6 @@
 """Between the API's messages and the policy's types."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from elastrain_gpu_expander.model.snapshot import Change, Device, Job, Node, Use
 from elastrain_gpu_expander.model.throughput import Shape, Speeds, mix
 
 _SLOT_TYPE = "CPU"
+_LEAVING = (WorkerMessage.STATE_STOPPING, WorkerMessage.STATE_FREEZING, WorkerMessage.STATE_FROZEN)
 
 
 class Setting(NamedTuple):
@@ -37,13 +38,17 @@ def seconds(time: Timestamp | Duration) -> float:
 
 def read_user(user: UserMessage) -> User:
     quota = user.quota if user.HasField("quota") else None
-    return User(user.weight or 1.0, quota, user.recent_devices, user.revoked)
+    is_used_up = user.budget.used_gpu_hours >= user.budget.gpu_hours
+    return User(
+        user.weight or 1.0, quota, user.recent_devices, user.revoked, user.budget.warning * is_used_up
+    )
 
 
 def read_node(node: NodeMessage, grants: ComputeGrantsResponse) -> Node:
     """Where `grants` has no word on a device, its nominal size stands in."""
     devices = tuple(_device(device, grants) for device in node.devices)
-    return Node(node.id, node.cpus, devices, node.draining, node.memory_bytes, node.leased)
+    memory = node.memory_bytes and max(node.memory_bytes - node.frozen_memory_bytes, 1)
+    return Node(node.id, node.cpus, devices, node.draining, memory, node.leased)
 
 
 def has_crowded_slots(node: NodeMessage) -> bool:
@@ -62,10 +67,11 @@ def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
         worker.id,
         worker.node,
         tuple(worker.device_ids),
-        worker.state == WorkerMessage.STATE_STOPPING,
+        worker.state in _LEAVING,
         worker.grant_bytes,
         worker.shared,
         next_grant_bytes,
+        worker.frozen_bytes,
     )
 
 
@@ -79,6 +85,7 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
     }
     pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
     next_grants = {each.worker_id: each.grant_bytes for each in demand.regrants if demand.max_workers}
+    frozen = tuple(replace(_worker(worker), id=0, stopping=False) for worker in job.frozen_workers)
     return Job(
         id=job.id,
         user=job.user,
@@ -86,12 +93,12 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         max_workers=demand.max_workers,
         logical_workers=spec.logical_workers,
         live=live,
-        resumable=demand.resumable,
+        resumable=demand.resumable and not frozen,
         priority=spec.priority,
         urgent=spec.priority == JobSpec.PRIORITY_URGENT,
         gpus=spec.gpus,
         cpus=job_spec.cpus_of_worker(spec),
-        memory_bytes=spec.memory_bytes,
+        memory_bytes=0 if frozen else spec.memory_bytes,  # its node has that booked already
         gpu_types=tuple(spec.gpu_types),
         needed_bytes=spec.gpu_memory_bytes if setting.needed_bytes is None else setting.needed_bytes,
         may_share=setting.needed_bytes is not None,
@@ -100,10 +107,14 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         barred_nodes=setting.barred_nodes,
         exact=spec.exact,
         device_type=demand.device_type,
+        other_types=tuple(demand.other_device_types),
+        can_freeze=demand.can_freeze,
+        frozen=frozen,
         workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),
         speeds=Speeds(measured),
         steps_done=job.step,
         steps_left=max(job.last_step - job.step, 0) if job.last_step else None,
+        step_seconds=job.step_seconds,
         device_seconds=held * max(len(job.workers), demand.min_workers) * spec.gpus,
         seconds_allowed=max(limit - held, 0) if limit else None,
         # A restart's recorded pause ends when the processes exist, and so before they load anything.
@@ -139,6 +150,7 @@ def write_change(job_id: str, etag: str, change: Change) -> pb.JobChange:
         start=start,
         stop_worker_ids=change.stop,
         eviction=change.is_eviction,
+        freeze=change.freezes,
         reason=change.reason,
         queue_place=change.queue_place,
         regrants=[pb.Regrant(**asdict(regrant)) for regrant in change.regrants],

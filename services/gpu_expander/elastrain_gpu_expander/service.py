@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
@@ -13,6 +14,7 @@ from elastrain.v1.event_pb2 import Event
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
 from elastrain.v1.memory_controller_pb2_grpc import MemoryControllerServiceStub
 from elastrain.v1.scheduling_service_pb2_grpc import SchedulingServiceStub
+from elastrain_gpu_expander.forecast import foretell
 from elastrain_gpu_expander.mirror import Mirror
 from elastrain_gpu_expander.policy import decide
 from elastrain_kit.bus import Bus, in_background, run_on_events
@@ -28,6 +30,7 @@ _WAKING_EVENTS = set(Event.Type.values()) - {
     Event.TYPE_JOB_IDLE,
 }
 _TRIES = 5
+_RESTS_FOR_A_FORECAST = 20  # so that forecasts take a twentieth of the time at most
 
 
 class Expander:
@@ -39,6 +42,7 @@ class Expander:
         self._memory = MemoryControllerServiceStub(mem_controller.channel)
         self._has_controller = True
         self._mirror = Mirror()
+        self._next_forecast_at = 0.0
 
     async def PreviewPlan(self, request: gpu_expander_pb2.PreviewPlanRequest, caller: object) -> pb.Plan:
         def preview() -> pb.Plan:
@@ -56,18 +60,25 @@ class Expander:
             self._mirror.update(
                 self._scheduling.GetSnapshot(pb.GetSnapshotRequest(since=self._mirror.cursor))
             )
-            plan = self._plan(self._mirror)
+            plan = self._plan(self._mirror, may_foretell=True)
             if (
-                not plan.changes
+                not (plan.changes or plan.forecasts)
                 or not self._scheduling.ApplyPlan(pb.ApplyPlanRequest(plan=plan)).skipped_job_ids
             ):
                 return
 
-    def _plan(self, mirror: Mirror) -> pb.Plan:
+    def _plan(self, mirror: Mirror, *, may_foretell: bool = False) -> pb.Plan:
         if not mirror.has_jobs:
             return pb.Plan()
         cluster = mirror.cluster(self._grants(mirror), pack=self._pack, jobs_per_card=self._jobs_per_card)
-        return mirror.plan(decide(cluster, mirror.now))
+        changes = decide(cluster, mirror.now)
+        plan, began = mirror.plan(changes), time.monotonic()
+        # No start waits for a forecast. It wakes the expander again anyway.
+        is_settled = not any(change.start or change.stop for change in changes.values())
+        if may_foretell and is_settled and began >= self._next_forecast_at:
+            plan.forecasts.extend(mirror.forecasts(foretell(cluster, changes, mirror.now)))
+            self._next_forecast_at = began + _RESTS_FOR_A_FORECAST * (time.monotonic() - began)
+        return plan
 
     def _grants(self, mirror: Mirror) -> ComputeGrantsResponse:
         try:

@@ -32,6 +32,7 @@ from elastrain_job_manager.auth.limits import CallRate, Storage
 from elastrain_job_manager.dashboard.server import serving_dashboard
 from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.loops import webhook
+from elastrain_job_manager.loops.budgeting import keep_budgets
 from elastrain_job_manager.loops.expiry import Expiry
 from elastrain_job_manager.loops.outbox import relay_events
 from elastrain_job_manager.loops.searching import run_searches
@@ -94,6 +95,7 @@ async def running(folder: Path, listen: str, bus: Bus, settings: Settings) -> As
             relay_events(database, bus, access.cluster_id),
             keep_up(database, liveness, samples, settings.idle_seconds),
             run_searches(database),
+            keep_budgets(database),
             Expiry(database, blobs, logs).run(settings.keep_files_seconds),
         ]
         if settings.webhook_url:

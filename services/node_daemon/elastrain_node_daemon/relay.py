@@ -184,6 +184,7 @@ class _Relay:
             "release": __version__,
             "worker_id": assignment.worker_id,
             "is_data_worker": assignment.data_worker,
+            "device_type": assignment.devices[0].type if assignment.devices else "",
             "host": self._nccl.host,
             "secret": assignment.group_secret,
             "authority": credentials.authority.decode(),

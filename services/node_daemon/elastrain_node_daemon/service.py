@@ -19,6 +19,7 @@ from elastrain_kit.folder_lock import locked
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
 from elastrain_node_daemon.devices.capacity import core_count, memory_bytes
 from elastrain_node_daemon.devices.discovery import SLOT_TYPE, find_devices
+from elastrain_node_daemon.devices.freezer import find_out_which_can_freeze
 from elastrain_node_daemon.launch.inheritance import Inheritance
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.report import Report, write_report
@@ -70,6 +71,7 @@ async def running(
         node.admins_only = bool(launcher.isolation.obstacle)
         has_cards = any(device.type != SLOT_TYPE for device in node.devices)
         nccl = await asyncio.to_thread(nccl_offer, node.host, has_cards, options.trusts_network)
+        await asyncio.to_thread(find_out_which_can_freeze, node.devices)
         daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launcher, nccl))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
         for loop in (

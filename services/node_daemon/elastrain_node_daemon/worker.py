@@ -37,6 +37,7 @@ from elastrain_node_daemon.files.inputs import place_inputs
 from elastrain_node_daemon.files.log_reader import forms_of, masked
 from elastrain_node_daemon.files.metrics_file import MetricsSender
 from elastrain_node_daemon.files.results import Results
+from elastrain_node_daemon.freezing import Freezing
 from elastrain_node_daemon.launch import seed_check
 from elastrain_node_daemon.launch.launcher import Launcher
 from elastrain_node_daemon.launch.ports import free_ports
@@ -78,6 +79,7 @@ class Worker:
         """Without an assignment it is a stale worker, left by an earlier daemon, and is only ended."""
         self._folder = folder
         self._tree = ProcessTree(folder)
+        self._freezing = Freezing(folder, self._tree)
         self._node = node
         self._stub = NodeServiceStub(node.connection.channel)
         self._assignment = assignment or pb.Assignment()
@@ -113,7 +115,7 @@ class Worker:
     @property
     def watched(self) -> Watched:
         assignment = self._assignment
-        device_ids = [device.id for device in assignment.devices]
+        device_ids = [device.id for device in assignment.devices if not assignment.freeze_request]
         return Watched(assignment.worker_id, device_ids, assignment.grant_bytes, self._tree)
 
     @property
@@ -163,6 +165,8 @@ class Worker:
             end = unstarted or self._serve()
             if not unstarted and self._folders.was_wiped:
                 end.lost, end.node_error = False, _WIPED
+            elif self._freezing.cause_of_loss:
+                end.lost, end.cause_of_loss = True, self._freezing.cause_of_loss
             elif end.code and not end.stopped and self._found_disk_full():
                 end.lost, end.cause_of_loss = True, "The node's disk was full."
             elif end.code and not end.stopped and self._node.has_lost_any(self.watched.device_ids):
@@ -294,6 +298,8 @@ class Worker:
             if not alive:
                 progress.wait()
                 return self._tree.outcome()
+            if not self._stopping and (result := self._freezing.follow(self._assignment)):
+                self._report(pb.ReportWorkerRequest(freeze=result))
             if not self._stopping:
                 progress.look(self._assignment)
             if not self._is_unwanted and (file := self._metrics_file):

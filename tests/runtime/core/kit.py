@@ -124,13 +124,21 @@ class Killed(Exception):
 
 
 class Group:
-    def __init__(self, load=lambda recipe: Regression(recipe.fields["padding"]), silence=30.0, exact=True):
+    def __init__(
+        self,
+        load=lambda recipe: Regression(recipe.fields["padding"]),
+        silence=30.0,
+        exact=True,
+        of_other_types=False,
+    ):
         self.listeners, self.silence, self.added, self._load = {}, silence, [], load
         self.changed = threading.Event()
         self.coordinator = Coordinator(silence, exact, self.changed.set)
         self.wire = Wire(self.listeners)
         self.address = self.wire.listen(
-            lambda hello, link: self.coordinator.admit(hello["worker_id"], hello["address"], link)
+            lambda hello, link: self.coordinator.admit(
+                hello["worker_id"], hello["address"], link, of_other_types
+            )
         )
 
     def begin(self, parts, padding=0):

@@ -39,8 +39,8 @@ def test_status_shows_the_place_in_the_queue_and_only_an_admin_grants_urgency(cl
 
     cluster.admin.job(first.id).set_priority("urgent")
     assert running(first).queue_place is None
-    assert holder.status().state == "failed"
-    assert f"losing its work, to make room for urgent job {first.id}" in holder.status().reason
+    assert holder.status().frozen_workers
+    assert f"urgent job {first.id}" in holder.status().reason
 
 
 def test_a_large_job_starts_once_the_running_jobs_of_another_users_backlog_have_ended(cluster, shared_disk):

@@ -9,10 +9,19 @@ from hypothesis import strategies as st
 
 from elastrain.base.errors import ConflictError
 from elastrain.v1.job_pb2 import JobSpec
-from elastrain.v1.node_service_pb2 import WorkerExit
+from elastrain.v1.node_service_pb2 import FreezeResult, WorkerExit
 from elastrain.v1.worker_service_pb2 import ReportProgressRequest
-from elastrain_job_manager.domain import exits, late_results, lifecycle, pausing, progress, runs, views
-from elastrain_job_manager.domain.records import ENDED
+from elastrain_job_manager.domain import (
+    exits,
+    freezing,
+    late_results,
+    lifecycle,
+    pausing,
+    progress,
+    runs,
+    views,
+)
+from elastrain_job_manager.domain.records import ENDED, State
 from tests.services.job_manager.test_lifecycle import end, places, queued, started
 
 RESTART = JobSpec.RESIZE_MODE_RESTART
@@ -125,7 +134,9 @@ class History:
 
     def schedule(self, _):
         low, high = lifecycle.usable_range(self.job)
-        if high and not self.job.workers and self.job.next_state is None:
+        if high and self.job.frozen_workers:
+            freezing.thaw(self.job, 1.0)
+        elif high and not self.job.workers and self.job.next_state is None:
             lifecycle.add_workers(self.job, places(*range(low)), "", 1.0)
 
     def launch(self, _):
@@ -174,11 +185,28 @@ class History:
 
     def pause(self, _):
         would_lose_work = self.launches and not self.has_saved and self.job.has_run
-        is_at_work = any(worker.state != "stopping" for worker in self.job.workers)
+        is_at_work = any(worker.state != "stopping" for worker in self.job.everyone)
         with contextlib.suppress(ConflictError):
             pausing.pause(self.job, "u", 1.0)
-            assert not (would_lose_work and is_at_work)
+            assert not (would_lose_work and is_at_work and self.job.next_state)
             self.forced_pauses += not is_at_work  # it was on its way out, and its owner has the next word
+
+    def freeze(self, _):
+        if freezing.is_worth_asking(self.job, 1.0):
+            freezing.freeze(self.job, State.QUEUED, "An urgent job needs its devices.", 1.0)
+
+    def stand_still(self, _):
+        for worker in list(self.job.workers):
+            freezing.node_reported(self.job, worker, FreezeResult(request=self.job.freeze_requests), 1.0)
+
+    def refuse_to_freeze(self, worker):
+        if worker:
+            result = FreezeResult(request=self.job.freeze_requests, refusal="it cannot")
+            freezing.node_reported(self.job, worker, result, 1.0)
+
+    def freeze_wholly(self, _):
+        self.freeze(None)
+        self.stand_still(None)
 
     def force_pause(self, _):
         with contextlib.suppress(ConflictError):
@@ -218,9 +246,9 @@ def test_no_history_runs_a_job_from_the_top_more_often_than_its_owner_allowed(fi
     for step, index, then_start in [("resume", 0, True), *steps]:
         had_succeeded = job.state == "succeeded"
         for name in [step, *["schedule", "launch"] * then_start]:
-            getattr(history, name)(job.workers[index] if index < len(job.workers) else None)
+            getattr(history, name)(job.everyone[index] if index < len(job.everyone) else None)
             for worker in job.workers:
-                worker.id = worker.id or next(history.ids)
+                worker.id, worker.can_freeze = worker.id or next(history.ids), True
 
         from_the_top = [run for run, had_saved in history.launches if not had_saved]
         assert len(from_the_top) <= 1 + job.spec.retries + history.forced_pauses
@@ -228,3 +256,6 @@ def test_no_history_runs_a_job_from_the_top_more_often_than_its_owner_allowed(fi
         assert sum(worker.is_chief for worker in job.workers) <= 1
         assert not had_succeeded or (job.state == "succeeded" and not job.workers)
         assert job.everyone or job.next_state is None, "it is stuck between two states"
+        assert not (job.frozen_workers and (job.workers or job.held_since or job.state == "running"))
+        assert bool(job.frozen_workers) == (job.frozen_at is not None)
+        assert job.everyone or not job.frozen_as, "it is frozen without a process"

@@ -2,12 +2,15 @@
 
    The function named by FAKE_NVML_FAILS answers FAKE_NVML_ERROR, or else "no permission".
    The folder FAKE_NVML_STATE holds what is on the cards. A file "lost-CARD" takes a card away. Any other is
-   "CARD PID MIB PERCENT_BUSY", where -1 MiB means unknown; one named "own-PID" ends with its process. */
+   "CARD PID MIB PERCENT_BUSY", where -1 MiB means unknown; one named "own-PID" ends with its process.
+   A file ".fail-CALL" there makes that checkpoint call fail, and ".calls" lists those that were made. */
 #include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAY_FAIL \
@@ -107,4 +110,60 @@ static int take(size_t mib) {
 int cuInit(unsigned flags) { return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuCtxCreate_v2(void **context, unsigned flags, int device) { return take(CONTEXT_MIB); }
-int cuMemAlloc_v2(unsigned long long *address, size_t size) { return take(size / MIB); }
+int cuDevicePrimaryCtxRetain(void **context, int device) { return take(CONTEXT_MIB); }
+int cuCtxSetCurrent(void *context) { return 0; }
+int cuMemcpyHtoD_v2(void *to, const void *from, size_t size) { memcpy(to, from, size); return 0; }
+int cuMemcpyDtoH_v2(void *to, const void *from, size_t size) { memcpy(to, from, size); return 0; }
+
+int cuMemAlloc_v2(void **address, size_t size) {
+  *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return take(size / MIB);
+}
+
+typedef struct { char text[4096]; } Path;
+
+static Path in_state(const char *name, int pid) {
+  Path path;
+  snprintf(path.text, sizeof path.text, pid ? "%s/%s-%d" : "%s/%s", getenv("FAKE_NVML_STATE"), name, pid);
+  return path;
+}
+
+int cuMemAllocManaged(void **address, size_t size, unsigned flags) {
+  mkdir(in_state(".dev", 0).text, 0777);
+  FILE *device = fopen(in_state(".dev/nvidia-uvm", 0).text, "a+");
+  *address = mmap(NULL, size, PROT_READ, MAP_SHARED, fileno(device), 0);
+  return fclose(device);
+}
+
+/* The states are running, locked and checkpointed. The real calls hang on a process that is stopped. */
+int cuCheckpointProcessGetState(int pid, int *state) {
+  char path[64], status = 0;
+  snprintf(path, sizeof path, "/proc/%d/stat", pid);
+  FILE *file = fopen(path, "r");
+  if (!file || fscanf(file, "%*d (%*[^)]) %c", &status) < 1 || fclose(file) || status == 'T') return 304;
+  *state = !access(in_state(".held", pid).text, F_OK) ? 2 : !access(in_state(".locked", pid).text, F_OK);
+  return 0;
+}
+
+static int may(const char *call, int pid, int needed_state) {
+  char failure[64];
+  int state;
+  FILE *calls = fopen(in_state(".calls", 0).text, "a");
+  fprintf(calls, "%s %d\n", call, pid);
+  fclose(calls);
+  snprintf(failure, sizeof failure, ".fail-%s", call);
+  return access(in_state(failure, 0).text, F_OK) && !cuCheckpointProcessGetState(pid, &state) && state == needed_state;
+}
+
+int cuCheckpointProcessLock(int pid, unsigned *options) {
+  return may("Lock", pid, 0) && options[0] ? fclose(fopen(in_state(".locked", pid).text, "w")) : 401;
+}
+int cuCheckpointProcessCheckpoint(int pid, void *options) {
+  return may("Checkpoint", pid, 1) ? rename(in_state("own", pid).text, in_state(".held", pid).text) : 401;
+}
+int cuCheckpointProcessRestore(int pid, void *options) {
+  return may("Restore", pid, 2) ? rename(in_state(".held", pid).text, in_state("own", pid).text) : 401;
+}
+int cuCheckpointProcessUnlock(int pid, void *options) {
+  return may("Unlock", pid, 1) ? unlink(in_state(".locked", pid).text) : 401;
+}

@@ -103,7 +103,7 @@ class JobStatus:
     """When it last entered the queue, while it is there."""
     pause_loses_work: bool = False
     pause_requested: bool = False
-    """It saves a checkpoint, and is then paused."""
+    """It saves a checkpoint or is being frozen, and is then paused."""
     checkpoint_error: str | None = None
     """Why its latest checkpoint could not be saved."""
     out_of_time: bool = False
@@ -114,6 +114,12 @@ class JobStatus:
     stopped_early: bool = False
     """Its search cancelled it, because other trials did better."""
     provenance: Provenance = field(default_factory=Provenance)
+    expected_start: str | None = None
+    """If no other job is submitted. None for a waiting job whose start cannot be known; `reason` says why."""
+    stop_loses_work: bool = False
+    """It has processes, and could not resume if they were ended."""
+    frozen_workers: list[WorkerStatus] = field(default_factory=list)
+    """They stand still, hold host memory and no device, and go on where they were."""
 
     @property
     def ended(self) -> bool:
@@ -161,6 +167,16 @@ class NodeStatus:
     leased: bool = False
     admins_only: bool = False
     drain_reason: str | None = None
+    frozen_jobs: list[str] = field(default_factory=list)
+
+
+def refusal_to_pause(job_id: str, obstacle: str) -> str:
+    """`obstacle` is a clause that says why it cannot be frozen."""
+    return (
+        f"Job {job_id} was not paused, since that would lose its work: it takes no checkpoints now, has "
+        "saved nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable. Nor can it be frozen, "
+        f"because {obstacle}. With --force it stops anyway, and a resume starts it from the top."
+    )
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
@@ -214,6 +230,9 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         tags=list(job.spec.tags),
         stopped_early=job.stopped_early,
         provenance=_provenance(job),
+        expected_start=_time(job.expected_start_time),
+        stop_loses_work=job.stop_loses_work,
+        frozen_workers=list(map(_worker, job.frozen_workers)),
     )
 
 
@@ -261,6 +280,7 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         leased=node.leased,
         admins_only=node.admins_only,
         drain_reason=node.drain_reason or None,
+        frozen_jobs=list(node.frozen_job_ids),
     )
 
 

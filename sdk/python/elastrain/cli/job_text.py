@@ -9,6 +9,8 @@ _VALUE_CHARACTERS = 60
 
 
 def state_of(job: "JobStatus") -> str:
+    if job.frozen_workers:
+        return f"{job.state}, frozen"
     return "stopped early" if job.stopped_early else job.state
 
 

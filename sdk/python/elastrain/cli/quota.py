@@ -1,15 +1,24 @@
-"""What a new quota means for the jobs that a user has running."""
+"""What a quota or a budget means for a user's jobs."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from elastrain import ElastrainError
 from elastrain.base.units import count_of
+from elastrain.cli.output import say
 
 if TYPE_CHECKING:
     from elastrain import Client, JobStatus
 
 _SCHEDULER_SECONDS = 5.0
+
+
+def warn_of_budget(client: "Client") -> None:
+    with contextlib.suppress(ElastrainError):  # the job has been submitted, and its id must still be printed
+        if warning := client.whoami().budget_warning:
+            say(f"warning: {warning}")
 
 
 def running_jobs(client: "Client", user: str) -> list["JobStatus"]:

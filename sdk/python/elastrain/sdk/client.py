@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -41,6 +41,12 @@ class User:
     weight: float
     revoked: bool
     expires_at: str | None = None
+    gpu_hours: float | None = None
+    """The budget for each `budget_period`."""
+    budget_period: str | None = None
+    used_gpu_hours: float | None = None
+    budget_renews_at: str | None = None
+    budget_warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -318,13 +324,13 @@ class Client:
         return node_status(self._session.call(self._session.cluster.DrainNode, request))
 
     def wait_until_drained(self, node: str, timeout: float | None = None) -> NodeStatus:
-        """Until no worker is left on it. Raises TimeoutError after `timeout` seconds."""
+        """Until no worker is left on it, frozen or not. Raises TimeoutError after `timeout` seconds."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             status = next((each for each in self.nodes() if each.name == node), None)
             if status is None or not status.draining:
                 raise ConflictError(f"{node} is not draining, or no longer.")
-            if not status.booked_cpus:
+            if not (status.booked_cpus or status.frozen_jobs):
                 return status
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{node} is still draining.")
@@ -360,9 +366,17 @@ class Client:
         weight: float = 1.0,
         admin: bool = False,
         valid_seconds: float | None = None,
+        gpu_hours: float | None = None,
+        budget_period: str = "month",
     ) -> str:
         """Returns the new user's token, which cannot be read again."""
-        user = cluster_pb2.User(quota=quota, weight=weight, admin=admin, expire_time=_after(valid_seconds))
+        user = cluster_pb2.User(
+            quota=quota,
+            weight=weight,
+            admin=admin,
+            expire_time=_after(valid_seconds),
+            budget=_budget(gpu_hours, budget_period),
+        )
         return self._session.cluster.CreateUser(
             cluster_service_pb2.CreateUserRequest(user_id=name, user=user)
         ).token
@@ -370,6 +384,11 @@ class Client:
     def set_quota(self, name: str, quota: int | None) -> User:
         """None lifts the quota."""
         return self._update_user(cluster_pb2.User(name=f"users/{name}", quota=quota), "quota")
+
+    def set_budget(self, name: str, gpu_hours: float | None, period: str = "month") -> User:
+        """For each day, week or month. Once it is used up, the user's new jobs wait. None lifts it."""
+        user = cluster_pb2.User(name=f"users/{name}", budget=_budget(gpu_hours, period))
+        return self._update_user(user, "budget")
 
     def set_weight(self, name: str, weight: float) -> User:
         return self._update_user(cluster_pb2.User(name=f"users/{name}", weight=weight), "weight")
@@ -436,7 +455,21 @@ def _texts_of(axis: str, values: object) -> list[str]:
 def _user(user: cluster_pb2.User) -> User:
     quota = user.quota if user.HasField("quota") else None
     expires_at = user.expire_time.ToJsonString() if user.HasField("expire_time") else None
-    return User(user.id, user.admin, quota, user.weight, user.revoked, expires_at)
+    shown, budget = User(user.id, user.admin, quota, user.weight, user.revoked, expires_at), user.budget
+    if not user.HasField("budget"):
+        return shown
+    return replace(
+        shown,
+        gpu_hours=budget.gpu_hours,
+        budget_period=budget.period,
+        used_gpu_hours=budget.used_gpu_hours,
+        budget_renews_at=budget.renew_time.ToJsonString(),
+        budget_warning=budget.warning or None,
+    )
+
+
+def _budget(gpu_hours: float | None, period: str) -> cluster_pb2.Budget | None:
+    return None if gpu_hours is None else cluster_pb2.Budget(gpu_hours=gpu_hours, period=period)
 
 
 def _event(event: Event) -> JobEvent:

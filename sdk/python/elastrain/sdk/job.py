@@ -16,7 +16,7 @@ from elastrain.base.errors import (
     UnavailableError,
     explained,
 )
-from elastrain.base.job_status import JobStatus, job_status
+from elastrain.base.job_status import JobStatus, job_status, refusal_to_pause
 from elastrain.sdk.session import Session
 from elastrain.v1 import history_service_pb2, job_pb2, job_service_pb2
 
@@ -68,13 +68,13 @@ class Job:
     def pause(self, *, wait: bool = True, force: bool = False) -> JobStatus:
         """Stop the job and free its devices. A job inside `fit` saves a checkpoint first.
 
-        Raises ConflictError if that would lose work, unless `force` is given.
+        One that could not resume is frozen. Raises ConflictError if it cannot be, unless `force` is given.
         """
         request = job_service_pb2.PauseJobRequest(name=self._name, force=force)
         job = self._session.call(self._stub.PauseJob, request)
         if not wait:
             return job_status(job)
-        stopping = {worker.id for worker in job.workers}
+        stopping = {worker.id for worker in job.workers if worker.state != job_pb2.Worker.STATE_FREEZING}
         while job.pause_requested:
             job = self._next_version(job.etag, 10)
         is_stopping = any(worker.state == job_pb2.Worker.STATE_STOPPING for worker in job.workers)
@@ -82,6 +82,8 @@ class Job:
             raise ConflictError(
                 f"Job {self.id} was not paused, and runs on: its checkpoint failed. {job.checkpoint_error}"
             )
+        if job.freeze_refusal and job.state == job_pb2.Job.STATE_RUNNING and not is_stopping:
+            raise ConflictError(refusal_to_pause(self.id, job.freeze_refusal))
         while stopping & {worker.id for worker in job.workers}:
             job = self._next_version(job.etag, 10)
         return job_status(job)

@@ -270,7 +270,7 @@ class UpdateUserRequest(_message.Message):
     def user(self) -> _cluster_pb2.User: ...
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """Any of "quota", "weight", "admin" and "expire_time"."""
+        """Any of "quota", "weight", "admin", "expire_time" and "budget"."""
 
     def __init__(
         self,

@@ -614,6 +614,10 @@ class Job(_message.Message):
     INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
     STOPPED_EARLY_FIELD_NUMBER: _builtins.int
+    STOP_LOSES_WORK_FIELD_NUMBER: _builtins.int
+    FROZEN_WORKERS_FIELD_NUMBER: _builtins.int
+    FREEZE_REFUSAL_FIELD_NUMBER: _builtins.int
+    EXPECTED_START_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"jobs/{id}"."""
     id: _builtins.str
@@ -650,9 +654,9 @@ class Job(_message.Message):
     run: _builtins.int
     """From 1. It rises when the job starts again from the top, with empty folders. A resume is the same run."""
     pause_loses_work: _builtins.bool
-    """It runs and could not resume, so PauseJob needs `force`."""
+    """It could not resume and cannot be frozen, so PauseJob needs `force`."""
     pause_requested: _builtins.bool
-    """Its chief saves a checkpoint, after which the job is paused."""
+    """Its chief saves a checkpoint, or its processes are being frozen, after which the job is paused."""
     checkpoint_error: _builtins.str
     """Why its latest checkpoint could not be saved. Empty once one has been."""
     out_of_time: _builtins.bool
@@ -661,6 +665,10 @@ class Job(_message.Message):
     """Why only an inexact resume could follow a pause. Empty: a resume would be exact."""
     stopped_early: _builtins.bool
     """Its search cancelled it, because other trials did better. That is no failure."""
+    stop_loses_work: _builtins.bool
+    """It has processes, and could not resume if they were ended."""
+    freeze_refusal: _builtins.str
+    """Why its node could not freeze it when that was last tried."""
     @_builtins.property
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
@@ -707,6 +715,16 @@ class Job(_message.Message):
     def provenance(self) -> Global___Provenance:
         """For its owner and for admins."""
 
+    @_builtins.property
+    def frozen_workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
+        """They stand still, hold host memory and no device, and go on where they were."""
+
+    @_builtins.property
+    def expected_start_time(self) -> _timestamp_pb2.Timestamp:
+        """When a job that waits should get its workers, if no other is submitted. Unset where that cannot be
+        known, and `reason` then says why.
+        """
+
     def __init__(
         self,
         *,
@@ -750,10 +768,14 @@ class Job(_message.Message):
         inexact_resume_reason: _builtins.str = ...,
         provenance: Global___Provenance | None = ...,
         stopped_early: _builtins.bool = ...,
+        stop_loses_work: _builtins.bool = ...,
+        frozen_workers: _abc.Iterable[Global___Worker] | None = ...,
+        freeze_refusal: _builtins.str = ...,
+        expected_start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "provenance", b"provenance", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "provenance", b"provenance", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "provenance", b"provenance", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "stopped_early", b"stopped_early", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "freeze_refusal", b"freeze_refusal", "frozen_workers", b"frozen_workers", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "provenance", b"provenance", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "stop_loses_work", b"stop_loses_work", "stopped_early", b"stopped_early", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -852,6 +874,8 @@ class Worker(_message.Message):
         """Waits for the chief to reach the end of a step."""
         STATE_RUNNING: Worker._State.ValueType  # 5
         STATE_STOPPING: Worker._State.ValueType  # 6
+        STATE_FREEZING: Worker._State.ValueType  # 70
+        STATE_FROZEN: Worker._State.ValueType  # 71
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     STATE_UNSPECIFIED: Worker.State.ValueType  # 0
@@ -864,6 +888,8 @@ class Worker(_message.Message):
     """Waits for the chief to reach the end of a step."""
     STATE_RUNNING: Worker.State.ValueType  # 5
     STATE_STOPPING: Worker.State.ValueType  # 6
+    STATE_FREEZING: Worker.State.ValueType  # 70
+    STATE_FROZEN: Worker.State.ValueType  # 71
 
     ID_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
@@ -874,6 +900,7 @@ class Worker(_message.Message):
     GRANT_BYTES_FIELD_NUMBER: _builtins.int
     CAP_BYTES_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    FROZEN_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     rank: _builtins.int
     """Rank 0 is the chief."""
@@ -887,6 +914,8 @@ class Worker(_message.Message):
     """The part of the grant that its allocator may take. 0: no limit is set."""
     shared: _builtins.bool
     """Whether other workers may be on its devices."""
+    frozen_bytes: _builtins.int
+    """The host memory that it books while it is frozen. Until it has been, only the expander gets an estimate."""
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -901,10 +930,11 @@ class Worker(_message.Message):
         grant_bytes: _builtins.int = ...,
         cap_bytes: _builtins.int = ...,
         shared: _builtins.bool = ...,
+        frozen_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "device_ids", b"device_ids", "grant_bytes", b"grant_bytes", "id", b"id", "node", b"node", "pid", b"pid", "rank", b"rank", "shared", b"shared", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cap_bytes", b"cap_bytes", "device_ids", b"device_ids", "frozen_bytes", b"frozen_bytes", "grant_bytes", b"grant_bytes", "id", b"id", "node", b"node", "pid", b"pid", "rank", b"rank", "shared", b"shared", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

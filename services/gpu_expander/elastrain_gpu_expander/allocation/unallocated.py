@@ -111,8 +111,8 @@ class Unallocated:
     ) -> Counter[str]:
         taken: Counter[str] = Counter()
         held = Counter(map(self._index.type_under, job.staying)) if len(pool) > 1 else {}
-        for limit in (held, None):  # of a mix, first the types that it has
-            for name in pool:
+        for limit in (held, None):  # of a mix, first the types that it has, and its chief's before all
+            for name in pool if limit is None else [name for name in limit if name in pool]:
                 most = devices if limit is None else limit.get(name, 0) * job.gpus - allocated.get(name, 0)
                 if (count := min(devices, most, self._whole.get(name, 0))) > 0:
                     self._whole[name] -= count

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
+from itertools import combinations
 
 from elastrain_gpu_expander.model.free_capacity import FreeCapacity
 from elastrain_gpu_expander.model.occupancy import Occupancy
@@ -12,6 +13,13 @@ from elastrain_gpu_expander.model.utility import Utility
 
 ROUNDING = 1e-9
 """Sums of fractions of devices may pass a quota by this much."""
+_MOST_TYPES_TO_PAIR = 6
+
+
+def _mixes(types: list[str]) -> list[tuple[str, ...]]:
+    """Pairs too, so that a card that is too slow to help does not keep a job off a better one."""
+    pairs = combinations(types, 2) if 2 < len(types) <= _MOST_TYPES_TO_PAIR else ()
+    return [*pairs, tuple(types)]
 
 
 class ClusterIndex:
@@ -73,7 +81,7 @@ class ClusterIndex:
         return self._utilities[job.id]
 
     def pools(self, job: Job) -> list[tuple[str, ...]]:
-        """The sets of device types that can hold the job: each type alone, then all mixed if it allows."""
+        """The sets of device types that can hold the job: each type alone, then mixes if it allows them."""
         if (pools := self._pools.get(job.needs)) is None:
             pools = self._pools[job.needs] = self.pools_at(job, job.min_workers)
         return pools
@@ -85,8 +93,10 @@ class ClusterIndex:
         if key not in self._pools:
             types = [name for name in sorted(self.devices) if job.takes(name)]
             pools: list[tuple[str, ...]] = [(name,) for name in types] if job.gpus else [()]
-            if len(pools) > 1 and not job.exact:
-                pools.append(tuple(types))
+            if len(pools) > 1 and (job.other_types or not job.exact):
+                pools += _mixes(types)
+            if job.exact and job.device_type:
+                pools = [pool for pool in pools if job.device_type in pool or not job.gpus]
             self._pools[key] = [pool for pool in pools if self.whole.find(job, size, pool)]
         return self._pools[key]
 
@@ -155,6 +165,11 @@ class ClusterIndex:
         quota = self.cluster.users[user].quota
         return 2**31 if quota is None else quota
 
+    def waits_for_budget(self, job: Job) -> bool:
+        """Only a job that has not begun does."""
+        is_exempt = job.urgent or job.workers or job.frozen or job.device_seconds or not job.gpus
+        return bool(self.cluster.users[job.user].budget_warning) and not is_exempt
+
     def fits_quota(self, job: Job) -> bool:
         return job.min_workers * self.new_portion(job) <= self.quota(job.user) + ROUNDING
 
@@ -176,4 +191,5 @@ class ClusterIndex:
                 self.far_back.add(job.id)
 
     def _can_ever_run(self, job: Job) -> bool:
-        return not self.cluster.users[job.user].revoked and self.fits_quota(job) and bool(self.pools(job))
+        is_allowed = not (self.cluster.users[job.user].revoked or self.waits_for_budget(job))
+        return is_allowed and self.fits_quota(job) and bool(self.pools(job))

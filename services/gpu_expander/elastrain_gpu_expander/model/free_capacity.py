@@ -95,6 +95,9 @@ class FreeCapacity:
 
     def capacity(self, job: Job, node: str, types: Collection[str], *, idle: bool = False) -> int:
         """How many more of the job's workers the node can take, if `idle` only on devices that are."""
+        if job.frozen:
+            own = [worker for worker in job.frozen if worker.node == node]
+            return len(own) if own and self.is_spare(job, own) else 0
         count = self.hosts(job, node) if job.may_use(node) else 0
         if not (job.gpus and count):
             return count
@@ -105,7 +108,7 @@ class FreeCapacity:
 
     def most_workers(self, job: Job, types: Collection[str]) -> int:
         """No more than so many can be added, by a count of devices alone."""
-        if not job.gpus:
+        if job.frozen or not job.gpus:
             return job.max_workers
         if job.shares and (self._packer or not any(self.spare_by_type[name] for name in types)):
             self._packer = self._packer or self._new_packer()
@@ -123,6 +126,13 @@ class FreeCapacity:
         closed: Collection[str] = (),
     ) -> Layout | None:
         """Room on the fewest nodes, those `near` first. It books nothing."""
+        if job.frozen:
+            places = Counter(worker.node for worker in job.frozen)
+            is_free = workers == len(job.frozen) and self.is_spare(job, job.frozen)
+            is_in_pool = is_free and all(
+                self._devices[d].type in types for w in job.frozen for d in w.device_ids
+            )
+            return dict(places) if is_in_pool and places.keys().isdisjoint(closed) else None
         if node := job.pinned_node:
             fits = node in self.nodes and node not in closed and self.capacity(job, node, types) >= workers
             return {node: workers} if fits else None
@@ -141,8 +151,8 @@ class FreeCapacity:
 
     def take(self, job: Job, layout: Layout, types: Collection[str]) -> list[Worker]:
         """Book a layout for workers that have no id yet."""
-        workers = []
-        for node, count in layout.items():
+        workers = [worker for worker in job.frozen if worker.node in layout]
+        for node, count in () if job.frozen else layout.items():
             shares = self._usable(job, node, types)
             ids = sorted(shares, key=lambda each: self._rank(job, node, each, shares[each]))
             for n in range(count):

@@ -55,6 +55,8 @@ class User:
     recent_devices: float = 0.0
     """How many devices the user has held on average, with older use counting less."""
     revoked: bool = False
+    budget_warning: str = ""
+    """Set once their budget is used up."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Worker:
     shared: bool = False
     next_grant_bytes: int = 0
     """That of its successor, while it is being replaced by one with a smaller grant."""
+    frozen_bytes: int = 0
+    """The host memory that it would hold if it were frozen."""
 
     @property
     def share_bytes(self) -> int:
@@ -104,11 +108,18 @@ class Job:
     """Those that take only admins' jobs, unless its owner is one."""
     exact: bool = True
     device_type: str = ""
+    other_types: tuple[str, ...] = ()
+    """Those on which an exact job may add workers, though not its chief."""
+    can_freeze: bool = False
+    frozen: tuple[Worker, ...] = ()
+    """The only places where it can go on. They have the id 0, like all workers that are yet to start."""
     workers: tuple[Worker, ...] = ()
     """The chief first, and last the one that is least missed."""
     speeds: Speeds = field(default_factory=Speeds, compare=False)
     steps_done: float = 0.0
     steps_left: float | None = None
+    step_seconds: float = 0.0
+    """At its latest size. It tells when the job ends, even where `speeds` are not to be compared."""
     device_seconds: float = 0.0
     """What it has used so far."""
     seconds_allowed: float | None = None
@@ -166,8 +177,16 @@ class Job:
     @cached_property
     def needs_but_for_size(self) -> tuple[object, ...]:
         """Without the number of workers, or their memory on a device."""
-        devices = self.gpus, self.gpu_types, self.device_type, self.may_share, self.auto
-        return self.cpus, self.memory_bytes, self.exact, self.pinned_node, self.barred_nodes, devices
+        devices = self.gpus, self.gpu_types, self.device_type, self.other_types, self.may_share, self.auto
+        return (
+            self.cpus,
+            self.memory_bytes,
+            self.exact,
+            self.pinned_node,
+            self.barred_nodes,
+            devices,
+            self.frozen,
+        )
 
     @cached_property
     def kind(self) -> tuple[object, ...]:
@@ -179,7 +198,7 @@ class Job:
         return (not self.pinned_node or node == self.pinned_node) and node not in self.barred_nodes
 
     def takes(self, device_type: str) -> bool:
-        if self.device_type and device_type != self.device_type:
+        if self.device_type and device_type != self.device_type and device_type not in self.other_types:
             return False
         return not self.gpu_types or job_spec.names_type(self.gpu_types, device_type)
 
@@ -232,6 +251,8 @@ class Change:
     stop_data_workers: list[int] = field(default_factory=list)
     is_eviction: bool = False
     """The stop is for an urgent job, and so holds even if it loses work."""
+    freezes: bool = False
+    """The eviction freezes the job, which loses nothing."""
     claim: int = 0
     """To be handed back with the job in the next snapshot."""
 

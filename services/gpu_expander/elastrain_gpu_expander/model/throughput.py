@@ -1,8 +1,9 @@
 """How long a job's step takes in each shape: as measured, or else as a prior scaled to what was measured."""
 
+import heapq
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,6 +46,18 @@ class Speeds:
         seconds = self._estimates[shape, parts] = _prior(shape, parts) * self._correction(shape, parts)
         return seconds
 
+    def shared_step_seconds(self, types: Sequence[str], nodes: int, parts: int) -> float:
+        """Of a live job, whose workers on these types take parts in proportion to their speeds."""
+        shape = Shape(mix(types), len(types), nodes)
+        if shape in self.measured or len(set(types)) == 1:
+            return self.step_seconds(shape, parts)
+        alone = {name: self.step_seconds(Shape(name, 1, 1), parts) for name in set(types)}
+        slowest = max(sorted(alone), key=alone.__getitem__)
+        gain = _longest_share([alone[each] for each in types], parts) / _longest_share(
+            [alone[slowest]] * len(types), parts
+        )
+        return gain * self.step_seconds(Shape(slowest, len(types), nodes), parts)
+
     def ladder(
         self, device_type: str, low: int, high: int, parts: int, per_node: int
     ) -> list[tuple[int, float]]:
@@ -69,6 +82,20 @@ class Speeds:
         else:
             nearest = min(self.measured, key=lambda known: _distance(known, shape))
         return self.measured[nearest] / _prior(nearest, parts)
+
+
+def _longest_share(seconds: Sequence[float], parts: int) -> float:
+    """The time of the worker that ends last, where each takes at least one part and would need `seconds`."""
+    if not parts:
+        return 1 / sum(1 / each for each in seconds)
+    ends = [(2 * each, each) for each in seconds]
+    heapq.heapify(ends)
+    longest = max(seconds)
+    for _ in range(parts - len(seconds)):
+        end, each = ends[0]
+        longest = max(longest, end)
+        heapq.heapreplace(ends, (end + each, each))
+    return longest / parts
 
 
 @lru_cache(maxsize=1024)
@@ -103,7 +130,7 @@ def _prior(shape: Shape, parts: int) -> float:
 
 @lru_cache(maxsize=256)
 def _rating(device_type: str) -> float:
-    """A mix is as slow as its slowest."""
+    """A mix is as slow as its slowest, unless its job shares parts by speed."""
     return min(
         next((_RATINGS[word] for word in _MODEL.findall(name) if word in _RATINGS), 1.0)
         for name in device_type.lower().split("+")

@@ -1,10 +1,11 @@
 """A job's utility: the value of each shape to it. Sizes are chosen to raise the sum of these values."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from elastrain_gpu_expander.model.caching import cached_property
-from elastrain_gpu_expander.model.snapshot import Job
+from elastrain_gpu_expander.model.snapshot import Job, Worker
 from elastrain_gpu_expander.model.throughput import Shape, mix
 
 # A job's cost is the seconds to its end, plus its devices' seconds at this price, at its cheapest size.
@@ -22,6 +23,7 @@ _SHORTEST_SECONDS = 30.0
 _GUESS_SECONDS = 3600.0
 # A change has to gain this much beyond its pause, so that noise moves nothing.
 _HYSTERESIS = 1.07
+_MOST_ADDED_TO_A_MIX = 16  # in one decision
 
 
 class Utility:
@@ -29,6 +31,7 @@ class Utility:
         self.job = job
         self._now = now
         self._type_of = type_of
+        self._mixed_ladders: dict[str, list[tuple[int, float]]] = {}
         self._parts = job.logical_workers if job.live and not job.speeds.sizes else 0
         self.per_node = max(widest_node // job.gpus, 1) if job.gpus else job.max_workers
 
@@ -40,10 +43,37 @@ class Utility:
 
     def ladder(self, device_type: str) -> list[tuple[int, float]]:
         job = self.job
-        return job.speeds.ladder(device_type, job.min_workers, job.max_workers, self._parts, self.per_node)
+        if not self._shares_by_speed(device_type):
+            return job.speeds.ladder(
+                device_type, job.min_workers, job.max_workers, self._parts, self.per_node
+            )
+        if device_type not in self._mixed_ladders:
+            rungs = self._mixed_ladders[device_type] = []
+            most = min(job.max_workers, len(job.staying) + _MOST_ADDED_TO_A_MIX)
+            sizes = (n for n in range(job.min_workers + 1, most + 1) if n in (job.speeds.sizes or [n]))
+            for size in (job.min_workers, *sizes):
+                seconds = self.step_seconds(self.packed(device_type, size))
+                if not rungs or seconds < rungs[-1][1]:
+                    rungs.append((size, seconds))
+        return self._mixed_ladders[device_type]
 
     def step_seconds(self, shape: Shape) -> float:
-        return self.job.speeds.step_seconds(shape, self._parts)
+        """In a mix, it keeps the types that it has, and any further worker is on the slowest new one."""
+        speeds = self.job.speeds
+        if not self._shares_by_speed(shape.device_type):
+            return speeds.step_seconds(shape, self._parts)
+        pool = shape.device_type.split("+")
+        held = [name for name in Counter(self._types_under(self.job.staying)).elements() if name in pool]
+        new = [name for name in pool if name not in held] or pool
+        slowest = max(new, key=lambda name: speeds.step_seconds(Shape(name, 1, 1), self._parts))
+        types = (held + [slowest] * shape.workers)[: shape.workers]
+        return speeds.shared_step_seconds(types, shape.nodes, self._parts)
+
+    def step_seconds_on(self, workers: Sequence[Worker]) -> float:
+        types, nodes = self._types_under(workers), len({worker.node for worker in workers})
+        if self.job.live:
+            return self.job.speeds.shared_step_seconds(types, nodes, self._parts)
+        return self.job.speeds.step_seconds(Shape(mix(types), len(types), nodes), self._parts)
 
     def packed(self, device_type: str, workers: int) -> Shape:
         return Shape(device_type, workers, math.ceil(workers / self.per_node))
@@ -89,6 +119,12 @@ class Utility:
         if job.steps_left is not None and job.speeds.measured and self.present:
             bounds.append(job.steps_left * self._present_seconds)
         return min(bounds, default=None)
+
+    def _shares_by_speed(self, device_type: str) -> bool:
+        return "+" in device_type and self.job.live and bool(self.job.staying)
+
+    def _types_under(self, workers: Sequence[Worker]) -> list[str]:
+        return [self._type_of.get(w.device_ids[0], "") if w.device_ids else "" for w in workers]
 
     def _value(self, step_seconds: float, delay: float) -> float:
         return self._scale / math.pow(self._steps * step_seconds + delay + _SHORTEST_SECONDS, _SPEED_POWER)

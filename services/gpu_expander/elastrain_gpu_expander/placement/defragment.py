@@ -22,7 +22,7 @@ def defragment(plan: Plan, targets: dict[str, Target], place: Callable[[Job], No
     gains = []
     for job in plan.index.jobs:
         target, planned = targets[job.id], plan.planned[job.id]
-        if target.workers > 1 and planned and job.gpus and job.speeds.measured and not job.shares:
+        if target.workers > 1 and planned and job.gpus and job.speeds.measured and _may_gather(job, target):
             utility = plan.index.utility(job)
             packed = utility.packed(mix(target.pool), target.workers)
             if len(planned) < target.workers or len({worker.node for worker in planned}) > packed.nodes:
@@ -39,6 +39,11 @@ def defragment(plan: Plan, targets: dict[str, Target], place: Callable[[Job], No
                 if _Attempt(plan, job, targets[job.id], tenants).pays(keeps_chief, gain, place):
                     tenants = {}
                     break
+
+
+def _may_gather(job: Job, target: Target) -> bool:
+    """An exact job's chief has to stay on its own type."""
+    return not (job.shares or job.frozen or (job.exact and len(target.pool) > 1))
 
 
 def _tenants(plan: Plan) -> _Tenants:

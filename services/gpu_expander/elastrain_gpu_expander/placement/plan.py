@@ -74,7 +74,7 @@ class Plan:
 
     def cut_to(self, job: Job, target: Target) -> None:
         """Give up what is beyond its target, and what is on a draining node or a lost device."""
-        left, kept = dict(target.by_type), []
+        left, kept = dict(target.by_type), list[Worker]()
         for worker in self.index.most_missed_first(job):
             kind = self.index.type_under(worker)
             is_wanted = len(kept) < target.workers and (not job.gpus or left.get(kind, 0) > 0)
@@ -153,6 +153,8 @@ class Plan:
             own = set(map(self.index.type_under, kept)) if job.gpus else set()
             is_staged = False
             for pool in (pool for pool in pools if own.issubset(pool)):
+                if len(pool) > 1 and not kept and job.live and (job.exact or (planned and planned[0].id)):
+                    continue  # a mix is for growth: its new chief could land on any of the types
                 kind = mix(pool)
                 for size, seconds in reversed(utility.ladder(kind)):
                     if size > limits[pool]:
@@ -163,7 +165,10 @@ class Plan:
                         self.assign(job, kept)
                         is_staged = True
                     if layout := self.free.find(job, size - len(kept), pool, near, closed):
-                        actual = utility.step_seconds(Shape(kind, size, len({*near, *layout})))
+                        if len(pool) > 1:
+                            actual = self._step_seconds(job, kept + self._would_take(job, layout, pool))
+                        else:
+                            actual = utility.step_seconds(Shape(kind, size, len({*near, *layout})))
                         if (value := utility.value_of_change(actual, meanwhile)) > best.value:
                             best = _Option(value, kept, layout, pool)
         if self.planned[job.id] != best.kept:
@@ -217,6 +222,11 @@ class Plan:
             for size, other in utility.ladder(mix(pool))
         )
 
+    def _would_take(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> list[Worker]:
+        workers = self.free.take(job, layout, pool)
+        self.free.release(job, workers)
+        return workers
+
     def _portion(self, workers: Sequence[Worker]) -> float:
         return sum(map(self.index.portion, workers))
 
@@ -232,7 +242,4 @@ class Plan:
         return [*bases, []] if self.may_restart(job) else bases
 
     def _step_seconds(self, job: Job, workers: Sequence[Worker]) -> float:
-        if not workers:
-            return math.inf
-        types, nodes = mix(map(self.index.type_under, workers)), len({worker.node for worker in workers})
-        return self.index.utility(job).step_seconds(Shape(types, len(workers), nodes))
+        return self.index.utility(job).step_seconds_on(workers) if workers else math.inf

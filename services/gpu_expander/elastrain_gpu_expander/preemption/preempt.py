@@ -55,7 +55,7 @@ def preempt_for(plan: Plan, job: Job, shares: FairShares, closed: Collection[str
 
 
 def _cuts_by_harm(plan: Plan, job: Job, shares: FairShares) -> list[_Cut]:
-    """Shrinks, then suspensions, and for an urgent job the stops that lose work, the least work first."""
+    """Shrinks, then suspensions, and for an urgent job freezes and then stops that lose work, least first."""
     index = plan.index
 
     def excess(other: Job) -> float:
@@ -79,4 +79,8 @@ def _cuts_by_harm(plan: Plan, job: Job, shares: FairShares) -> list[_Cut]:
             suspensions.append(_Cut(other, workers, []))
         else:
             losses.append(_Cut(other, workers, []))
-    return [*shrinks, *suspensions, *sorted(losses, key=lambda cut: cut.job.device_seconds)]
+    return [
+        *shrinks,
+        *suspensions,
+        *sorted(losses, key=lambda cut: (not cut.job.can_freeze, cut.job.device_seconds)),
+    ]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import harmonic_mean
 from typing import NamedTuple
 
 from elastrain_gpu_expander.model.snapshot import Job, Worker
@@ -124,8 +125,12 @@ class Run:
             # On the way between two sizes, only as many train as the profile has a row for.
             size = max((size for size in self.truth.sizes if size <= len(members)), default=0)
             if size:
-                shapes = (Shape(name, size, min(nodes, size)) for name in types)
-                self._step_seconds = max(self.truth.step_seconds(shape, 0) for shape in shapes)
+                shapes = (Shape(self._types[w.id], size, min(nodes, size)) for w in members[:size])
+                paces = [self.truth.step_seconds(shape, 0) for shape in shapes]
+                # A live job shares its batch by speed. Any other waits for its slowest worker.
+                self._step_seconds = (
+                    harmonic_mean(paces) if self._rules.live and len(types) > 1 else max(paces)
+                )
 
     def _ready_at(self, worker: Worker) -> float:
         started, seconds = self._started_at[worker.id], self._rules.start_seconds

@@ -5,7 +5,7 @@ import hashlib
 from elastrain.v1 import node_service_pb2 as pb
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.auth.access import Access
-from elastrain_job_manager.domain import runs
+from elastrain_job_manager.domain import freezing, runs
 from elastrain_job_manager.domain.records import JobRecord, WorkerRecord, WorkerState
 from elastrain_job_manager.settings import Settings
 from elastrain_job_manager.store.transaction import Transaction
@@ -42,6 +42,7 @@ def assignments_of(
                     data_worker=worker.is_data_worker,
                     outputs_request=worker.outputs_asked,
                     fence=_fence(job),
+                    freeze_request=freezing.request_for(job, worker),
                     has_started=bool(worker.pid),
                     stores_progress=runs.keeps_files(job, worker) and not job.resumable,
                     may_resume_inexact=job.inexact_generation == job.generation,
@@ -58,7 +59,7 @@ def assignments_of(
 
 def _fence(job: JobRecord) -> "pb.Assignment.Fence.ValueType":
     """A job that may be started elsewhere must not go on where nobody can stop it."""
-    if job.resumable and not (job.fit_returned or job.inexact_resume_reason):
+    if job.resumable and not (job.fit_returned or job.inexact_resume_reason or job.frozen_as):
         return pb.Assignment.FENCE_KILL
     if runs.can_resume(job) or runs.has_retry(job):
         return pb.Assignment.FENCE_FREEZE

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError
+from elastrain.base.periods import Period
 from elastrain.base.rpc import tls
 from elastrain.base.version import __version__
 from elastrain.v1 import cluster_service_pb2 as pb
@@ -12,9 +13,10 @@ from elastrain.v1.cluster_pb2 import Cluster, Node, User
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.api import names
 from elastrain_job_manager.auth.access import Access, Caller, hash_token
-from elastrain_job_manager.domain import views
+from elastrain_job_manager.domain import budgets, views
 from elastrain_job_manager.domain.records import NodeRecord, UserRecord
 from elastrain_job_manager.domain.samples import Samples
+from elastrain_job_manager.loops import budgeting
 from elastrain_job_manager.loops.upkeep import lose_workers
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.transaction import Transaction
@@ -52,7 +54,7 @@ class ClusterApi:
         )
 
     async def ListNodes(self, request: pb.ListNodesRequest, caller: Caller) -> pb.ListNodesResponse:
-        holding = [job for job in await self._database.scheduled_jobs() if job.held_since]
+        holding = [job for job in await self._database.scheduled_jobs() if job.everyone]
         everything = await self._database.read(
             lambda tx: views.nodes_with_grants(tx.nodes(), holding, self._samples)
         )
@@ -101,27 +103,28 @@ class ClusterApi:
             hash_token(token),
             expires_at=_expiry(request.user),
         )
+        record = _with_budget(record, request.user)
 
-        def create(tx: Transaction) -> None:
+        def create(tx: Transaction) -> UserRecord:
             if (
                 (existing := tx.user(name))
                 and existing.token_hash
                 and (existing.expires_at or math.inf) > tx.now
             ):
                 raise ConflictError(f"The user {name} exists. For a new token, revoke and add them again.")
-            tx.save_user(record)
+            tx.save_user(counted := budgeting.counted(tx, record))
             tx.add_event(Event.TYPE_USER_CHANGED, f"{caller.name} added the user {name}.")
+            return counted
 
-        await self._database.write(create)
-        user = views.user(record)
+        user = views.user(await self._database.write(create))
         user.token = self._access.pinned(token)
         return user
 
     async def UpdateUser(self, request: pb.UpdateUserRequest, caller: Caller) -> User:
         paths = set(request.update_mask.paths)
-        if not paths or paths - {"quota", "weight", "admin", "expire_time"}:
+        if not paths or paths - {"quota", "weight", "admin", "expire_time", "budget"}:
             raise InvalidInputError(
-                'update_mask must name some of "quota", "weight", "admin" and "expire_time".'
+                'update_mask must name some of "quota", "weight", "admin", "expire_time" and "budget".'
             )
 
         def update(user: UserRecord) -> UserRecord:
@@ -132,7 +135,7 @@ class ClusterApi:
             if "admin" in paths and user.name == FIRST_ADMIN and not request.user.admin:
                 raise ConflictError("The first admin stays one, or nobody might be left to make another.")
             return replace(
-                user,
+                _with_budget(user, request.user) if "budget" in paths else user,
                 admin=request.user.admin if "admin" in paths else user.admin,
                 quota=_quota(request.user) if "quota" in paths else user.quota,
                 weight=_weight(request.user) if "weight" in paths else user.weight,
@@ -155,9 +158,12 @@ class ClusterApi:
 
     async def _change(self, name: str, change: Callable[[UserRecord], UserRecord], deed: str) -> User:
         def run(tx: Transaction) -> UserRecord:
-            user = change(_existing(tx, name.removeprefix("users/")))
+            before = _existing(tx, name.removeprefix("users/"))
+            user = budgeting.counted(tx, change(before))
             tx.save_user(user)
             tx.add_event(Event.TYPE_USER_CHANGED, f"{deed} the user {user.name}.")
+            if (warning := budgets.warning(user)) not in ("", budgets.warning(before)):
+                tx.add_event(Event.TYPE_USER_CHANGED, warning)
             return user
 
         return views.user(await self._database.write(run))
@@ -191,6 +197,16 @@ def _quota(user: User) -> int | None:
     if user.quota < 0:
         raise InvalidInputError(f"quota: {user.quota} is negative.")
     return user.quota if user.HasField("quota") else None
+
+
+def _with_budget(record: UserRecord, user: User) -> UserRecord:
+    if not user.HasField("budget"):
+        return replace(record, budget_hours=None, budget_period="")
+    if not 0 <= user.budget.gpu_hours <= 1e9:
+        raise InvalidInputError(f"gpu_hours: {user.budget.gpu_hours:g} is not from 0 to a billion.")
+    if user.budget.period not in (Period.DAY, Period.WEEK, Period.MONTH):
+        raise InvalidInputError(f'period: "{user.budget.period[:40]}" is none of day, week and month.')
+    return replace(record, budget_hours=user.budget.gpu_hours, budget_period=user.budget.period)
 
 
 def _expiry(user: User) -> float | None:

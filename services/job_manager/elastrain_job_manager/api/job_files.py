@@ -175,7 +175,7 @@ def _require_run(job: JobRecord, run: int) -> None:
 
 
 def _running_programs(job: JobRecord) -> list[WorkerRecord]:
-    running = [worker for worker in job.workers if worker.state == WorkerState.RUNNING]
+    running = [each for each in job.everyone if each.state in (WorkerState.RUNNING, WorkerState.FROZEN)]
     return [worker for worker in running if runs.keeps_files(job, worker) and not worker.is_awaited]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from elastrain.v1.lease_service_pb2 import WaitingJob
-from elastrain_job_manager.domain import lifecycle
+from elastrain_job_manager.domain import budgets, lifecycle
 from elastrain_job_manager.domain.records import JobRecord, State
 from elastrain_job_manager.store.transaction import Transaction
 
@@ -12,7 +12,7 @@ _RECENT_JOBS = 200  # of each user, among which a job that has never run looks f
 
 
 def is_waiting(job: JobRecord) -> bool:
-    return job.state == State.QUEUED and job.spec.gpus > 0 and not (job.workers or job.pinned_node)
+    return job.state == State.QUEUED and job.spec.gpus > 0 and not (job.everyone or job.pinned_node)
 
 
 def may_leave(job: JobRecord, sender: str) -> bool:
@@ -22,7 +22,9 @@ def may_leave(job: JobRecord, sender: str) -> bool:
 
 def waiting_jobs(tx: Transaction, asker: str) -> list[WaitingJob]:
     scheduled = tx.scheduled_jobs()
-    waiting = list(filter(is_waiting, scheduled))[:MAX_JOBS]
+    owners = {user.name: user for user in tx.users()}
+    waiting = [job for job in filter(is_waiting, scheduled) if not budgets.holds_back(owners[job.user], job)]
+    del waiting[MAX_JOBS:]
     users = {job.user for job in waiting if not job.speeds}
     recent = [job for user in users for job in tx.page_of_jobs(None, _RECENT_JOBS, user, False)]
     measured = {

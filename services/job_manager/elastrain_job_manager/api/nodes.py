@@ -14,7 +14,7 @@ from elastrain_job_manager.api.assignments import assignments_of
 from elastrain_job_manager.api.worker_files import WorkerFileCalls, own_worker
 from elastrain_job_manager.auth.access import Access, Caller
 from elastrain_job_manager.auth.limits import Storage
-from elastrain_job_manager.domain import exits, late_results, lifecycle, memory, pausing
+from elastrain_job_manager.domain import exits, freezing, late_results, lifecycle, memory, pausing
 from elastrain_job_manager.domain.progress import MAX_REASON_CHARACTERS
 from elastrain_job_manager.domain.records import JobRecord, NodeRecord, WorkerRecord
 from elastrain_job_manager.domain.samples import Samples
@@ -185,6 +185,8 @@ class NodeApi(WorkerFileCalls):
                     pausing.mark_inexact(job, job.step, request.left_out[:MAX_REASON_CHARACTERS])
                 case "pid":
                     lifecycle.worker_started(job, worker, request.pid, tx.now)
+                case "freeze":
+                    freezing.node_reported(job, worker, request.freeze, tx.now)
                 case "outputs":
                     lifecycle.files_stored(job, worker, request.outputs.files_digest, has_saved)
                     worker.outputs_stored = max(worker.outputs_stored, request.outputs.request)

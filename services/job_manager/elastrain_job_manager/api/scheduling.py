@@ -54,6 +54,8 @@ def _apply(tx: Transaction, plan: pb.Plan) -> list[str]:
     tx.explain(
         [Note(int(c.job_id), int(c.etag), c.reason, c.queue_place) for c in plan.changes if _only_explains(c)]
     )
+    for each in (each for each in plan.forecasts if each.job_id.isdecimal()):
+        tx.foretell(int(each.job_id), each.start_time.seconds or None, each.unknown)
     changes = [change for change in plan.changes if not _only_explains(change)]
     named = tx.jobs_by_id({int(change.job_id) for change in changes if change.job_id.isdecimal()})
     jobs, users = {str(job.id): job for job in named}, {user.name: user for user in tx.users()}

@@ -4,10 +4,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 
 from elastrain.v1 import scheduling_service_pb2 as pb
-from elastrain_job_manager.domain import lifecycle, memory, views
+from elastrain_job_manager.domain import freezing, lifecycle, memory, mixing, views
 from elastrain_job_manager.domain.records import JobRecord, NodeRecord
 from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.store.transaction import Transaction
+
+_UNCOUNTED_SECONDS = 10.0  # time against a limit is stored this often
 
 
 class Snapshots:
@@ -24,7 +26,7 @@ class Snapshots:
         """Of the jobs that the followers follow."""
 
     def take(self, tx: Transaction, jobs: Sequence[JobRecord], since: str = "") -> pb.Snapshot:
-        """`jobs` are all that are queued or running. An unchanged one is the same object as before."""
+        """`jobs` are all that wait, run or are frozen. An unchanged one is the same object as before."""
         snapshot = pb.Snapshot(cursor=secrets.token_hex(8), partial=bool(since) and since == self._cursor)
         self._cursor = ""  # until this one is whole
         if not snapshot.partial:
@@ -36,10 +38,11 @@ class Snapshots:
             changed |= {job.id: job for job in self._followers.values() if news.intersection(job.spec.after)}
         changed |= self._restless
 
-        nodes, holding = tx.nodes(), [job for job in self._restless.values() if job.held_since]
+        nodes, holding = tx.nodes(), [job for job in self._restless.values() if job.everyone]
         snapshot.users.extend(map(views.user, tx.users()))
         snapshot.nodes.extend(views.nodes_with_grants(nodes, holding, self._samples))
-        snapshot.jobs.extend(_demand(changed[job_id], states, nodes, tx.now) for job_id in sorted(changed))
+        types = mixing.types_of(nodes)
+        snapshot.jobs.extend(_demand(changed[each], states, nodes, types, tx.now) for each in sorted(changed))
         snapshot.read_time.FromMilliseconds(round(tx.now * 1000))
         self._states, self._cursor = states, snapshot.cursor
         return snapshot
@@ -50,7 +53,7 @@ class Snapshots:
         for job in changed.values():
             self._forget(job.id)
             sent[job.id] = job
-            if job.held_since or job.ran_out_at_bytes:
+            if job.everyone or job.ran_out_at_bytes:
                 self._restless[job.id] = job
             if job.spec.after:
                 self._followers[job.id] = job
@@ -68,7 +71,7 @@ class Snapshots:
 
 
 def _demand(
-    job: JobRecord, states: Mapping[str, str], nodes: Sequence[NodeRecord], now: float
+    job: JobRecord, states: Mapping[str, str], nodes: Sequence[NodeRecord], types: set[str], now: float
 ) -> pb.JobDemand:
     is_on_a_silent_node = any(worker.is_awaited for worker in job.workers)
     low, high = (
@@ -81,7 +84,14 @@ def _demand(
         resumable=lifecycle.can_be_suspended(job),
         device_type=job.device_type,
         pinned_node=job.pinned_node,
+        can_freeze=freezing.is_worth_asking(job, now),
+        other_device_types=mixing.other_types(job, types) if mixing.may_mix(job) else (),
+        unknown_start=views.unknown_start(job),
     )
+    demand.job.reason = demand.job.reason.removesuffix(demand.unknown_start).rstrip()
+    for shown in demand.job.workers:
+        on_cards = shown.grant_bytes * len(shown.device_ids) * (job.workers[0].device_type != "CPU")
+        shown.frozen_bytes = shown.frozen_bytes or job.spec.memory_bytes + on_cards
     demand.min_data_workers, demand.wanted_data_workers = lifecycle.data_worker_range(job)
     for worker in job.workers:
         if new := worker.successor:
@@ -97,7 +107,7 @@ def _demand(
     if job.spec.HasField(
         "time_limit"
     ):  # backfill relies on what is left of it, which no change of date affects
-        held = job.counted_seconds
+        held = min(max(held, job.counted_seconds), job.counted_seconds + _UNCOUNTED_SECONDS)
     demand.held.FromMilliseconds(round(held * 1000))
     for timestamp, seconds in [
         (demand.wait_time, job.waiting_since or job.created_at),

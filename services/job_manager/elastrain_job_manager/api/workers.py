@@ -3,7 +3,7 @@
 from elastrain.base.errors import PermissionDeniedError
 from elastrain.v1 import worker_service_pb2 as pb
 from elastrain_job_manager.auth.access import Caller
-from elastrain_job_manager.domain import lifecycle, pace, pausing, progress, reports
+from elastrain_job_manager.domain import lifecycle, mixing, pace, pausing, progress, reports
 from elastrain_job_manager.domain.records import JobRecord, State, staying
 from elastrain_job_manager.domain.stopping import warn
 from elastrain_job_manager.store import checkpoints, history, metric_rows
@@ -61,6 +61,9 @@ class WorkerApi:
                 if worker and worker.is_data_worker:
                     warn(job, worker, tx.now)
                     lifecycle.stop_adding_data_workers(job, request.reason[:1000])
+                elif worker and mixing.is_on_another_type(job, worker):
+                    warn(job, worker, tx.now)
+                    mixing.rule_out(job, worker.device_type, request.reason[:1000])
                 elif worker and not worker.is_chief:
                     warn(job, worker, tx.now)
                     lifecycle.stop_growing(job, len(staying(job.workers)), request.reason[:1000])

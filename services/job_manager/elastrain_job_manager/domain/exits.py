@@ -7,7 +7,7 @@ from dataclasses import replace
 from elastrain.base import job_spec
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.node_service_pb2 import WorkerExit
-from elastrain_job_manager.domain import memory, runs
+from elastrain_job_manager.domain import freezing, memory, mixing, runs
 from elastrain_job_manager.domain.lifecycle import stop_adding_data_workers, stop_growing
 from elastrain_job_manager.domain.records import JobRecord, State, StopCause, WorkerRecord, WorkerState
 from elastrain_job_manager.domain.stopping import await_worker, hold, interrupt, remove, settle, stop
@@ -59,8 +59,13 @@ def worker_ended(
     elif was_warned and not (worker.successor and end.lost):
         if worker.successor:
             _replace(job, worker, now)
+    elif job.frozen_at is not None:
+        cause = end.cause_of_loss or ("" if end.lost or end.stopped else f"It {_describe_exit(code)}.")
+        interrupt(job, f"It lost its frozen worker on {worker.node}. {cause}".strip(), now)
     elif worker.is_data_worker:
         _data_worker_ended(job, end, code, was_member, output)
+    elif memory.lacked_memory(end) and mixing.is_on_another_type(job, worker):
+        mixing.rule_out(job, worker.device_type, memory.describe_lack(worker, end))
     elif memory.lacked_memory(end) and not finished:
         _ran_out_of_memory(job, worker, end, code, output, largest_device_bytes, now)
     elif live and not worker.is_chief:
@@ -80,6 +85,7 @@ def worker_ended(
         subject = "It" if live or job.spec.max_workers == 1 else f"Worker {worker.rank}"
         _fail(job, code, f"{subject} {_describe_exit(code)}.{_hint_about_ranks(job, output)}", output, now)
     settle(job, now)
+    freezing.settle(job, now)
 
 
 def count_as_finished(job: JobRecord, now: float) -> bool:
@@ -178,6 +184,7 @@ def _replace(job: JobRecord, gone: WorkerRecord, now: float) -> None:
     new = replace(gone, id=0, pid=0, state=WorkerState.STARTING, created_at=now, **gone.successor or {})
     new.ended_at, new.files_digest, new.successor = None, "", None
     new.outputs_asked, new.outputs_stored, new.is_awaited = 0, 0, False
+    new.frozen_spans = []
     if new.is_chief:
         runs.begin_generation(job, 1)
         new.run, new.generation = job.run, job.generation

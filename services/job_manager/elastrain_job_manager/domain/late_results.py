@@ -13,6 +13,8 @@ from elastrain_job_manager.domain.stopping import await_worker, erase_unneeded_s
 def is_worth_waiting_for(job: JobRecord, worker: WorkerRecord) -> bool:
     """Giving it up would only fail its job, while the node may yet return with the worker unharmed."""
     is_wanted = job.next_state in (None, State.SUCCEEDED)
+    if is_wanted and job.frozen_workers and job.state == State.PAUSED:
+        return True
     return (
         is_wanted and runs.keeps_files(job, worker) and runs.must_start_over(job) and not runs.has_retry(job)
     )

@@ -26,6 +26,9 @@ def usable_range(job: JobRecord) -> tuple[int, int]:
     """The fewest and the most workers that the job should be given now."""
     if job.state not in (State.QUEUED, State.RUNNING) or job.next_state not in (None, State.QUEUED):
         return 0, 0
+    if job.frozen_as:
+        size = len(job.frozen_workers) * (not job.next_state and not job.awaited)
+        return size, size
     if not job.workers and any(each["is_coming"] for each in job.awaited):
         return 0, 0
     if job.is_outside_fit:
@@ -92,7 +95,7 @@ def resize(job: JobRecord, low: int, high: int) -> None:
     except job_spec.SpecError as error:
         raise error.at() from None
     is_restarted = not job_spec.is_live(job.spec) and not low <= len(job.workers) <= spec.max_workers
-    if is_restarted and runs.stop_loses_work(job):
+    if is_restarted and (runs.stop_loses_work(job) or job.frozen_as):
         raise ConflictError(
             f"Job {job.id} was not resized, since starting it again would lose its work: it has saved "
             "nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable."
@@ -159,6 +162,7 @@ def add_workers(
         job.workers.append(worker)
         job.announce(Event.TYPE_WORKER_ASSIGNED, f"It gets {place(worker)}.")
     job.held_since, job.sized_at = job.held_since or now, now
+    job.expected_start, job.unknown_start = None, ""
 
 
 def add_data_worker(job: JobRecord, node: str, traceparent: str, now: float) -> None:

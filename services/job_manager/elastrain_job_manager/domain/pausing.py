@@ -2,28 +2,30 @@
 
 from collections.abc import Collection
 
-from elastrain.base import job_spec
+from elastrain.base import job_spec, job_status
 from elastrain.base.errors import ConflictError, InvalidInputError
 from elastrain.base.units import format_duration
 from elastrain.v1.event_pb2 import Event
-from elastrain_job_manager.domain import runs
+from elastrain_job_manager.domain import freezing, runs
 from elastrain_job_manager.domain.lifecycle import require_not_ending
 from elastrain_job_manager.domain.records import ENDED, JobRecord, State, StopCause
 from elastrain_job_manager.domain.stopping import hold, stop
 
 
 def pause(job: JobRecord, by: str, now: float, *, force: bool = False) -> None:
-    """Inside an elastic fit, the job stops only once its chief has saved a checkpoint."""
+    """Inside an elastic fit, the job stops only once its chief has saved a checkpoint.
+
+    A job that could not resume is frozen.
+    """
     if (job.next_state or job.state) == State.PAUSED:
         return
     require_not_ending(job, "paused")
-    if runs.stop_loses_work(job) and not force:
-        raise ConflictError(
-            f"Job {job.id} was not paused, since that would lose its work: it takes no checkpoints now, "
-            "has saved nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable. With --force it "
-            "stops anyway, and a resume starts it from the top."
-        )
-    if force or job.next_state or not runs.is_inside_elastic_fit(job):
+    must_freeze = not force and (runs.stop_loses_work(job) or freezing.is_under_way(job))
+    if must_freeze and (obstacle := freezing.obstacle(job)):
+        raise ConflictError(job_status.refusal_to_pause(str(job.id), obstacle))
+    if must_freeze or (job.frozen_at is not None and not job.next_state):
+        freezing.freeze(job, State.PAUSED, f"Paused by {by}.", now)
+    elif force or job.next_state or not runs.is_inside_elastic_fit(job):
         finish_pause(job, by, now)
     elif not job.pause_requested_by:
         job.pause_requested_by, job.checkpoint_error = by, ""
@@ -36,6 +38,8 @@ def finish_pause(job: JobRecord, by: str, now: float) -> None:
 
 def what_a_resume_costs(job: JobRecord) -> str:
     """Asked anew each time, since a job may save its first files as it stops."""
+    if job.frozen_workers:
+        return ""
     if runs.must_start_over(job):
         return "It has saved nothing to resume from, so a resume starts it from the top, with empty folders."
     if job.inexact_resume_reason:
@@ -80,6 +84,10 @@ def resume(
         job.pause_requested_by = ""
         job.announce(Event.TYPE_JOB_CHANGED, f"{by} called off the pause.")
 
+    if job.frozen_as == State.PAUSED and not job.next_state:
+        freezing.freeze(job, State.QUEUED, f"Resumed by {by}.", now)
+    if job.frozen_as and not job.next_state:
+        return
     is_stopped = is_out_of_time or State.PAUSED in (job.state, job.next_state)
     lacks_its_type = bool(job.device_type and device_types and job.device_type not in device_types)
     if inexact and (is_stopped or not job.workers):
@@ -97,6 +105,7 @@ def resume(
         others = ", ".join(sorted(device_types))
         hold(job, f"It has run on {job.device_type}, and the nodes that are online have only {others}.", now)
     else:
+        job.frozen_as = job.frozen_as and State.QUEUED
         stop(job, State.QUEUED, f"Resumed by {by}.", now)
 
 

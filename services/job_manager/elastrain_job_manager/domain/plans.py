@@ -7,8 +7,15 @@ from elastrain.base import job_spec, tracing
 from elastrain.v1.cluster_pb2 import Device
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.scheduling_service_pb2 import JobChange, Placement
-from elastrain_job_manager.domain import lifecycle
-from elastrain_job_manager.domain.records import JobRecord, NodeRecord, UserRecord, WorkerRecord, staying
+from elastrain_job_manager.domain import budgets, freezing, lifecycle, mixing
+from elastrain_job_manager.domain.records import (
+    JobRecord,
+    NodeRecord,
+    State,
+    UserRecord,
+    WorkerRecord,
+    staying,
+)
 from elastrain_job_manager.domain.stopping import warn
 
 _ROUNDING = 1e-6
@@ -21,12 +28,17 @@ class Bookings:
         self.holders: defaultdict[str, list[WorkerRecord]] = defaultdict(list)
         self.cpus: Counter[str] = Counter()
         self.memory_bytes: Counter[str] = Counter()
+        self.frozen_bytes: Counter[str] = Counter()
         self.devices_of_user: defaultdict[str, float] = defaultdict(float)
         for job in jobs:
             for worker in job.everyone:
                 self.add(job, worker)
 
     def add(self, job: JobRecord, worker: WorkerRecord) -> None:
+        if job.frozen_at is not None:
+            self.memory_bytes[worker.node] += worker.frozen_bytes
+            self.frozen_bytes[worker.node] += worker.frozen_bytes
+            return
         if worker.is_data_worker:
             self.cpus[worker.node] += 1
             return
@@ -67,13 +79,23 @@ def apply_change(
         return False
     # Another job's end may have woken the expander, but a worker belongs in its own job's trace.
     parent = traceparent if tracing.same_trace(traceparent, job.traceparent) else job.traceparent
-    if change.start and not _start(job, change, owner, nodes, bookings, parent, now):
+    if change.freeze and not (
+        change.eviction and change.stop_worker_ids and freezing.is_worth_asking(job, now)
+    ):
+        return False
+    if change.start and job.frozen_as:
+        if not _thaw(job, change, owner, nodes, bookings, now):
+            return False
+    elif change.start and not _start(job, change, owner, nodes, bookings, parent, now):
         return False
     if change.regrants and not _regrant(job, change, nodes, now):
         return False
     job.reason, job.queue_place = change.reason or job.reason, change.queue_place
     if change.stop_worker_ids:
         job.announce(Event.TYPE_JOB_CHANGED, job.reason)
+        if change.freeze:
+            freezing.freeze(job, State.QUEUED, job.reason, now)
+            return True
         lifecycle.stop_workers(job, change.stop_worker_ids, job.reason, now)
     _change_data_workers(job, change, owner, nodes, bookings, parent, now)
     return True
@@ -111,13 +133,52 @@ def _start(
         or len(staying(job.workers)) + len(change.start) > high
         or (not job.workers and (len(change.start) < low or owner.token_hash is None))
         or (is_over_quota and not job.pinned_node)
-        or (job.spec.exact and len(types | {job.device_type} - {""}) > 1)
+        or (job.spec.exact and not _stays_exact(job, types))
+        or budgets.holds_back(owner, job)
     ):
         return False
     if job.spec.exact and types:
-        job.device_type = types.pop()
+        job.device_type = job.device_type or types.pop()
     lifecycle.add_workers(job, change.start, traceparent, now, share_of)
     for worker in job.workers[-len(change.start) :]:
+        bookings.add(job, worker)
+    return True
+
+
+def _stays_exact(job: JobRecord, types: set[str]) -> bool:
+    return all(mixing.may_add(job, each) for each in types) if job.device_type else len(types) < 2
+
+
+def _thaw(
+    job: JobRecord,
+    change: JobChange,
+    owner: UserRecord,
+    nodes: Mapping[str, NodeRecord],
+    bookings: Bookings,
+    now: float,
+) -> bool:
+    """On a draining node too, since it can end nowhere else. Its host memory is booked already."""
+    workers = job.frozen_workers
+    if sorted((w.node, w.device_ids) for w in workers) != sorted(
+        (each.node, list(each.device_ids)) for each in change.start
+    ):
+        return False
+    held = bookings.devices_of_user[job.user] + sum(worker.devices_held for worker in workers)
+    if owner.quota is not None and job.spec.gpus and held > owner.quota + _ROUNDING:
+        return False
+    for worker in workers:
+        if (node := nodes.get(worker.node)) is None or not node.online:
+            return False
+        cpus = sum(job_spec.cpus_of_worker(job.spec) for each in workers if each.node == node.name)
+        grant = Placement(grant_bytes=worker.grant_bytes, shared=worker.shared)
+        devices = (device for device in node.devices if device.id in worker.device_ids)
+        if bookings.cpus[node.name] + cpus > node.cpus or not all(
+            bookings.has_room(d, grant) for d in devices
+        ):
+            return False
+    freezing.thaw(job, now)
+    for worker in workers:
+        bookings.memory_bytes[worker.node] -= worker.frozen_bytes
         bookings.add(job, worker)
     return True
 

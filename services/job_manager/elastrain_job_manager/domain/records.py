@@ -69,6 +69,8 @@ class WorkerState(StrEnum):
     READY = "ready"
     RUNNING = "running"
     STOPPING = "stopping"
+    FREEZING = "freezing"
+    FROZEN = "frozen"
     ENDED = "ended"
 
 
@@ -103,6 +105,11 @@ class WorkerRecord:
     metric_lines: int = 0
     """How far its file of metrics has been stored."""
     device_type: str = ""  # given by the store, since a node's cards can be replaced
+    can_freeze: bool = False  # likewise
+    frozen_bytes: int = 0
+    """The host memory that it held when it was last frozen."""
+    frozen_spans: list[list[float | None]] = field(default_factory=list)
+    """The start and the end of each. The last has no end while it lasts."""
 
     @property
     def is_chief(self) -> bool:
@@ -176,6 +183,14 @@ class JobRecord:
     """The one that may resume inexactly."""
     inexact_since_step: int | None = None
 
+    # See `freezing`.
+    frozen_as: str = ""
+    """Its state while it is frozen: paused, or queued. It is set from the request until the thaw."""
+    frozen_at: float | None = None
+    freeze_requests: int = 0
+    freeze_refusal: str = ""
+    freeze_refused_at: float = 0.0
+
     # Device memory.
     memory_key: str = ""
     """Equal for runs of the same job with `gpu_memory: auto`."""
@@ -220,6 +235,11 @@ class JobRecord:
     """None: since it was submitted."""
     sized_at: float | None = None
     queue_place: int = 0
+    expected_start: float | None = None
+    unknown_start: str = ""
+    """Why it has none."""
+    unlike_types: list[str] = field(default_factory=list)
+    """The types of device that did not give its chief's bits."""
     speeds: list[dict[str, Any]] = field(default_factory=list)
     """The latest last."""
     pace_window: dict[str, Any] | None = None
@@ -227,6 +247,7 @@ class JobRecord:
     # Not columns.
     workers: list[WorkerRecord] = field(default_factory=list)
     data_workers: list[WorkerRecord] = field(default_factory=list)
+    frozen_workers: list[WorkerRecord] = field(default_factory=list)
     ended_workers: list[WorkerRecord] = field(default_factory=list)
     events: list[tuple["Event.Type.ValueType", str, str]] = field(default_factory=list)
 
@@ -246,11 +267,11 @@ class JobRecord:
 
     @property
     def chief(self) -> WorkerRecord | None:
-        return next((worker for worker in self.workers if worker.is_chief), None)
+        return next((worker for worker in self.workers or self.frozen_workers if worker.is_chief), None)
 
     @property
     def everyone(self) -> list[WorkerRecord]:
-        return self.workers + self.data_workers
+        return self.workers + self.data_workers + self.frozen_workers
 
     def worker(self, worker_id: int) -> WorkerRecord | None:
         return next((worker for worker in self.everyone if worker.id == worker_id), None)
@@ -298,3 +319,8 @@ class UserRecord:
     recent_devices: float = 0.0
     recent_at: float = 0.0
     expires_at: float | None = None
+    budget_hours: float | None = None
+    budget_period: str = ""
+    used_hours: float = 0.0
+    """In the period that ends at `budget_renews_at`. Both are kept up only under a budget."""
+    budget_renews_at: float = 0.0

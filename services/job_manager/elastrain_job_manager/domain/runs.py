@@ -21,7 +21,7 @@ def must_start_over(job: JobRecord) -> bool:
 
 
 def stop_loses_work(job: JobRecord) -> bool:
-    return bool(staying(job.workers)) and must_start_over(job)
+    return bool(staying(job.workers or job.frozen_workers)) and must_start_over(job)
 
 
 def has_retry(job: JobRecord) -> bool:
@@ -29,7 +29,13 @@ def has_retry(job: JobRecord) -> bool:
 
 
 def is_inside_elastic_fit(job: JobRecord) -> bool:
-    return job.chief is not None and job.reached_fit and job.resumable and not job.fit_returned
+    return (
+        bool(job.workers)
+        and job.chief is not None
+        and job.reached_fit
+        and job.resumable
+        and not job.fit_returned
+    )
 
 
 def keeps_files(job: JobRecord, worker: WorkerRecord) -> bool:

@@ -61,7 +61,7 @@ def await_worker(job: JobRecord, worker: WorkerRecord, *, is_coming: bool, unsen
 
 
 def remove(job: JobRecord, worker: WorkerRecord, now: float) -> None:
-    (job.data_workers if worker.is_data_worker else job.workers).remove(worker)
+    (job.data_workers if worker.is_data_worker else job.frozen_workers or job.workers).remove(worker)
     job.ended_workers.append(worker)
     worker.state, worker.ended_at = WorkerState.ENDED, now
     if worker.is_chief:
@@ -79,6 +79,9 @@ def settle(job: JobRecord, now: float) -> None:
         return
     if job.next_state == State.QUEUED and job.stop_cause == StopCause.INTERRUPTED:
         _decide_what_follows(job)
+    if job.next_state == State.QUEUED and job.frozen_as == State.PAUSED:  # a retry waits for the resume
+        job.next_state = State.PAUSED
+    job.frozen_as, job.frozen_at, job.expected_start, job.unknown_start = "", None, None, ""
     job.state, job.next_state = job.next_state, None
     job.waiting_since, job.queue_place = now, 0
     if job.state not in ENDED and not (job.has_run and runs.can_resume(job)):

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from elastrain.base import job_spec
+from elastrain.base.units import format_size
 from elastrain.v1.cluster_pb2 import Node, User
 from elastrain.v1.job_pb2 import Input, Job, Worker
 from elastrain.v1.job_service_pb2 import Sweep
 from elastrain.v1.search_pb2 import Search
-from elastrain_job_manager.domain import lifecycle, pace, pausing, runs
+from elastrain_job_manager.domain import budgets, freezing, lifecycle, pace, pausing, runs
 from elastrain_job_manager.domain.exits import NODE_FAILED, last_line
 from elastrain_job_manager.domain.plans import Bookings
 from elastrain_job_manager.domain.records import (
@@ -22,6 +23,7 @@ from elastrain_job_manager.domain.records import (
     WorkerState,
 )
 from elastrain_job_manager.domain.samples import Samples
+from elastrain_kit.forecasts import FORETOLD_PLACES, TOO_FAR_BACK
 
 _PRIVATE_SPEC_FIELDS = (
     "shell_command",
@@ -61,8 +63,11 @@ def public_job(record: JobRecord) -> Job:
         out_of_time=record.stop_cause == StopCause.OUT_OF_TIME and record.state == State.FAILED,
         stopped_early=record.stop_cause == StopCause.STOPPED_EARLY and record.state == State.CANCELLED,
         run=record.run,
-        pause_loses_work=runs.stop_loses_work(record),
-        pause_requested=bool(record.pause_requested_by),
+        stop_loses_work=runs.stop_loses_work(record),
+        pause_loses_work=runs.stop_loses_work(record) and bool(freezing.obstacle(record)),
+        pause_requested=bool(record.pause_requested_by)
+        or (freezing.is_under_way(record) and record.frozen_as == State.PAUSED),
+        freeze_refusal=record.freeze_refusal,
         silent_nodes=lifecycle.silent_nodes(record),
     )
     for name in _PRIVATE_SPEC_FIELDS:
@@ -70,6 +75,7 @@ def public_job(record: JobRecord) -> Job:
     by_rank = sorted(record.workers, key=lambda each: (each.rank, each.state != WorkerState.RUNNING, each.id))
     job.workers.extend(_worker(worker, rank) for rank, worker in enumerate(by_rank))
     job.data_workers.extend(_worker(worker, rank) for rank, worker in enumerate(record.data_workers))
+    job.frozen_workers.extend(_worker(worker, rank) for rank, worker in enumerate(record.frozen_workers))
     if record.input:
         job.input.CopyFrom(Input(**record.input))
         job.input.ClearField("cut")
@@ -88,25 +94,58 @@ def public_job(record: JobRecord) -> Job:
         (job.end_time, record.ended_at),
         (job.idle_time, record.idle_since),
         (job.expected_end_time, pace.expected_end(record)),
+        (job.expected_start_time, record.expected_start if _is_in_line(record) else None),
     ]:
         if seconds is not None:
             timestamp.FromMilliseconds(round(seconds * 1000))
     return job
 
 
+def _is_in_line(record: JobRecord) -> bool:
+    return (
+        record.state == State.QUEUED and record.queue_place > 0 and not (record.workers or record.next_state)
+    )
+
+
+def unknown_start(record: JobRecord) -> str:
+    """A job that is not in line has its cause in its own reason."""
+    if not _is_in_line(record):
+        return ""
+    is_far_back = record.queue_place > FORETOLD_PLACES and record.expected_start is None
+    return record.unknown_start or (TOO_FAR_BACK if is_far_back else "")
+
+
 def _public_reason(record: JobRecord) -> str:
+    if freezing.is_under_way(record):
+        return "Its processes are being frozen." if record.frozen_as == State.PAUSED else record.reason
     if record.pause_requested_by:
         return f"{record.pause_requested_by} asked for a pause, so it saves a checkpoint."
     for each in record.awaited:
         if each["unsent"]:
             return f"{record.reason} Its files wait on {each['node']}. {each['unsent']}"
+        if record.worker(each["worker"]) and record.frozen_workers:
+            return f"It is frozen on {each['node']}, which does not answer."
         if record.worker(each["worker"]):
             return (
                 f"Its node, {each['node']}, does not answer. It cannot resume, so it waits for that a while."
             )
         if each["is_coming"] and record.state == State.QUEUED:
             return f"Waits for its files from {each['node']}."
-    return f"{record.reason} {lifecycle.surviving_copies(record)}".strip()
+    sentences = (
+        record.reason,
+        lifecycle.surviving_copies(record),
+        _where_frozen(record),
+        unknown_start(record),
+    )
+    return " ".join(filter(None, sentences))
+
+
+def _where_frozen(record: JobRecord) -> str:
+    if record.state != State.PAUSED or record.next_state or not record.frozen_workers:
+        return ""
+    nodes = ", ".join(sorted({worker.node for worker in record.frozen_workers}))
+    held = format_size(sum(worker.frozen_bytes for worker in record.frozen_workers))
+    return f"It is frozen on {nodes}, where it holds {held} of host memory, and goes on where it was."
 
 
 def _worker(record: WorkerRecord, rank: int) -> Worker:
@@ -120,6 +159,7 @@ def _worker(record: WorkerRecord, rank: int) -> Worker:
         grant_bytes=record.grant_bytes,
         cap_bytes=record.cap_bytes,
         shared=record.shared,
+        frozen_bytes=record.frozen_bytes,
     )
 
 
@@ -151,7 +191,9 @@ def _add_provenance(job: Job, known: Provenance) -> None:
 
 
 def _owners_reason(record: JobRecord, public: str) -> str:
-    is_at_work = record.next_state is None and not (record.pause_requested_by or record.awaited)
+    is_at_work = record.next_state is None and not (
+        record.pause_requested_by or record.awaited or record.frozen_as
+    )
     if record.stop_cause == StopCause.HELD:
         way_out = f"`elastrain resume {record.id} --inexact` goes on anyway."
         return f"{public} {record.hold_reason} {'' if '--inexact' in record.hold_reason else way_out}".strip()
@@ -217,7 +259,7 @@ def sweep(jobs: Sequence[JobRecord], its_search: Search | None = None) -> Sweep:
 def nodes_with_grants(
     records: Iterable[NodeRecord], jobs: Sequence[JobRecord], samples: Samples
 ) -> list[Node]:
-    bookings = Bookings(jobs)
+    bookings, frozen = Bookings(jobs), [job for job in jobs if job.frozen_workers]
     nodes = [
         Node(
             name=f"nodes/{record.name}",
@@ -229,6 +271,10 @@ def nodes_with_grants(
             booked_cpus=bookings.cpus[record.name],
             memory_bytes=record.memory_bytes,
             booked_memory_bytes=bookings.memory_bytes[record.name],
+            frozen_memory_bytes=bookings.frozen_bytes[record.name],
+            frozen_job_ids=[
+                str(job.id) for job in frozen if any(w.node == record.name for w in job.everyone)
+            ],
             leased=record.leased,
             admins_only=record.admins_only,
             cores=record.cores,
@@ -270,4 +316,9 @@ def user(record: UserRecord) -> User:
     )
     if record.expires_at is not None:
         shown.expire_time.FromMilliseconds(round(record.expires_at * 1000))
+    if record.budget_hours is not None:
+        budget = shown.budget
+        budget.gpu_hours, budget.period = record.budget_hours, record.budget_period
+        budget.used_gpu_hours, budget.warning = record.used_hours, budgets.warning(record)
+        budget.renew_time.FromSeconds(round(record.budget_renews_at))
     return shown

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -135,13 +136,13 @@ class _Upkeep:
         self._silence = Stopwatches()
 
     async def make_a_round(self, jobs: list[JobRecord], silent: list[str], passed_seconds: float) -> None:
-        holding = [job for job in jobs if job.held_since]
+        holding = [job for job in jobs if job.held_since or job.frozen_workers]
         followers = [job for job in jobs if job.follows_others and job.state == State.QUEUED]
         counted = self._time_to_count(holding, passed_seconds)
         self._before_fit.advance(
             [job.chief.id for job in holding if job.chief and _reserves_for_a_fit(job)], passed_seconds
         )
-        self._silence.advance([w.id for job in holding for w in job.workers if w.is_awaited], passed_seconds)
+        self._silence.advance([w.id for job in holding for w in job.everyone if w.is_awaited], passed_seconds)
         self._joining.advance([w.id for job in holding for w in late_joiners.joining(job)], passed_seconds)
 
         def tend(tx: Transaction) -> None:
@@ -191,9 +192,11 @@ class _Upkeep:
 
     def _given_up(self, job: JobRecord) -> list[WorkerRecord]:
         patience = _MORE_TIMEOUTS_FOR_UNSAVED_WORK * self._timeout_seconds
+        if job.state == State.PAUSED:  # it is frozen, and nothing waits for it
+            patience = math.inf
         return [
             worker
-            for worker in job.workers
+            for worker in job.everyone
             if worker.is_awaited
             and (
                 self._silence.seconds.get(worker.id, 0.0) >= patience

@@ -79,7 +79,7 @@ class Database:
         return self._changes_of_topic[topic]
 
     async def scheduled_jobs(self) -> list[JobRecord]:
-        """Queued and running jobs, oldest first, to be read only. An unchanged job is the same object."""
+        """Queued, running and frozen jobs, oldest first, read only. An unchanged job is the same object."""
         async with self._refreshing:
             stale, self._changed_jobs = self._changed_jobs, set()
             try:
@@ -88,7 +88,7 @@ class Database:
                 elif stale:
                     for job in await self.read(lambda tx: tx.jobs_by_id(stale)):
                         self._scheduled[job.id] = job
-                        if job.state not in (State.QUEUED, State.RUNNING):
+                        if job.state not in (State.QUEUED, State.RUNNING) and job.frozen_at is None:
                             del self._scheduled[job.id]
             except BaseException:
                 self._changed_jobs |= stale

@@ -13,7 +13,7 @@ from elastrain.base.errors import ConflictError, ElastrainError, InvalidInputErr
 from elastrain_job_manager.store import sealing
 from elastrain_job_manager.store.secrets_key import NO_KEYS, Keyring
 
-NEWEST_REVISION = "0006"
+NEWEST_REVISION = "0007"
 
 _READ_ONLY = "25006"
 _LOCK_KEY = 0x656C61737472  # "elastr"

@@ -56,7 +56,7 @@ class Point(NamedTuple):
 
 
 class Stay(NamedTuple):
-    """A worker's life."""
+    """A worker's life, or a part of it between two freezes."""
 
     job_id: int
     user: str
@@ -118,8 +118,9 @@ def stays(
     parsed = functools.cache(json.loads)  # the same few lists come again and again
     identity = (workers.c.id, workers.c.node, workers.c.device_type)
     share_rank_start = (workers.c.share, workers.c.rank, workers.c.created_at)
+    frozen = sa.cast(workers.c.frozen_spans, sa.Text)
     query = (
-        sa.select(workers.c.job_id, jobs.c.user, devices, *share_rank_start, ended_at, *identity)
+        sa.select(workers.c.job_id, jobs.c.user, devices, *share_rank_start, ended_at, frozen, *identity)
         .join_from(workers, jobs)
         .where(sa.or_(ended_at.is_(None), ended_at > start), workers.c.created_at < end)
         .execution_options(yield_per=_ROWS_AT_ONCE)
@@ -128,10 +129,20 @@ def stays(
         query = query.where(jobs.c.user == user)
     if newest:
         query = query.order_by(sa.func.coalesce(ended_at, tx.now).desc()).limit(newest)
-    for job_id, owner, ids, share, rank, began, ended, *rest in tx.run(query):
-        yield Stay(
-            job_id, owner, parsed(ids), share, rank, max(began, start), min(ended or tx.now, end), *rest
-        )
+    for job_id, owner, ids, share, rank, began, ended, spans, *rest in tx.run(query):
+        for since, until in _outside(parsed(spans), max(began, start), min(ended or tx.now, end)):
+            yield Stay(job_id, owner, parsed(ids), share, rank, since, until, *rest)
+
+
+def _outside(spans: list[list[float]], start: float, end: float) -> list[tuple[float, float]]:
+    """The spans are in order, and the last may have no end."""
+    if not spans:
+        return [(start, end)]
+    edges = [start, *(end if edge is None else edge for span in spans for edge in span), end]
+    pieces = (
+        (max(since, start), min(until, end)) for since, until in zip(edges[::2], edges[1::2], strict=True)
+    )
+    return [(since, until) for since, until in pieces if since < until]
 
 
 def display_names(tx: Transaction, job_ids: Collection[int]) -> dict[int, str]:
@@ -160,7 +171,9 @@ def held_devices(tx: Transaction) -> dict[str, float]:
     """By user."""
     query = sa.select(jobs.c.user, workers.c.device_ids, workers.c.share).join_from(workers, jobs)
     held: dict[str, float] = {}
-    for user, device_ids, share in tx.run(query.where(workers.c.ended_at.is_(None))):
+    for user, device_ids, share in tx.run(
+        query.where(workers.c.ended_at.is_(None), jobs.c.frozen_at.is_(None))
+    ):
         held[user] = held.get(user, 0) + len(device_ids) * share
     return held
 

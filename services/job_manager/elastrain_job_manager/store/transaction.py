@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from elastrain.base.errors import NotFoundError
 from elastrain.base.input_source import parse_source
 from elastrain.base.units import is_sweep
-from elastrain.v1.cluster_pb2 import Node
+from elastrain.v1.cluster_pb2 import Device, Node
 from elastrain.v1.event_pb2 import Event
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.search_pb2 import Search
@@ -139,7 +139,9 @@ class Transaction:
         return next(iter(self._jobs(_JOB_OF_REQUEST, owner=user, request=request_id)), None)
 
     def scheduled_jobs(self) -> list[JobRecord]:
-        return self._jobs(jobs.select().where(jobs.c.state.in_([State.QUEUED, State.RUNNING])).order_by("id"))
+        is_frozen = (jobs.c.state == State.PAUSED) & jobs.c.frozen_at.is_not(None)
+        is_active = jobs.c.state.in_([State.QUEUED, State.RUNNING])
+        return self._jobs(jobs.select().where(is_active | is_frozen).order_by("id"))
 
     def holding_jobs(self) -> list[JobRecord]:
         """Those with workers."""
@@ -179,6 +181,12 @@ class Transaction:
         self.run(statement.where(jobs.c.ended_at.is_(None)), [note._asdict() for note in notes])
         self.changed_jobs.update(note.job for note in notes)
         self.topics.update(job_topic(note.job) for note in notes)
+
+    def foretell(self, job_id: int, start: float | None, unknown: str) -> None:
+        """It is no change of the job, so its etag stays."""
+        waits = _CHANGE_JOB.where(jobs.c.state == State.QUEUED, jobs.c.held_since.is_(None))
+        self.run(waits, {"job": job_id, "expected_start": start, "unknown_start": unknown})
+        self.changed_jobs.add(job_id)
 
     def jobs_of_sweep(self, sweep_id: str) -> list[JobRecord]:
         return self._jobs(jobs.select().filter_by(sweep_id=sweep_id).order_by("id"))
@@ -316,8 +324,10 @@ class Transaction:
         everyone = job.ended_workers + job.everyone
         changed_workers = [worker for worker in everyone if worker != workers_before.get(worker.id)]
         for worker in changed_workers:
-            if not worker.id and worker.device_ids:
-                worker.device_type = self._type_of(worker)
+            if not worker.id:
+                devices = self._devices_of(worker) if worker.device_ids else []
+                worker.device_type = devices[0].type if devices else ""
+                worker.can_freeze = all(device.can_freeze for device in devices)
             values = {name: getattr(worker, name) for name in _WORKER_FIELDS if name != "id"}
             if worker.id:
                 self.run(workers.update().where(workers.c.id == worker.id), values)
@@ -336,18 +346,19 @@ class Transaction:
         job.ended_workers.clear()
         self._add_events_of(job)
 
-    def _type_of(self, worker: WorkerRecord) -> str:
+    def _devices_of(self, worker: WorkerRecord) -> list[Device]:
         devices = node.devices if (node := self.node(worker.node)) else []
-        return next((device.type for device in devices if device.id in worker.device_ids), "")
+        return [device for device in devices if device.id in worker.device_ids]
 
     def _jobs(self, query: sa.Select[Any], **values: object) -> list[JobRecord]:
         result = self.run(query, values)
         names = list(result.keys())
         found = {row.id: _job(dict(zip(names, row, strict=True))) for row in result.all()}
-        if holders := [job.id for job in found.values() if job.held_since is not None]:
+        if holders := [job.id for job in found.values() if job.held_since is not None or job.frozen_as]:
             for row in self.run(_PRESENT_WORKERS, {"jobs": holders}).all():
                 job, worker = found[row.job_id], _worker(row)
-                (job.data_workers if worker.is_data_worker else job.workers).append(worker)
+                trainers = job.workers if job.frozen_at is None else job.frozen_workers
+                (job.data_workers if worker.is_data_worker else trainers).append(worker)
         return list(found.values())
 
     # Users and nodes

@@ -35,6 +35,8 @@ def environment_of(
     if spec.python:
         env["PATH"] = _prepend(str(Path(spec.python).parent), env["PATH"])
     env["PYTHONUNBUFFERED"] = "1"
+    if any(device.uuid for device in assignment.devices):
+        env["NCCL_SET_THREAD_NAME"] = "1"  # which tells the freezer of a communicator
     env |= dict.fromkeys(_THREAD_VARIABLES, str(spec.threads))
     if job_spec.is_live(spec):
         env["PYTHONHASHSEED"] = str(spec.seed)

@@ -163,7 +163,8 @@ def _supervise(folder: str, root: int, grace_seconds: float) -> dict[str, object
                 stopped, kill_at = True, 0.0
             elif frozen or fence == "freeze":
                 frozen = fence == "freeze"
-                _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT)
+                if frozen or not os.path.exists(f"{folder}/frozen.json"):  # that one is the daemon's to thaw
+                    _signal_tree(signal.SIGSTOP if frozen else signal.SIGCONT)
         # It wakes as the lease ends, since another copy of the job may start right after that.
         seconds = lease_seconds if 0 < lease_seconds < 1 else 1
         received = signal.sigtimedwait(_AWAITED, seconds if kill_at is None else 0.05)

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from elastrain import ConflictError
 from tests.support.cluster import log_of, succeeded, until
 from tests.support.tools import ROOT, python_environment
 
@@ -48,7 +47,7 @@ def test_lightning_grows_pauses_and_verifies_and_its_weights_can_be_fetched(clus
     assert shape == "torch.Size([10, 2048])\n"
 
 
-def test_a_loop_by_hand_grows_in_the_users_own_python_and_refuses_a_pause(cluster, tmp_path):
+def test_a_loop_by_hand_grows_in_the_users_own_python_and_is_frozen_by_a_pause(cluster, tmp_path):
     job = slowed(
         cluster,
         "torch_gpt",
@@ -58,10 +57,12 @@ def test_a_loop_by_hand_grows_in_the_users_own_python_and_refuses_a_pause(cluste
         python=python_environment("oldest-torch"),
     )
     until(job, lambda status: status.resizes)
-    with pytest.raises(ConflictError, match="would lose its work"):
-        job.pause()
+    assert len(job.pause().frozen_workers) == 1
+    job.resume()
+    until(job, lambda status: len(status.workers) == 2)
     (tmp_path / "go").touch()
-    assert succeeded(job).weights_sha256
+    assert succeeded(job).run == 1
+    assert "The weights are equal." in cluster.cli("verify", job.id).stderr
 
 
 def test_a_python_that_is_not_there_is_named(cluster):

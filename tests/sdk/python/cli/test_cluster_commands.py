@@ -47,7 +47,7 @@ def test_without_nats_a_job_runs_survives_down_and_goes_on_after_up(machine):
         'cd "$ELASTRAIN_CHECKPOINT_DIR"; [ -e begun ] || { touch begun; echo first; sleep 600; }; echo second'
     )
     pid = running(job).workers[0].pid
-    wait_for(lambda: log_of(job) and not job.status().pause_loses_work)
+    wait_for(lambda: log_of(job) and not job.status().stop_loses_work)
 
     machine.cli("down")
     assert not is_running(pid)

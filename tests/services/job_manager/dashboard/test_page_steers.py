@@ -60,7 +60,32 @@ def test_a_queued_job_shows_its_place(cluster, page):
     assert_fits_a_phone(page)
 
 
+def test_a_job_that_cannot_resume_is_frozen_and_is_told_when_it_goes_on(cluster, page):
+    job = cluster.submit("sleep 600")
+    pid = running(job).workers[0].pid
+    sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
+
+    button(page, "Pause").click()
+    expect(page.get_by_text("paused, frozen")).to_be_visible()
+    running(holder := cluster.submit("sleep 600", gpus=4, time_limit="1h"))
+    button(page, "Resume").click()
+    expect(page.get_by_text("should start at")).to_be_visible()
+    holder.cancel()
+    assert running(job).workers[0].pid == pid
+
+
 def test_a_pause_that_would_lose_work_needs_a_confirmation(cluster, page):
+    """Any job on a slot can be frozen, so the page gets the answers for one that cannot."""
+    refusal = {"error": {"code": "FAILED_PRECONDITION", "message": "It was not paused."}}
+    page.route(
+        "**/PauseJob",
+        lambda route: (
+            route.fallback()
+            if "force" in route.request.post_data
+            else route.fulfill(status=400, json=refusal)
+        ),
+    )
+    page.route("**/GetJob", lambda route: route.fulfill(json=route.fetch().json() | {"pauseLosesWork": True}))
     job = cluster.submit("sleep 600")
     pid = running(job).workers[0].pid
     on_a_phone(page)
@@ -79,6 +104,7 @@ def test_a_pause_that_would_lose_work_needs_a_confirmation(cluster, page):
     until(job, lambda status: status.state == "paused")
     button(page, "Resume").click()
     assert running(job).workers[0].pid != pid
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_job_that_cannot_save_runs_on_until_its_owner_gives_the_work_up(cluster, page):

@@ -614,7 +614,7 @@ type UpdateUserRequest struct {
 	unknownFields protoimpl.UnknownFields
 
 	User *User `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
-	// Any of "quota", "weight", "admin" and "expire_time".
+	// Any of "quota", "weight", "admin", "expire_time" and "budget".
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,2,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 }
 

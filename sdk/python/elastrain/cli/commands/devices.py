@@ -32,7 +32,7 @@ def list_nodes(context: typer.Context, watch: WatchFlag = False, as_json: JsonFl
 def _print_nodes(found: "list[NodeStatus]") -> None:
     rows = []
     for node in found:
-        in_use = "draining" if node.booked_cpus else "drained"
+        in_use = "draining" if node.booked_cpus or node.frozen_jobs else "drained"
         state = (
             "lost" if not node.online else in_use if node.draining else "leased" if node.leased else "online"
         )
@@ -148,11 +148,13 @@ def drain(
     seconds = parse_duration(timeout) if timeout else None
     with connect() as client:
         drained = client.drain(node, reason=reason)
-        if wait and drained.booked_cpus:
+        if wait and (drained.booked_cpus or drained.frozen_jobs):
             for job in client.jobs(active=True):
                 everyone = job.workers + job.standby_workers + job.data_workers + job.standby_data_workers
-                if any(worker.node == drained.name for worker in everyone):
-                    how = "to end, since a move would lose its work" if job.pause_loses_work else "to move"
+                if job.id in drained.frozen_jobs:
+                    say(f"Waiting for job {job.id} ({job.name}, of {job.user}) to end. It is frozen there.")
+                elif any(worker.node == drained.name for worker in everyone):
+                    how = "to end, since a move would lose its work" if job.stop_loses_work else "to move"
                     say(f"Waiting for job {job.id} ({job.name}, of {job.user}) {how}.")
             try:
                 drained = client.wait_until_drained(drained.name, seconds)
@@ -160,7 +162,7 @@ def drain(
                 raise ElastrainError(str(error)) from None
     if as_json:
         return print_json(drained)
-    if drained.booked_cpus:
+    if drained.booked_cpus or drained.frozen_jobs:
         return say(f"{node} is draining. `elastrain nodes` shows it as drained once its jobs are gone.")
     return say(f"{node} is drained.")
 

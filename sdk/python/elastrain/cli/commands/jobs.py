@@ -93,7 +93,7 @@ def _row(job: "JobStatus") -> list[str]:
         state,
         f"{len(job.workers)} of {job.spec['workers']}",
         steps(job),
-        job.reason,
+        f"Should start at {_time(job.expected_start)}. {job.reason}" if job.expected_start else job.reason,
     ]
 
 
@@ -124,7 +124,9 @@ def _print_status(job: "JobStatus") -> None:
         "Inexact": job.inexact_since_step is not None and f"since step {job.inexact_since_step}",
         "Unsaved": job.checkpoint_error and f"Its latest checkpoint failed. {job.checkpoint_error}",
         "Idle": job.idle_since and f"It has not used its devices since {_time(job.idle_since)}.",
-        "Queue": job.queue_place and f"place {job.queue_place}",
+        "Queue": job.queue_place
+        and f"place {job.queue_place}"
+        + (f", and it should start at {_time(job.expected_start)}" if job.expected_start else ""),
         "Workers": "{workers}, with {logical_workers} logical, and resize: {resize}".format(**job.spec),
         "Memory": job.peak_memory_bytes and f"Its allocator's peak is {format_size(job.peak_memory_bytes)}.",
         "Input": f"{waiting} {job.input_cut or ''}".strip(),
@@ -143,7 +145,8 @@ def _print_status(job: "JobStatus") -> None:
     for label, fact in facts.items():
         if fact:
             print(plain(f"{label:<10} {fact}"))
-    trainers, feeders = job.workers + job.standby_workers, job.data_workers + job.standby_data_workers
+    trainers = job.workers + job.standby_workers + job.frozen_workers
+    feeders = job.data_workers + job.standby_data_workers
     rows = [
         [
             "data" if worker in feeders else worker.rank,

@@ -7,6 +7,7 @@ import typer
 from elastrain.cli.job_flags import takes_changes_to_a_job
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import JsonFlag, print_json, say
+from elastrain.cli.quota import warn_of_budget
 from elastrain.cli.targets import JobId, connect, one_job
 
 
@@ -31,6 +32,7 @@ def rerun(
         if not dry_run:
             with showing_transfers(client, "Uploading"):
                 again = job.rerun(from_checkpoint=from_checkpoint, **changes)
+            warn_of_budget(client)
             return print_json(again.status()) if as_json else print(again.id)
         warnings = job.check_rerun(from_checkpoint=from_checkpoint, **changes)
     if as_json:

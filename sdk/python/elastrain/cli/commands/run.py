@@ -15,6 +15,7 @@ from elastrain.base.units import count_of
 from elastrain.cli.job_flags import DryRun, print_checked, takes_a_job
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import print_json, say
+from elastrain.cli.quota import warn_of_budget
 from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
@@ -129,6 +130,7 @@ def _start(
 
     with showing_transfers(client, "Uploading"):
         job = client.submit(submission)
+    warn_of_budget(client)
     return job, Follower(job, log_descriptor, is_alone=is_alone)
 
 

@@ -113,7 +113,7 @@ def pause(
     no_wait: NoWait = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Checkpoint jobs, and free their devices until they are resumed. A job that could not resume runs on."""
+    """Free jobs' devices until they are resumed. A job saves a checkpoint, or else is frozen in place."""
     _steer(job_ids, lambda job: job.pause(wait=not no_wait, force=force), as_json)
 
 

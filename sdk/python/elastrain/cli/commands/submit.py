@@ -8,6 +8,7 @@ from elastrain import InvalidInputError
 from elastrain.cli.job_flags import DryRun, print_checked, takes_a_job
 from elastrain.cli.live import showing_transfers
 from elastrain.cli.output import JsonFlag, print_json, say
+from elastrain.cli.quota import warn_of_budget
 from elastrain.cli.targets import connect
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ def submit(
     with connect() as client:
         with showing_transfers(client, "Uploading"):
             job = client.submit(submission, request_id=request_id)
+        warn_of_budget(client)
         return print_json(job.status()) if as_json else print(job.id)
 
 
@@ -104,6 +106,7 @@ def _submit_sweep(
     with connect() as client:
         with showing_transfers(client, "Uploading"):
             group = client.submit_sweep(axes, submission, request_id=request_id)
+        warn_of_budget(client)
         jobs = group.jobs()
     say(f"The first job runs: {next(lines)}")
     say(f"The sweep has jobs {jobs[0].id} to {jobs[-1].id}. `elastrain compare {group.id}` ranks them.")
@@ -134,6 +137,7 @@ def _submit_search(
     with connect() as client:
         with showing_transfers(client, "Uploading"):
             group = client.submit_search(space, submission, request_id=request_id, **settings)
+        warn_of_budget(client)
         jobs = group.jobs()
     first = jobs[0].spec["command"]
     say(f"The first trial runs: {first if isinstance(first, str) else shlex.join(first)}")

@@ -1,5 +1,6 @@
 """`users`, `login` and `dashboard`."""
 
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +22,12 @@ Quota = Annotated[
     str | None, typer.Option(metavar="N|none", help="The most devices that they may hold at once.")
 ]
 Expires = Annotated[str | None, typer.Option(metavar="TIME|never", help="How long the token lasts from now.")]
+GpuHours = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N/PERIOD|none", help="A budget, such as 500/month. Once it is used up, their new jobs wait."
+    ),
+]
 _WEIGHT_HELP = "Fair shares are in proportion to it."
 
 
@@ -33,12 +40,20 @@ def add(
         bool, typer.Option("--admin", help="May manage users and nodes, and every job.")
     ] = False,
     expires: Expires = None,
+    gpu_hours: GpuHours = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Add a user, and print their token. It cannot be shown again."""
+    hours, period = _budget(gpu_hours)
     with connect() as client:
         new_token = client.add_user(
-            name, quota=_quota(quota), weight=weight, admin=admin, valid_seconds=_lifetime(expires)
+            name,
+            quota=_quota(quota),
+            weight=weight,
+            admin=admin,
+            valid_seconds=_lifetime(expires),
+            gpu_hours=hours,
+            budget_period=period,
         )
     if as_json:
         return print_json({"name": name, "token": new_token})
@@ -59,19 +74,24 @@ def set_user(
     quota: Quota = None,
     weight: Annotated[float | None, typer.Option(metavar="W", help=_WEIGHT_HELP)] = None,
     expires: Expires = None,
+    gpu_hours: GpuHours = None,
     admin: Annotated[
         bool | None, typer.Option("--admin/--no-admin", help="Make them an admin, or an ordinary user again.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change a user's quota, weight or role, or when their token expires.
+    """Change a user's quota, budget, weight or role, or when their token expires.
 
     Under a lower quota their jobs shrink, or are suspended if they can resume. The command says which.
     """
-    if quota is None and weight is None and expires is None and admin is None:
-        raise InvalidInputError("Give --quota, --weight, --expires or --admin.")
-    limit, lifetime = _quota(quota), _lifetime(expires)
+    if quota is None and weight is None and expires is None and admin is None and gpu_hours is None:
+        raise InvalidInputError("Give --quota, --gpu-hours, --weight, --expires or --admin.")
+    limit, lifetime, budget = _quota(quota), _lifetime(expires), _budget(gpu_hours)
     with connect() as client:
+        if gpu_hours is not None:
+            user = client.set_budget(name, *budget)
+            if user.budget_warning:
+                say(user.budget_warning)
         if weight is not None:
             user = client.set_weight(name, weight)
         if expires is not None:
@@ -134,6 +154,16 @@ def _quota(text: str | None) -> int | None:
     return int(text)
 
 
+def _budget(text: str | None) -> tuple[float | None, str]:
+    if text is None or text.lower() == "none":
+        return None, "month"
+    if not (found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)h? ?/ ?(day|week|month)", text.strip().lower())):
+        raise InvalidInputError(
+            f'--gpu-hours: "{text[:40]}" is not a budget. Write, say, 500/month, 100/week, 24/day or none.'
+        )
+    return float(found[1]), found[2]
+
+
 def _print_users(found: "list[User]") -> None:
     rows = [
         [
@@ -142,7 +172,10 @@ def _print_users(found: "list[User]") -> None:
             f"{u.weight:g}",
             "revoked" if u.revoked else "admin" if u.admin else "user",
             u.expires_at or "never",
+            "no budget"
+            if u.gpu_hours is None
+            else f"{u.used_gpu_hours:.1f} of {u.gpu_hours:g}/{u.budget_period}",
         ]
         for u in found
     ]
-    print_table(["NAME", "QUOTA", "WEIGHT", "ROLE", "EXPIRES"], rows)
+    print_table(["NAME", "QUOTA", "WEIGHT", "ROLE", "EXPIRES", "GPU HOURS"], rows)

@@ -5,7 +5,7 @@ import { devicesCard, nodeState } from "./devices.js";
 import { h, show } from "./dom.js";
 import { countOf, duration, range, span, tenths, whole } from "./format.js";
 import {
-  card, colourOf, jobLink, jobsAddress, nothing, progress, table, tile, userLink, width, workerCounts,
+  card, expectedStart, colourOf, jobLink, jobsAddress, nothing, progress, table, tile, userLink, width, workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
 import { timelineCard } from "./timeline.js";
@@ -66,7 +66,8 @@ function queueCard(jobs, count) {
   const entry = (job) => h("li",
     h("span.place", job.queuePlace || "·"),
     h("div",
-      h("div.line", jobLink(job), userLink(job.user), h("small", `has waited ${span(job.queueTime)}`)),
+      h("div.line", jobLink(job), userLink(job.user), h("small", `has waited ${span(job.queueTime)}`),
+        job.expectedStartTime && h("small", expectedStart(job))),
       h("p.quiet", job.reason)));
   return card("Queue", more(jobs, count, "queued"),
     jobs.length ? h("ol.queue", jobs.map(entry)) : nothing("No job is waiting."));

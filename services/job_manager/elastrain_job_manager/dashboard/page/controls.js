@@ -22,8 +22,8 @@ export function controls(job, refresh) {
 async function pause(job, send) {
   const insist = (cause) => ask(`Pause job ${job.id}, and lose work?`, h("p", cause),
     h("button.danger", "Pause and lose work"), () => send("Pause", { force: true }));
-  if (job.pauseRequested) return insist("It is saving a checkpoint, and pauses by itself after that.");
-  if (job.checkpointError) return pauseUnsaved(job, send);
+  if (job.pauseRequested) return insist(`${job.stopLosesWork ? "It is being frozen" : "It is saving a checkpoint"}, and pauses by itself after that.`);
+  if (job.checkpointError || job.freezeRefusal) return pauseUnsaved(job, send);
   try {
     await send("Pause");
   } catch (error) {
@@ -36,9 +36,12 @@ async function pause(job, send) {
 /** The cause may have been put right, so the way that loses nothing stays open. */
 function pauseUnsaved(job, send) {
   const force = h("input", { type: "checkbox" });
+  const [failure, loss] = job.checkpointError
+    ? [`Its latest checkpoint could not be saved: ${job.checkpointError}`, "the work since its last checkpoint"]
+    : [`It could not be frozen, because ${job.freezeRefusal}.`, "its work"];
   ask(`Pause job ${job.id}?`, [
-    h("p", `Its latest checkpoint could not be saved: ${job.checkpointError} It tries again, and runs on if that fails.`),
-    h("label", force, " Stop it anyway, and lose the work since its last checkpoint."),
+    h("p", `${failure} It tries again, and runs on if that fails.`),
+    h("label", force, ` Stop it anyway, and lose ${loss}.`),
   ], h("button.primary", "Pause the job"), () => send("Pause", { force: force.checked }));
 }
 

@@ -7,9 +7,9 @@ import { percent, size } from "./format.js";
 import { card, colourOf, nothing, width } from "./parts.js";
 
 /** Null for a node that takes jobs. */
-export function nodeState({ online, draining, bookedCpus }) {
+export function nodeState({ online, draining, bookedCpus, frozenJobIds }) {
   if (!online) return "lost";
-  return draining ? (bookedCpus ? "draining" : "drained") : null;
+  return draining ? (bookedCpus || frozenJobIds?.length ? "draining" : "drained") : null;
 }
 
 export function devicesCard(nodes, me, refresh) {

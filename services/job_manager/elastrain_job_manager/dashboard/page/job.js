@@ -7,7 +7,8 @@ import { h, show } from "./dom.js";
 import { errorCard } from "./error.js";
 import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
 import {
-  card, facts, hasEnded, idLink, nothing, queuePlace, stateBadge, sweepLink, table, tagLinks, tile, userLink, workerCounts,
+  card, expectedStart, facts, hasEnded, idLink, nothing, queuePlace, stateBadge, sweepLink, table, tagLinks, tile, userLink,
+  workerCounts,
 } from "./parts.js";
 import { poll } from "./polling.js";
 import { provenanceCard } from "./provenance.js";
@@ -84,7 +85,7 @@ function tiles(job) {
   const [workers, standby] = workerCounts(job);
   const asked = `asked for ${range(spec.minWorkers, spec.maxWorkers)}`;
   const inQueue = job.queueTime && [
-    tile("Place in the queue", queuePlace(job) || "–"),
+    tile("Place in the queue", queuePlace(job) || "–", expectedStart(job)),
     tile("Has waited", span(job.queueTime), `since ${moment(job.queueTime)}`),
   ];
   if (inQueue && !job.startTime) return h("div.tiles", inQueue, tile("Workers", workers, standby || asked));
@@ -100,7 +101,7 @@ function tiles(job) {
 }
 
 function workersCard(job) {
-  const workers = [...job.workers, ...job.dataWorkers.map((worker) => ({ ...worker, rank: "data" }))];
+  const workers = [...job.workers, ...job.frozenWorkers, ...job.dataWorkers.map((worker) => ({ ...worker, rank: "data" }))];
   return workers.length > 0 && card("Workers", null, table(workers, [
     ["Rank", (worker) => worker.rank],
     ["Where", (worker) => worker.deviceIds.join(", ") || worker.node, "text"],

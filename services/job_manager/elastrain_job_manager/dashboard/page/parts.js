@@ -1,7 +1,7 @@
 // The small pieces that several views share.
 
 import { h } from "./dom.js";
-import { percent, whole, word } from "./format.js";
+import { moment, percent, whole, word } from "./format.js";
 
 const COLOURS = 10; // --colour-0 to --colour-9
 const EXACT_PLACES = 49; // the scheduler keeps later ones within a tenth
@@ -9,6 +9,7 @@ const colourIndexes = new Map();
 
 export const hasEnded = (job) => ["succeeded", "failed", "cancelled"].includes(word(job.state));
 export const jobsAddress = (filters) => `#/jobs?${new URLSearchParams(filters)}`;
+export const expectedStart = (job) => job.expectedStartTime && `should start at ${moment(job.expectedStartTime)}`;
 export const queuePlace = ({ queuePlace: place }) =>
   place > 0 && `${place > EXACT_PLACES ? "about " : ""}${whole(place)}`;
 
@@ -50,7 +51,8 @@ export const jobLink = (job) =>
 export const sweepLink = ({ sweepId }) => sweepId && h("a.sweep", { href: jobsAddress({ sweep: sweepId }) }, sweepId);
 
 export const stateOf = (job) => (job.stoppedEarly ? "stopped early" : word(job.state));
-export const stateBadge = (job) => h(`span.badge.${word(job.state)}`, job.held ? "paused, held" : stateOf(job));
+export const stateBadge = (job) =>
+  h(`span.badge.${word(job.state)}`, job.held ? "paused, held" : stateOf(job), job.frozenWorkers?.length > 0 && ", frozen");
 export const tagLinks = ({ spec }) => spec.tags.map((tag) => [h("a.sweep", { href: jobsAddress({ tag }) }, `#${tag}`), " "]);
 
 /** A link to a job or to a sweep, as `after` names them. */

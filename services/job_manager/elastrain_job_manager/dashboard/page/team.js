@@ -3,7 +3,7 @@
 import { actionButton, ask } from "./actions.js";
 import { call, list } from "./api.js";
 import { h, show } from "./dom.js";
-import { moment } from "./format.js";
+import { moment, tenths } from "./format.js";
 import { card, idLink, table, userLink } from "./parts.js";
 import { poll } from "./polling.js";
 import { usageCard } from "./usage.js";
@@ -25,6 +25,7 @@ export function teamView({ root, signal, me }, filters) {
       card("Users", null, table(users, [
         ["User", (user) => userLink(user.id), "name"],
         ["Role", (user) => (user.revoked ? "revoked" : user.admin ? "admin" : "user")],
+        ["GPU hours", ({ budget }) => budget && `${tenths(budget.usedGpuHours)} of ${budget.gpuHours} a ${budget.period}`, "text"],
         ["", (user) => h("div.line", buttons(user, me, refresh))],
       ])),
       card("Events", h("small", "newest first"), h("dl.events", events.toReversed().map((event) => [

@@ -252,7 +252,7 @@ export type UpdateUserRequest = Message<"elastrain.v1.UpdateUserRequest"> & {
   user?: User | undefined;
 
   /**
-   * Any of "quota", "weight", "admin" and "expire_time".
+   * Any of "quota", "weight", "admin", "expire_time" and "budget".
    *
    * @generated from field: google.protobuf.FieldMask update_mask = 2;
    */
