@@ -92,13 +92,17 @@ def main() -> None:
     parser.add_argument("--compare-seconds", type=float, default=1)
     parser.add_argument("--seconds", type=float, default=10, help="against the optimum")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--compare-only", action="store_true", help="only the first table")
+    parser.add_argument("--least-cities", type=int, default=0)
     args = parser.parse_args()
 
-    instances = read_tsplib(args.folder)
+    instances = [each for each in read_tsplib(args.folder) if len(each.distance) >= args.least_cities]
     gaacoa(
         TourProblem(instances[0].distance), Race(math.inf, iterations=10), np.random.default_rng(0)
     )  # compiles
     panels = compare(instances, True, args.compare_seconds, args.seeds)
+    if args.compare_only:
+        return
     panels |= compare(instances, False, args.compare_seconds, args.other_seeds)
     if args.plot:
         plot_convergence(args.plot, panels, "iteration", "% above the optimum")

@@ -1,13 +1,16 @@
 """The time of one decision on generated clusters, at full size and at a tenth.
 
-python -m benchmarks.scheduler_scale
+python -m benchmarks.scheduler_scale [--against COMMIT]
 """
 
+import argparse
 import random
 import time
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
+from benchmarks import earlier
 from elastrain_gpu_expander.model.snapshot import Device, Job, Node, Snapshot, User, Worker
 from elastrain_gpu_expander.model.throughput import Shape, Speeds
 from elastrain_gpu_expander.policy import decide
@@ -84,6 +87,9 @@ def seconds_to_decide(cluster: Snapshot) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", metavar="COMMIT", help="Release 0.2 is 9126b95.")
+    commit, times = parser.parse_args().against, {}
     print("| cluster | 1,000 jobs, 800 GPUs | 10,000 jobs, 8,000 GPUs | ratio |\n| --- | --- | --- | --- |")
     empty = [empty_cluster(1000, 800), empty_cluster(10_000, 8000)]
     for name, clusters in [
@@ -93,6 +99,12 @@ def main() -> None:
     ]:
         small, large = map(seconds_to_decide, clusters)
         print(f"| {name} | {small:.3f} s | {large:.2f} s | {large / small:.1f} |")
+        times[name] = large
+    if commit:
+        table = earlier.output_at(commit, Path("benchmarks/scheduler_scale.py"))
+        print(f"\nAt {commit}:\n\n{table}")
+        for name, cells in earlier.rows_of(table).items():
+            print(f"{name}: {float(cells[1].split()[0]) / times[name]:.1f} times as fast now")
 
 
 if __name__ == "__main__":
