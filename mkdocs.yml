@@ -18,6 +18,7 @@ nav:
   - If you train:
       - train/first-job.md
       - train/jobs.md
+      - train/freeze.md
       - train/pytorch.md
       - train/keras.md
       - train/input.md
