@@ -3,6 +3,7 @@
 python benchmarks/unequal_slots.py [--loop hand] [--logical-workers 12] [--steps 20]
 
 Each worker is pinned to a core. The slow one shares its core with a busy loop, which takes half of it.
+With --simulated, sleeps stand for the devices' work, so that other work on the machine matters little.
 """
 
 import argparse
@@ -16,9 +17,9 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from benchmarks.bench import Commits, await_size, cluster
+from benchmarks.bench import WORKLOAD, Commits, await_size, cluster
 from benchmarks.torch_steps import submit
-from elastrain import Job
+from elastrain import Client, Job
 
 SETTLING_STEPS = 15  # the chief times every fifth pass, and goes by the median of seven
 
@@ -38,15 +39,33 @@ def median_step(job: Job, commits: Commits, cores: list[int], settling: int, ste
     return statistics.median(commits.gaps()[-steps:])
 
 
+def simulated(client: Client, logical_workers: int, steps: int) -> None:
+    commits, seconds = Commits(), []
+    command = ["python", "paced_model.py", str(commits.path)]
+    job = client.submit(command, workdir=WORKLOAD, workers=1, logical_workers=logical_workers)
+    for size, settling in [(1, 2), (2, 6)]:
+        job.resize(size)
+        await_size(job, size)
+        commits.await_more(job, settling + steps)
+        seconds.append(statistics.median(commits.gaps()[-steps:]))
+    alone, both = seconds
+    print(f"The fast slot alone: {alone * 1000:.0f} ms. Both: {both * 1000:.0f} ms.")
+    print(f"That is {alone / both:.2f} times as fast. At best: 1.50. With even shares: 1.00.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loop", default="hand", choices=["hand", "lightning"])
     parser.add_argument("--logical-workers", type=int, default=12)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--simulated", action="store_true")
     args = parser.parse_args()
     fast, slow = sorted(os.sched_getaffinity(0))[:2]
     # With more slots than cores, the scheduler leaves the sizes to this script.
     with cluster(os.cpu_count() + 1) as client, contextlib.ExitStack() as cleanup:
+        if args.simulated:
+            simulated(client, args.logical_workers, args.steps)
+            return
         keys = {"workers": 1, "logical_workers": args.logical_workers}
         job = submit(client, args.loop, commits := Commits(), cleanup, {"ROWS": "192"}, **keys)
         commits.await_more(job, 2)
