@@ -1,6 +1,6 @@
 """GAACOA against plain GA and plain ACO on TSPLIB, with equal CPU time, and against the optimum.
 
-python -m benchmarks.planner_tours DATA/tsplib --plot docs/images/planner-tours.png
+python -m benchmarks.planner_tours DATA/tsplib [--plot tours.png]
 """
 
 import argparse
