@@ -19,6 +19,7 @@ nav:
       - train/first-job.md
       - train/jobs.md
       - train/interactive.md
+      - train/freeze.md
       - train/pytorch.md
       - train/keras.md
       - train/containers.md

@@ -22,6 +22,7 @@ from elastrain_node_daemon.devices.capacity import core_count, memory_bytes
 from elastrain_node_daemon.devices.discovery import SLOT_TYPE, find_devices
 from elastrain_node_daemon.launch.containers import ContainerLauncher
 from elastrain_node_daemon.launch.engine import find_engine
+from elastrain_node_daemon.devices.freezer import find_out_which_can_freeze
 from elastrain_node_daemon.launch.inheritance import Inheritance
 from elastrain_node_daemon.launch.launchers import Launchers
 from elastrain_node_daemon.launch.processes import ProcessLauncher
@@ -82,6 +83,7 @@ async def running(
         node.MergeFrom(launchers.offer())
         has_cards = any(device.type != SLOT_TYPE for device in node.devices)
         nccl = await asyncio.to_thread(nccl_offer, node.host, has_cards, options.trusts_network)
+        await asyncio.to_thread(find_out_which_can_freeze, node.devices)
         daemon = Daemon(DaemonSettings(folder, job_manager, join_token, node, launchers, nccl))
         await asyncio.to_thread(patiently, daemon.register, patience_seconds)
         for loop in (

@@ -105,7 +105,7 @@ class JobStatus:
     """When it last entered the queue, while it is there."""
     pause_loses_work: bool = False
     pause_requested: bool = False
-    """It saves a checkpoint, and is then paused."""
+    """It saves a checkpoint or is being frozen, and is then paused."""
     checkpoint_error: str | None = None
     """Why its latest checkpoint could not be saved."""
     out_of_time: bool = False
@@ -120,6 +120,12 @@ class JobStatus:
     """`shell` or `notebook`."""
     idle_pause_at: str | None = None
     """When an idle shell or notebook will be paused, unless it is used before."""
+    expected_start: str | None = None
+    """If no other job is submitted. None for a waiting job whose start cannot be known; `reason` says why."""
+    stop_loses_work: bool = False
+    """It has processes, and could not resume if they were ended."""
+    frozen_workers: list[WorkerStatus] = field(default_factory=list)
+    """They stand still, hold host memory and no device, and go on where they were."""
 
     @property
     def ended(self) -> bool:
@@ -172,6 +178,16 @@ class NodeStatus:
     """The folders that jobs may mount."""
     has_cgroups: bool = False
     """It holds plain processes to their `cpus` and `memory`."""
+    frozen_jobs: list[str] = field(default_factory=list)
+
+
+def refusal_to_pause(job_id: str, obstacle: str) -> str:
+    """`obstacle` is a clause that says why it cannot be frozen."""
+    return (
+        f"Job {job_id} was not paused, since that would lose its work: it takes no checkpoints now, has "
+        "saved nothing in $ELASTRAIN_CHECKPOINT_DIR, and is not marked resumable. Nor can it be frozen, "
+        f"because {obstacle}. With --force it stops anyway, and a resume starts it from the top."
+    )
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
@@ -227,6 +243,9 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         provenance=_provenance(job),
         interactive=interactive.kind_of(job.spec) or None,
         idle_pause_at=_time(job.idle_pause_time),
+        expected_start=_time(job.expected_start_time),
+        stop_loses_work=job.stop_loses_work,
+        frozen_workers=list(map(_worker, job.frozen_workers)),
     )
 
 
@@ -278,6 +297,7 @@ def node_status(node: cluster_pb2.Node) -> NodeStatus:
         container_engine=node.container_engine or None,
         mounts=list(node.mounts),
         has_cgroups=node.has_cgroups,
+        frozen_jobs=list(node.frozen_job_ids),
     )
 
 
