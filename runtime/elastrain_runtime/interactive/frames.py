@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+AWAIT_FLAG = "--await="
 SHELL_SOCKET, NOTEBOOK_SOCKET, ACTIVITY_FILE = "shell.sock", "notebook.sock", "active"
 """In the worker's folder."""
 

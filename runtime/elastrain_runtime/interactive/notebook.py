@@ -12,6 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":  # an image has no Elastrain
+    sys.path.append(str(Path(__file__).parents[2]))
+
 from elastrain_runtime.interactive import frames, surroundings
 
 _LOOK_MILLISECONDS = 500

@@ -2,7 +2,8 @@
 
 With a command it is a shell job's own process, and outlives connections, the daemon and the job manager. The
 command starts when the first caller joins. Without one, it serves the one caller on its standard input, who
-names the command, and the command ends when that caller leaves.
+names the command, and the command ends when that caller leaves. With `--await=NAME`, that caller
+comes to a socket of this name instead.
 """
 
 from __future__ import annotations
@@ -262,23 +263,34 @@ def _end_descendants() -> None:
         time.sleep(0.02)
 
 
-def _listen() -> socket.socket:
+def _listen(name: str) -> socket.socket:
     folder = os.open(surroundings.worker_folder(), os.O_PATH)
     server = socket.socket(socket.AF_UNIX)
-    server.bind(f"/proc/self/fd/{folder}/{frames.SHELL_SOCKET}")  # the real path may be too long for one
+    server.bind(f"/proc/self/fd/{folder}/{name}")  # the real path may be too long for one
     server.listen()
     return server
 
 
+def _caller_at(name: str) -> socket.socket:
+    with _listen(name) as server:
+        server.settimeout(_SILENCE_SECONDS)
+        try:
+            return server.accept()[0]
+        finally:
+            os.unlink(os.path.join(surroundings.worker_folder(), name))
+
+
 def main(argv: list[str]) -> int:
     surroundings.make_at_home()
-    if argv:
-        return Holder(argv, _listen()).run()
+    if argv and not argv[0].startswith(frames.AWAIT_FLAG):
+        return Holder(argv, _listen(frames.SHELL_SOCKET)).run()
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that no descendant is lost from sight
     holder = Holder([], None)
-    holder.admit(Caller(socket.socket(fileno=os.dup(0))))
+    holder.admit(
+        Caller(_caller_at(argv[0][len(frames.AWAIT_FLAG) :]) if argv else socket.socket(fileno=os.dup(0)))
+    )
     return holder.run()
 
 

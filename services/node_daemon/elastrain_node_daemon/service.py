@@ -20,9 +20,9 @@ from elastrain_kit.folder_lock import locked
 from elastrain_node_daemon.daemon import Daemon, DaemonSettings
 from elastrain_node_daemon.devices.capacity import core_count, memory_bytes
 from elastrain_node_daemon.devices.discovery import SLOT_TYPE, find_devices
+from elastrain_node_daemon.devices.freezer import find_out_which_can_freeze
 from elastrain_node_daemon.launch.containers import ContainerLauncher
 from elastrain_node_daemon.launch.engine import find_engine
-from elastrain_node_daemon.devices.freezer import find_out_which_can_freeze
 from elastrain_node_daemon.launch.inheritance import Inheritance
 from elastrain_node_daemon.launch.launchers import Launchers
 from elastrain_node_daemon.launch.processes import ProcessLauncher

@@ -240,7 +240,9 @@ class Worker:
                 if self._is_unwanted:
                     return pb.WorkerExit(stopped=True)
                 self.renew_lease()
-                ready.start(self._assignment, interactive.around(assignment.spec, relay.command_of(assignment)))
+                ready.start(
+                    self._assignment, interactive.around(assignment.spec, relay.command_of(assignment))
+                )
         except DamageError as error:
             return pb.WorkerExit(damage=str(error))
         except OSError as error:

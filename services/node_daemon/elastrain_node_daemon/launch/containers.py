@@ -23,6 +23,7 @@ from elastrain_node_daemon.devices.capacity import memory_bytes
 from elastrain_node_daemon.launch.engine import Engine
 from elastrain_node_daemon.launch.environment import Install, environment_of
 from elastrain_node_daemon.launch.images import ImageFetcher, LocalImage
+from elastrain_node_daemon.launch.interactive import LENT, find_py_spy
 from elastrain_node_daemon.launch.launcher import Launcher, Ready, Report, limits_of, owner_of
 from elastrain_node_daemon.sandbox import cgroups, mounts, walls
 from elastrain_node_daemon.sandbox.container import Container, variables_for_engine
@@ -30,8 +31,8 @@ from elastrain_node_daemon.sandbox.process_tree import MARKER, OVER_MEMORY, Proc
 from elastrain_node_daemon.sandbox.processes import birth_of
 
 # Not at the node's own paths, which may lie under a /root that the image closes.
-_JOB, _INPUTS, _LENT, _MEMORY = (Path("/elastrain", name) for name in ("job", "inputs", "lent", "run"))
-_INSTALL = Install(programs=None, hook=_LENT / "elastrain_runtime/hook", packages=_LENT)
+_JOB, _INPUTS, _MEMORY = (Path("/elastrain", name) for name in ("job", "inputs", "run"))
+_INSTALL = Install(programs=None, hook=LENT / "elastrain_runtime/hook", packages=LENT)
 _VARIABLES = _MEMORY / "variables"
 _PIPES = ("in", "out")
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -74,24 +75,6 @@ class ContainerLauncher(Launcher):
             tree.log.touch(0o600)
             tree.log.write_text(f"elastrain: {image.remark}\n")
         return Ready(None, functools.partial(self._start, tree, image))
-
-    def command_beside(
-        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
-    ) -> list[str]:
-        if not (container := tree.container) or not container.is_alive():
-            raise ElastrainError("The worker does not run.")
-        flags = ["--interactive", *["--tty"] * has_terminal, *self.engine.no_detach_keys()]
-        return [
-            container.engine,
-            "exec",
-            *flags,
-            container.name,
-            "/bin/sh",
-            "-c",
-            _BESIDE,
-            "elastrain",
-            *command,
-        ]
 
     def _start(
         self, tree: ProcessTree, image: LocalImage, assignment: Assignment, command: Sequence[str]
@@ -151,7 +134,9 @@ class ContainerLauncher(Launcher):
         if tree.inputs.exists():
             yield f"--volume={tree.inputs}:{_INPUTS}:ro"
         for package in (elastrain_runtime, cloudpickle):
-            yield f"--volume={package.__path__[0]}:{_LENT / package.__name__}:ro"
+            yield f"--volume={package.__path__[0]}:{LENT / package.__name__}:ro"
+        if py_spy := find_py_spy():
+            yield f"--volume={py_spy}:{LENT}/py-spy:ro"
         for granted in self._mounts_of(assignment):
             if os.geteuid() == 0:
                 source = stack.enter_context(mounts.held_in_place(granted))
@@ -183,6 +168,11 @@ class ContainerLauncher(Launcher):
             if name.isascii() and name.isidentifier()
         ]
         return f"{'umask 077; ' * (self._account_of(assignment) is not None)}export {' '.join(words)}\n"
+
+
+def command_inside(container: Container, command: Sequence[str]) -> list[str]:
+    """It gets the worker's isolation, limits and variables. The command line holds no secret."""
+    return [container.engine, "exec", container.name, "/bin/sh", "-c", _BESIDE, "elastrain", *command]
 
 
 def _of_no_path(variables: Mapping[str, str]) -> dict[str, str]:

@@ -42,10 +42,6 @@ class Engine:
     def pull_command(self, name_in_full: str) -> list[str]:
         return [self.program, "pull", f"{'docker://' * (self.name == 'podman')}{name_in_full}"]
 
-    def no_detach_keys(self) -> list[str]:
-        """Podman looks for them even without a terminal, where the input may hold any bytes."""
-        return ["--detach-keys="] * (self.name == "podman")
-
     def own_flags(self, cards: Sequence[str], is_root: bool) -> list[str]:
         """For `run`. Each would hand on the node's proxies with their passwords, and CUDA's images ask for
         every card."""

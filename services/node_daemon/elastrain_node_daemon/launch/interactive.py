@@ -1,6 +1,8 @@
 """What a shell or a notebook runs, and the variables that it gets beyond a job's."""
 
+import shutil
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,19 +12,28 @@ from elastrain_kit.job_folders import JobFolders
 from elastrain_kit.notebook_path import notebook_path
 from elastrain_runtime import interactive
 
+LENT = Path("/elastrain/lent")
+"""Where a container finds what the node lends it."""
 
-def our_program(name: str, *, needs_packages: bool = False) -> list[str]:
+
+def our_program(spec: JobSpec, name: str, *, needs_packages: bool = False) -> list[str]:
     """The command for one of `elastrain_runtime.interactive`. No file or variable of the job's affects it."""
-    script = Path(interactive.__file__).with_name(f"{name}.py")
-    return [sys.executable, "-I", *([] if needs_packages else ["-S"]), str(script)]
+    python, folder = sys.executable, Path(interactive.__file__).parent
+    if spec.image:
+        python, folder = spec.python or "python3", LENT / "elastrain_runtime/interactive"
+    return [python, "-I", *([] if needs_packages else ["-S"]), str(folder / f"{name}.py")]
+
+
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 
 
 def around(spec: JobSpec, command: list[str]) -> list[str]:
     match spec.interactive:
         case JobSpec.INTERACTIVE_SHELL:
-            return [*our_program("terminal"), *command]
+            return [*our_program(spec, "terminal"), *command]
         case JobSpec.INTERACTIVE_NOTEBOOK:
-            return [*our_program("notebook", needs_packages=True), spec.python or "python"]
+            return [*our_program(spec, "notebook", needs_packages=True), spec.python or "python"]
     return command
 
 

@@ -56,20 +56,6 @@ class Launcher(ABC):
     ) -> Ready:
         """Once its files are in place, this gets its packages or its image. Raises ElastrainError."""
 
-    @abstractmethod
-    def command_beside(
-        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
-    ) -> list[str]:
-        """A command line that runs `command` with a running worker's isolation, limits and variables.
-
-        The daemon runs it as itself, with its own variables. It passes on input, output and the exit code,
-        and holds no secret. Raises ElastrainError unless the worker runs.
-        """
-
-    def process_ids(self, tree: ProcessTree) -> list[int]:
-        """All of a worker's processes as the host numbers them, without its keeper."""
-        return tree.process_ids()
-
     def _account_of(self, assignment: Assignment) -> int | None:
         return self.isolation.account_of(owner_of(assignment))
 

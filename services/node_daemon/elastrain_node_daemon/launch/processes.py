@@ -1,18 +1,14 @@
 """Starts a user's code as plain processes: behind its walls, with its variables and its packages."""
 
 import functools
-import json
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from elastrain.base import tracing
-from elastrain.base.errors import ElastrainError
 from elastrain.base.home import private_folder
 from elastrain.v1.node_service_pb2 import Assignment
 from elastrain_kit.job_folders import JobFolders
-from elastrain_node_daemon import sandbox
 from elastrain_node_daemon.launch.environment import environment_of, with_own_variables
 from elastrain_node_daemon.launch.launcher import Launcher, Ready, Report, limits_of, owner_of
 from elastrain_node_daemon.packages import environments
@@ -22,7 +18,6 @@ from elastrain_node_daemon.sandbox import cgroups
 from elastrain_node_daemon.sandbox.accounts import hand_over
 from elastrain_node_daemon.sandbox.isolation import Owner
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
-from elastrain_node_daemon.sandbox.processes import birth_of
 
 
 @dataclass(frozen=True)
@@ -37,25 +32,6 @@ class ProcessLauncher(Launcher):
         installed = self._install(tree, assignment, should_stop) if assignment.spec.requirements else None
         found = libraries_of(python) if (python := assignment.spec.python) else libraries(installed)
         return Ready(found, functools.partial(self._start, tree, installed))
-
-    def command_beside(
-        self, tree: ProcessTree, assignment: Assignment, command: Sequence[str], *, has_terminal: bool = False
-    ) -> list[str]:
-        birth = birth_of(tree.pid)
-        if tree.pid not in tree.process_ids():
-            raise ElastrainError("The worker does not run.")
-        walls = self.isolation.walls_for(owner_of(assignment), tree.job_root)
-        worker = {
-            "pid": tree.pid,
-            "birth": birth,
-            "cwd": str(JobFolders(tree.job_root).work),
-            "cgroups": list(map(str, tree.cgroups)),
-            "has_mounts": bool(walls.mounts),
-            "account": walls.account,
-            "umask": walls.umask,
-        }
-        script = Path(sandbox.__file__).with_name("beside.py")
-        return [sys.executable, "-I", "-S", str(script), json.dumps(worker), *command]
 
     def _install(self, tree: ProcessTree, assignment: Assignment, should_stop: Callable[[], bool]) -> Path:
         """Returns the environment that holds its packages."""

@@ -45,6 +45,8 @@ class Door:
 
     def open(self, launch: "dict[str, Any]", become: "Callable[..., None]") -> None:
         self._to_the_keeper.close()
+        if launch["container"]:  # the keeper's own command is then outside the job's walls
+            self._server.close()
         if self._server.fileno() >= 0:
             _thread.start_new_thread(self._admit, (launch, become))
 
@@ -69,6 +71,8 @@ def _enter(
         with open(0, "rb", buffering=0, closefd=False) as unbuffered:
             argv, walls = json.loads(unbuffered.readline()), launch["walls"]
         confinement.offer_to_the_oom_killer()
+        for cgroup in launch["cgroups"]:
+            confinement.join_cgroup(cgroup)
         others = [
             descriptor
             for name, descriptor in zip(_NAMESPACES, namespaces, strict=True)

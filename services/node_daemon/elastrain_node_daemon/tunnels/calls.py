@@ -101,7 +101,7 @@ class Calls:
                 connection = entrances.connect_to_socket(worker, frames.SHELL_SOCKET)
                 return TerminalStream(connection, call.tunnel.shell)
             case "command":
-                return TerminalStream(entrances.start_beside(worker, "terminal"), call.tunnel.command)
+                return TerminalStream(entrances.start_terminal(worker), call.tunnel.command)
             case "port":
                 connection = entrances.connect_to_port(worker, call.tunnel.port)
                 return PortStream(connection, lambda: self._idleness.note_use(call.worker_id))

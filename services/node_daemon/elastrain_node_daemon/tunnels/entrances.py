@@ -1,20 +1,25 @@
-"""The three ways in which the daemon gets a socket into a running worker."""
+"""The ways in which the daemon gets a socket into a running worker."""
 
 import contextlib
 import json
 import os
+import secrets
 import socket
 import stat
+import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from elastrain.base.errors import ConflictError, NotFoundError, UnavailableError
 from elastrain.base.tcp_table import TcpSocket, tcp_sockets
-from elastrain_node_daemon.devices.meters import descendants_of
+from elastrain_node_daemon.launch.containers import command_inside
 from elastrain_node_daemon.launch.interactive import our_program
+from elastrain_node_daemon.sandbox.container import Container, variables_for_engine
 from elastrain_node_daemon.sandbox.guests import DOOR
 from elastrain_node_daemon.worker import Inside
+from elastrain_runtime.interactive import frames
 
 ENDED = "The job's process has ended."
 
@@ -23,6 +28,12 @@ _PATIENCE_SECONDS = 8.0
 
 def start_beside(worker: Inside, program: str, arguments: Sequence[str] = ()) -> socket.socket:
     """Starts one of our programs behind the worker's own walls. The socket is its input and its output."""
+    command = [*our_program(worker.assignment.spec, program), *arguments]
+    if container := worker.tree.container:
+        connection, other_end = socket.socketpair()
+        with other_end:
+            _start_inside(container, command, other_end.fileno())
+        return connection
     try:
         connection = _connect(worker.tree.folder, DOOR, None)
     except OSError:
@@ -31,8 +42,37 @@ def start_beside(worker: Inside, program: str, arguments: Sequence[str] = ()) ->
                 "The job was started by an older node daemon, which left no way in."
             ) from None
         raise NotFoundError(ENDED) from None
-    connection.sendall(json.dumps([*our_program(program), *arguments]).encode() + b"\n")
+    connection.sendall(json.dumps(command).encode() + b"\n")
     return connection
+
+
+def start_terminal(worker: Inside) -> socket.socket:
+    """An engine passes on only pipes, so in a container it awaits its caller at a socket of its own."""
+    if not (container := worker.tree.container):
+        return start_beside(worker, "terminal")
+    name = f"caller-{secrets.token_hex(8)}"
+    command = [*our_program(worker.assignment.spec, "terminal"), f"{frames.AWAIT_FLAG}{name}"]
+    process = _start_inside(container, command, subprocess.DEVNULL)
+    while process.returncode is None:
+        with contextlib.suppress(OSError):
+            return _connect(worker.tree.job_root, name, worker.account)
+        time.sleep(0.02)
+    if not container.is_alive():
+        raise NotFoundError(ENDED)
+    raise ConflictError(f"This needs Python in the job's image, and {command[0]} did not run there.")
+
+
+def _start_inside(container: Container, command: list[str], output: int) -> "subprocess.Popen[bytes]":
+    process = subprocess.Popen(
+        command_inside(container, command),
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        env=variables_for_engine(),
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, name="exec", daemon=True).start()
+    return process
 
 
 def connect_to_socket(worker: Inside, name: str) -> socket.socket:
@@ -61,8 +101,8 @@ def connect_to_port(worker: Inside, port: int) -> socket.socket:
 
 
 def _of_its_own(worker: Inside, sockets: list[TcpSocket]) -> list[TcpSocket]:
-    keeper, held = worker.tree.keeper_pid, set()
-    for pid in descendants_of([keeper])[keeper] if keeper and sockets else []:
+    held = set()
+    for pid in worker.tree.process_ids() if sockets else []:
         try:
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):

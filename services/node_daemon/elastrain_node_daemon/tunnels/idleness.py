@@ -46,21 +46,24 @@ class Idleness:
 
     def measure(self, workers: Sequence[Inside]) -> dict[int, float]:
         living = {
-            pid: each
-            for each in workers
-            if each.assignment.spec.interactive and (pid := each.tree.keeper_pid)
+            pid: each for each in workers if each.assignment.spec.interactive and (pid := each.tree.root_pid)
         }
         trees, now, uses = descendants_of(living), time.monotonic(), {}
-        for keeper, worker in living.items():
+        for root, worker in living.items():
             worker_id, noted_at = worker.assignment.worker_id, 0
             with contextlib.suppress(OSError):
                 noted_at = (worker.tree.job_root / ACTIVITY_FILE).lstat().st_mtime_ns
             # Until its first note, the server is starting, and that is no idleness.
-            cpu_seconds = _cpu_seconds(trees[keeper], worker.tree.pid if noted_at else 0)
+            cpu_seconds = _cpu_seconds(trees[root], _server_of(worker) if noted_at else 0)
             uses[worker_id] = self._uses.get(worker_id) or Use(now, now, cpu_seconds, noted_at)
             uses[worker_id].observe(now, cpu_seconds, noted_at)
         self._uses = uses
         return {worker_id: max(now - use.used_at, 0) for worker_id, use in uses.items()}
+
+
+def _server_of(worker: Inside) -> int:
+    """In a container it is the first child of the first process."""
+    return next(iter(worker.tree.process_ids()[1:]), 0) if worker.tree.container else worker.tree.pid
 
 
 def _cpu_seconds(pids: Collection[int], server: int) -> float:

@@ -1,13 +1,11 @@
 """The stacks of a worker's Python processes."""
 
-import shutil
-import sysconfig
-
 from google.protobuf import json_format
 
 from elastrain.base.errors import ConflictError
 from elastrain.v1.tunnel_service_pb2 import WorkerStacks
 from elastrain_node_daemon.files.log_reader import forms_of, masked
+from elastrain_node_daemon.launch.interactive import LENT, find_py_spy
 from elastrain_node_daemon.tunnels.entrances import ENDED, start_beside
 from elastrain_node_daemon.worker import Inside
 
@@ -17,8 +15,10 @@ _MAX_COMMAND_CHARACTERS = 300
 
 
 def stacks_of(worker: Inside) -> WorkerStacks:
-    if not (py_spy := shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")):
+    if not (py_spy := find_py_spy()):
         raise ConflictError("Its node has no py-spy. Install Elastrain there again.")
+    if worker.assignment.spec.image:
+        py_spy = str(LENT / "py-spy")
     with start_beside(worker, "stacks", [py_spy]) as connection, connection.makefile("rb") as output:
         connection.settimeout(_PATIENCE_SECONDS)
         try:

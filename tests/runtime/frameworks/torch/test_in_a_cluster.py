@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from elastrain import ConflictError
 from tests.support.cluster import log_of, succeeded, until
 from tests.support.tools import ROOT, python_environment
 

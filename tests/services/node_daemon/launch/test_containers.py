@@ -15,12 +15,6 @@ import pytest
 
 from elastrain.v1.node_service_pb2 import Assignment
 from elastrain_node_daemon.fence import renew_lease
-from elastrain_node_daemon.launch.containers import ContainerLauncher
-from elastrain_node_daemon.launch.engine import Engine
-from elastrain_node_daemon.launch.inheritance import Inheritance
-from elastrain_node_daemon.launch.processes import ProcessLauncher
-from elastrain_node_daemon.sandbox.accounts import Accounts
-from elastrain_node_daemon.sandbox.isolation import Isolation, Method
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from tests.support.cluster import log_of, running, succeeded, until
 from tests.support.link import Link
@@ -166,27 +160,55 @@ def test_a_container_ends_with_its_keeper(lab):
     assert not is_running(first)
 
 
+def keys_for_python(lab):
+    python = python_environment("3.13")
+    python = python.parent.resolve() / python.name
+    if not lab.podman.has("localhost/python"):
+        lab.podman.make_image_for("localhost/python", python)
+    return {"image": "localhost/python", "mounts": [python.parents[1]]}
+
+
 @either_launcher
-def test_a_command_beside_a_worker_has_its_walls_its_limits_and_its_variables(lab, image, monkeypatch):
+def test_exec_has_the_jobs_walls_its_limits_and_its_variables(lab, image, monkeypatch):
     monkeypatch.setenv("KEY", "sesame-open")
     look = f"id -u; pwd; echo $KEY | rev; readlink /proc/self/ns/pid; ls {lab.home}/cluster 2>/dev/null"
     look += "; grep memory /proc/self/cgroup; grep NoNewPrivs /proc/self/status"
-    job = lab.submit(f"{look}; sleep 600", lab.alice, image=image, secrets=["KEY"], memory="200MiB")
+    keys = keys_for_python(lab) if image else {}
+    job = lab.submit(f"{look}; sleep 600", lab.alice, secrets=["KEY"], memory="200MiB", **keys)
     wait_for(lambda: "NoNewPrivs" in log_of(job))
-    tree, node = tree_of(lab, job), lab.home / "cluster/node"
-    shared = Isolation(Method.ACCOUNTS_AND_NAMESPACES, Accounts(node), [lab.home]), Inheritance({}), [], 0
-    launcher = (
-        ContainerLauncher(*shared, Engine("podman", "")) if image else ProcessLauncher(*shared, node, None)
-    )
-    assignment = Assignment(user=job.status().user)
 
-    command = launcher.command_beside(tree, assignment, ["sh", "-c", f"{look}; cat; exit 5"])
-    result = lab.podman.run(*command, input=b"typed\n", check=False)
+    result = lab.cli("exec", job.id, "--", f"{look}; cat; exit 5", input="typed\n", code=5)
 
-    assert (result.stdout.decode(), result.returncode) == (f"{log_of(job)}typed\n", 5)
-    assert "sesame" not in str(command)
-    names = {psutil.Process(pid).name() for pid in launcher.process_ids(tree)}
-    assert "sleep" in names and not names & {"podman", "conmon"}
+    assert result.stdout == f"{log_of(job)}typed\n"
+
+
+def test_a_shell_and_stacks_need_a_python_in_the_image(lab):
+    keys = keys_for_python(lab)
+    flags = [f"--image={keys['image']}", f"--mount={keys['mounts'][0]}"]
+    assert lab.cli("shell", *flags, "--", "sh", input="pwd\n").stdout == "/elastrain/job/work\n"
+
+    hangs = "import time\ndef hang(): print('hung', flush=True); time.sleep(600)\nhang()"
+    job = lab.submit(["python", "-c", hangs], lab.alice, **keys)
+    wait_for(lambda: "hung" in log_of(job))
+    assert "hang (" in lab.cli("stacks", job.id).stdout
+
+    running(bare := lab.submit("sleep 600", lab.alice, image=SMALL))
+    refused = lab.cli("exec", bare.id, "--", "true", stdin=subprocess.DEVNULL, code=1)
+    assert "needs Python in the job's image" in refused.stderr
+
+
+def test_a_pause_freezes_the_containers_own_processes(lab):
+    job = lab.submit("sleep 600", lab.alice, image=SMALL)
+    tree = tree_of(lab, job)
+
+    def states():
+        return {psutil.Process(pid).status() for pid in tree.process_ids()}
+
+    wait_for(lambda: len(tree.process_ids()) > 1)
+    job.pause()
+    assert states() == {"stopped"}
+    job.resume()
+    wait_for(lambda: states() == {"sleeping"})
 
 
 @either_launcher

@@ -6,14 +6,9 @@ import sys
 
 import pytest
 
-from elastrain.v1.node_service_pb2 import Assignment
-from elastrain_node_daemon.launch.inheritance import Inheritance
-from elastrain_node_daemon.launch.processes import ProcessLauncher
-from elastrain_node_daemon.sandbox.isolation import Isolation, Method
-from elastrain_node_daemon.sandbox.process_tree import ProcessTree
 from tests.support import accounts
 from tests.support.cluster import Cluster, log_of, running
-from tests.support.tools import lacking, require
+from tests.support.tools import lacking
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -36,17 +31,7 @@ def test_a_job_and_a_command_beside_it_see_only_its_mount_and_cannot_write_there
         job = lab.submit(f"{look}; sleep 600", lab.new_user()[0], mounts=[data / "own"])
         running(job)
         wait_for(lambda: "pid:" in log_of(job))
-        (tree,) = map(ProcessTree, lab.home.glob("cluster/node/workers/*"))
-        isolation = Isolation(Method.NAMESPACES, state=[lab.home])
-        launcher = ProcessLauncher(isolation, Inheritance({}), [], 0, shared_disk, None)
 
-        command = launcher.command_beside(tree, Assignment(user="user1"), ["sh", "-c", look])
-        as_the_daemon = [
-            f"--target={tree.keeper_pid}",
-            "--mount",
-            f"--setuid={account}",
-            f"--setgid={account}",
-        ]
-        said = subprocess.check_output([require("nsenter"), *as_the_daemon, *command], text=True)
+        said = lab.cli("exec", job.id, "--", look, stdin=subprocess.DEVNULL).stdout
 
         assert said == log_of(job) and said.startswith("own\nRead-only\npid:")
