@@ -73,6 +73,7 @@ class User(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     RECENT_DEVICES_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"users/{id}"."""
     id: _builtins.str
@@ -91,6 +92,10 @@ class User(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When the user's token stops working. Unset: never."""
 
+    @_builtins.property
+    def budget(self) -> Global___Budget:
+        """Unset: no limit."""
+
     def __init__(
         self,
         *,
@@ -103,10 +108,11 @@ class User(_message.Message):
         token: _builtins.str = ...,
         recent_devices: _builtins.float = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        budget: Global___Budget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "expire_time", b"expire_time", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "budget", b"budget", "expire_time", b"expire_time", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "expire_time", b"expire_time", "id", b"id", "name", b"name", "quota", b"quota", "recent_devices", b"recent_devices", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota", b"_quota", "_weight", b"_weight", "admin", b"admin", "budget", b"budget", "expire_time", b"expire_time", "id", b"id", "name", b"name", "quota", b"quota", "recent_devices", b"recent_devices", "revoked", b"revoked", "token", b"token", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quota: _TypeAlias = _typing.Literal["quota"]  # noqa: Y015
     _WhichOneofArgType__quota: _TypeAlias = _typing.Literal["_quota", b"_quota"]  # noqa: Y015
@@ -118,6 +124,45 @@ class User(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___User: _TypeAlias = User  # noqa: Y015
+
+@_typing.final
+class Budget(_message.Message):
+    """Once it is used up, the user's jobs that have not begun wait for the next period. The others go on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GPU_HOURS_FIELD_NUMBER: _builtins.int
+    PERIOD_FIELD_NUMBER: _builtins.int
+    USED_GPU_HOURS_FIELD_NUMBER: _builtins.int
+    RENEW_TIME_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
+    gpu_hours: _builtins.float
+    period: _builtins.str
+    """"day", "week" or "month", by the calendar in the job manager's time zone."""
+    used_gpu_hours: _builtins.float
+    """Output only. In the present period."""
+    warning: _builtins.str
+    """Output only. A sentence, once most of it is used."""
+    @_builtins.property
+    def renew_time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. When the next period begins."""
+
+    def __init__(
+        self,
+        *,
+        gpu_hours: _builtins.float = ...,
+        period: _builtins.str = ...,
+        used_gpu_hours: _builtins.float = ...,
+        renew_time: _timestamp_pb2.Timestamp | None = ...,
+        warning: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["renew_time", b"renew_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_hours", b"gpu_hours", "period", b"period", "renew_time", b"renew_time", "used_gpu_hours", b"used_gpu_hours", "warning", b"warning"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Budget: _TypeAlias = Budget  # noqa: Y015
 
 @_typing.final
 class Node(_message.Message):
@@ -140,6 +185,8 @@ class Node(_message.Message):
     CONTAINER_ENGINE_FIELD_NUMBER: _builtins.int
     MOUNTS_FIELD_NUMBER: _builtins.int
     HAS_CGROUPS_FIELD_NUMBER: _builtins.int
+    FROZEN_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    FROZEN_JOB_IDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"nodes/{id}"."""
     id: _builtins.str
@@ -169,12 +216,16 @@ class Node(_message.Message):
     """"podman" or "docker". Empty: it runs no job that has an image."""
     has_cgroups: _builtins.bool
     """It holds plain processes to their `cpus` and `memory`."""
+    frozen_memory_bytes: _builtins.int
+    """Output only. The part of `booked_memory_bytes` that frozen jobs hold, and those jobs."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
     def mounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The folders that jobs may mount, each as "PATH" or "PATH:rw"."""
 
+    @_builtins.property
+    def frozen_job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -195,10 +246,12 @@ class Node(_message.Message):
         container_engine: _builtins.str = ...,
         mounts: _abc.Iterable[_builtins.str] | None = ...,
         has_cgroups: _builtins.bool = ...,
+        frozen_memory_bytes: _builtins.int = ...,
+        frozen_job_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "container_engine", b"container_engine", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "drain_reason", b"drain_reason", "draining", b"draining", "has_cgroups", b"has_cgroups", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "mounts", b"mounts", "name", b"name", "online", b"online"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins_only", b"admins_only", "booked_cpus", b"booked_cpus", "booked_memory_bytes", b"booked_memory_bytes", "container_engine", b"container_engine", "cores", b"cores", "cpus", b"cpus", "devices", b"devices", "drain_reason", b"drain_reason", "draining", b"draining", "frozen_job_ids", b"frozen_job_ids", "frozen_memory_bytes", b"frozen_memory_bytes", "has_cgroups", b"has_cgroups", "host", b"host", "id", b"id", "leased", b"leased", "memory_bytes", b"memory_bytes", "mounts", b"mounts", "name", b"name", "online", b"online"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -218,6 +271,7 @@ class Device(_message.Message):
     GRANTS_FIELD_NUMBER: _builtins.int
     SAMPLE_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
+    CAN_FREEZE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the cluster: "{node}/gpu0" or "{node}/slot0"."""
     type: _builtins.str
@@ -230,6 +284,8 @@ class Device(_message.Message):
     """What the driver keeps for itself."""
     lost: _builtins.bool
     """Output only. The driver no longer reaches it, so it gets no worker."""
+    can_freeze: _builtins.bool
+    """A process on it can be frozen: it is a slot, or its driver has passed the node's self-test."""
     @_builtins.property
     def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
         """Output only."""
@@ -249,10 +305,11 @@ class Device(_message.Message):
         grants: _abc.Iterable[Global___Grant] | None = ...,
         sample: Global___DeviceSample | None = ...,
         lost: _builtins.bool = ...,
+        can_freeze: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "sample", b"sample"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "grants", b"grants", "id", b"id", "lost", b"lost", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "sample", b"sample", "type", b"type", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_reserved_memory_bytes", b"_reserved_memory_bytes", "can_freeze", b"can_freeze", "grants", b"grants", "id", b"id", "lost", b"lost", "memory_bytes", b"memory_bytes", "reserved_memory_bytes", b"reserved_memory_bytes", "sample", b"sample", "type", b"type", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015

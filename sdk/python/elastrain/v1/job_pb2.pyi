@@ -71,6 +71,27 @@ class JobSpec(_message.Message):
     PRIORITY_URGENT: JobSpec.Priority.ValueType  # 4
     """Only from an admin. The job's minimum comes before everyone's share, even at the cost of others' work."""
 
+    class _Interactive:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _InteractiveEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[JobSpec._Interactive.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        INTERACTIVE_UNSPECIFIED: JobSpec._Interactive.ValueType  # 0
+        INTERACTIVE_SHELL: JobSpec._Interactive.ValueType  # 1
+        """Its command, by default bash, gets the terminal or the pipes of whoever joins it."""
+        INTERACTIVE_NOTEBOOK: JobSpec._Interactive.ValueType  # 2
+        """JupyterLab. It takes no command."""
+
+    class Interactive(_Interactive, metaclass=_InteractiveEnumTypeWrapper):
+        """A job that a person works in. It has one worker, is never suspended, and is paused once it is idle."""
+
+    INTERACTIVE_UNSPECIFIED: JobSpec.Interactive.ValueType  # 0
+    INTERACTIVE_SHELL: JobSpec.Interactive.ValueType  # 1
+    """Its command, by default bash, gets the terminal or the pipes of whoever joins it."""
+    INTERACTIVE_NOTEBOOK: JobSpec.Interactive.ValueType  # 2
+    """JupyterLab. It takes no command."""
+
     @_typing.final
     class EnvEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
@@ -189,6 +210,7 @@ class JobSpec(_message.Message):
     GIT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     MOUNTS_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
     display_name: _builtins.str
     shell_command: _builtins.str
     """A line for /bin/sh. Give either this or `argv`."""
@@ -233,6 +255,7 @@ class JobSpec(_message.Message):
     """The absolute path of a Python on the nodes, which `python` then stands for. Empty: the node's own."""
     image: _builtins.str
     """A container image to run in, which needs /bin/sh. Empty: it runs as a plain process."""
+    interactive: Global___JobSpec.Interactive.ValueType
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments, which no shell reads."""
@@ -320,10 +343,11 @@ class JobSpec(_message.Message):
         git: Global___GitState | None = ...,
         image: _builtins.str = ...,
         mounts: _abc.Iterable[_builtins.str] | None = ...,
+        interactive: Global___JobSpec.Interactive.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "checkpoint_interval", b"checkpoint_interval", "exact", b"exact", "git", b"git", "gpus", b"gpus", "seed", b"seed", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "image", b"image", "inputs", b"inputs", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "_gpus", b"_gpus", "_seed", b"_seed", "after", b"after", "allow_cloud", b"allow_cloud", "argv", b"argv", "auto_gpu_memory", b"auto_gpu_memory", "checkpoint_interval", b"checkpoint_interval", "cpus", b"cpus", "display_name", b"display_name", "env", b"env", "exact", b"exact", "git", b"git", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_types", b"gpu_types", "gpus", b"gpus", "image", b"image", "inputs", b"inputs", "interactive", b"interactive", "logical_workers", b"logical_workers", "logical_workers_defaulted", b"logical_workers_defaulted", "max_data_workers", b"max_data_workers", "max_workers", b"max_workers", "memory_bytes", b"memory_bytes", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "parameters", b"parameters", "priority", b"priority", "python", b"python", "requirements", b"requirements", "resize_mode", b"resize_mode", "resumable", b"resumable", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "seed_was_given", b"seed_was_given", "shell_command", b"shell_command", "tags", b"tags", "threads", b"threads", "time_limit", b"time_limit", "workdir_digest", b"workdir_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
@@ -656,6 +680,7 @@ class Job(_message.Message):
     INEXACT_RESUME_REASON_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
     STOPPED_EARLY_FIELD_NUMBER: _builtins.int
+    IDLE_PAUSE_TIME_FIELD_NUMBER: _builtins.int
     STOP_LOSES_WORK_FIELD_NUMBER: _builtins.int
     FROZEN_WORKERS_FIELD_NUMBER: _builtins.int
     FREEZE_REFUSAL_FIELD_NUMBER: _builtins.int
@@ -696,7 +721,7 @@ class Job(_message.Message):
     run: _builtins.int
     """From 1. It rises when the job starts again from the top, with empty folders. A resume is the same run."""
     pause_loses_work: _builtins.bool
-    """It could not resume and cannot be frozen, so PauseJob needs `force`."""
+    """It cannot be frozen, and could not resume or is a shell or a notebook, so PauseJob needs `force`."""
     pause_requested: _builtins.bool
     """Its chief saves a checkpoint, or its processes are being frozen, after which the job is paused."""
     checkpoint_error: _builtins.str
@@ -758,6 +783,10 @@ class Job(_message.Message):
         """For its owner and for admins."""
 
     @_builtins.property
+    def idle_pause_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while a shell or a notebook is idle: when it will be paused, unless it is used before."""
+
+    @_builtins.property
     def frozen_workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
         """They stand still, hold host memory and no device, and go on where they were."""
 
@@ -810,14 +839,15 @@ class Job(_message.Message):
         inexact_resume_reason: _builtins.str = ...,
         provenance: Global___Provenance | None = ...,
         stopped_early: _builtins.bool = ...,
+        idle_pause_time: _timestamp_pb2.Timestamp | None = ...,
         stop_loses_work: _builtins.bool = ...,
         frozen_workers: _abc.Iterable[Global___Worker] | None = ...,
         freeze_refusal: _builtins.str = ...,
         expected_start_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "provenance", b"provenance", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "idle_pause_time", b"idle_pause_time", "idle_time", b"idle_time", "inexact_since_step", b"inexact_since_step", "input", b"input", "memory_use", b"memory_use", "provenance", b"provenance", "queue_time", b"queue_time", "spec", b"spec", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "freeze_refusal", b"freeze_refusal", "frozen_workers", b"frozen_workers", "held", b"held", "id", b"id", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "provenance", b"provenance", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "stop_loses_work", b"stop_loses_work", "stopped_early", b"stopped_early", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_inexact_since_step", b"_inexact_since_step", "checkpoint_error", b"checkpoint_error", "create_time", b"create_time", "data_workers", b"data_workers", "end_time", b"end_time", "error_output", b"error_output", "etag", b"etag", "exit_code", b"exit_code", "expected_end_time", b"expected_end_time", "expected_start_time", b"expected_start_time", "files_expired", b"files_expired", "files_removal", b"files_removal", "freeze_refusal", b"freeze_refusal", "frozen_workers", b"frozen_workers", "held", b"held", "id", b"id", "idle_pause_time", b"idle_pause_time", "idle_time", b"idle_time", "inexact_resume_reason", b"inexact_resume_reason", "inexact_since_step", b"inexact_since_step", "input", b"input", "last_step", b"last_step", "memory_use", b"memory_use", "metrics", b"metrics", "name", b"name", "out_of_time", b"out_of_time", "pause_loses_work", b"pause_loses_work", "pause_requested", b"pause_requested", "provenance", b"provenance", "queue_place", b"queue_place", "queue_time", b"queue_time", "reason", b"reason", "resizes", b"resizes", "run", b"run", "silent_nodes", b"silent_nodes", "spec", b"spec", "start_time", b"start_time", "state", b"state", "step", b"step", "step_seconds", b"step_seconds", "stop_loses_work", b"stop_loses_work", "stopped_early", b"stopped_early", "sweep_id", b"sweep_id", "user", b"user", "weights_sha256", b"weights_sha256", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -201,6 +201,7 @@ class Assignment(_message.Message):
     USER_IS_ADMIN_FIELD_NUMBER: _builtins.int
     HAS_STARTED_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    FREEZE_REQUEST_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     job_id: _builtins.str
     user: _builtins.str
@@ -236,6 +237,8 @@ class Assignment(_message.Message):
     user_is_admin: _builtins.bool
     has_started: _builtins.bool
     """Its process has been reported. A node that finds no trace of it must not start it again."""
+    freeze_request: _builtins.int
+    """Not 0: its processes are to stand still, off their devices. It differs each time that this is asked."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec: ...
     @_builtins.property
@@ -280,10 +283,11 @@ class Assignment(_message.Message):
         user_is_admin: _builtins.bool = ...,
         has_started: _builtins.bool = ...,
         image: _job_pb2.Image | None = ...,
+        freeze_request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "has_started", b"has_started", "image", b"image", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "cap_bytes", b"cap_bytes", "carried_digest", b"carried_digest", "checkpoint_digests", b"checkpoint_digests", "data_worker", b"data_worker", "devices", b"devices", "fence", b"fence", "freeze_request", b"freeze_request", "grant_bytes", b"grant_bytes", "group_secret", b"group_secret", "has_started", b"has_started", "image", b"image", "job_id", b"job_id", "log_backlog_bytes", b"log_backlog_bytes", "may_resume_inexact", b"may_resume_inexact", "outputs_request", b"outputs_request", "peers", b"peers", "rank", b"rank", "spec", b"spec", "stop", b"stop", "stores_progress", b"stores_progress", "token", b"token", "traceparent", b"traceparent", "user", b"user", "user_is_admin", b"user_is_admin", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +357,7 @@ class ReportWorkerRequest(_message.Message):
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     PULL_PROGRESS_FIELD_NUMBER: _builtins.int
     FOUND_IMAGE_FIELD_NUMBER: _builtins.int
+    FREEZE_FIELD_NUMBER: _builtins.int
     LIBRARIES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.int
     pid: _builtins.int
@@ -376,6 +381,8 @@ class ReportWorkerRequest(_message.Message):
     @_builtins.property
     def found_image(self) -> Global___FoundImage: ...
     @_builtins.property
+    def freeze(self) -> Global___FreezeResult: ...
+    @_builtins.property
     def libraries(self) -> Global___Libraries:
         """With `launching`."""
 
@@ -391,13 +398,14 @@ class ReportWorkerRequest(_message.Message):
         left_out: _builtins.str = ...,
         pull_progress: _builtins.str = ...,
         found_image: Global___FoundImage | None = ...,
+        freeze: Global___FreezeResult | None = ...,
         libraries: Global___Libraries | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "freeze", b"freeze", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "found_image", b"found_image", "freeze", b"freeze", "launching", b"launching", "left_out", b"left_out", "libraries", b"libraries", "outputs", b"outputs", "peer", b"peer", "pid", b"pid", "pull_progress", b"pull_progress", "report", b"report", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out", "pull_progress", "found_image"]  # noqa: Y015
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["peer", "pid", "exit", "outputs", "launching", "left_out", "pull_progress", "found_image", "freeze"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 
@@ -430,6 +438,37 @@ class FoundImage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FoundImage: _TypeAlias = FoundImage  # noqa: Y015
+
+@_typing.final
+class FreezeResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    HOST_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICE_BYTES_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    request: _builtins.int
+    """The `freeze_request` that this answers."""
+    host_bytes: _builtins.int
+    """The host memory that its processes had, and what came from their cards."""
+    device_bytes: _builtins.int
+    refusal: _builtins.str
+    """Why it runs on instead, as a clause."""
+    def __init__(
+        self,
+        *,
+        request: _builtins.int = ...,
+        host_bytes: _builtins.int = ...,
+        device_bytes: _builtins.int = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_bytes", b"device_bytes", "host_bytes", b"host_bytes", "refusal", b"refusal", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FreezeResult: _TypeAlias = FreezeResult  # noqa: Y015
 
 @_typing.final
 class Libraries(_message.Message):

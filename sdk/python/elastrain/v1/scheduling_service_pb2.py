@@ -28,7 +28,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%elastrain/v1/scheduling_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdd\x01\n\x08Snapshot\x12!\n\x05users\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.User\x12!\n\x05nodes\x18\x02 \x03(\x0b\x32\x12.elastrain.v1.Node\x12%\n\x04jobs\x18\x03 \x03(\x0b\x32\x17.elastrain.v1.JobDemand\x12-\n\tread_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\x0f\n\x07partial\x18\x06 \x01(\x08\x12\x14\n\x0cgone_job_ids\x18\x07 \x03(\t\"\xf7\x03\n\tJobDemand\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x11\n\tresumable\x18\x04 \x01(\x08\x12\x13\n\x0b\x64\x65vice_type\x18\x05 \x01(\t\x12#\n\x06speeds\x18\x06 \x03(\x0b\x32\x13.elastrain.v1.Speed\x12\'\n\x04held\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12-\n\twait_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\thold_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\tsize_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10min_data_workers\x18\x0b \x01(\x05\x12\x1b\n\x13wanted_data_workers\x18\x0c \x01(\x05\x12\x13\n\x0bpinned_node\x18\r \x01(\t\x12\'\n\x08regrants\x18\x0e \x03(\x0b\x32\x15.elastrain.v1.Regrant\x12\x18\n\x10needs_containers\x18< \x01(\x08\x12\x0e\n\x06mounts\x18= \x03(\t\"S\n\x05Speed\x12\x14\n\x0c\x64\x65vice_types\x18\x01 \x03(\t\x12\x0f\n\x07workers\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x01(\x05\x12\x14\n\x0cstep_seconds\x18\x04 \x01(\x01\"0\n\x04Plan\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.elastrain.v1.JobChange\"\x84\x02\n\tJobChange\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12&\n\x05start\x18\x03 \x03(\x0b\x32\x17.elastrain.v1.Placement\x12\x17\n\x0fstop_worker_ids\x18\x04 \x03(\x03\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0bqueue_place\x18\x06 \x01(\x05\x12\x1a\n\x12start_data_workers\x18\x07 \x03(\t\x12\x1c\n\x14stop_data_worker_ids\x18\x08 \x03(\x03\x12\'\n\x08regrants\x18\t \x03(\x0b\x32\x15.elastrain.v1.Regrant\x12\x10\n\x08\x65viction\x18\n \x01(\x08\"D\n\x07Regrant\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x13\n\x0bgrant_bytes\x18\x02 \x01(\x03\x12\x11\n\tcap_bytes\x18\x03 \x01(\x03\"e\n\tPlacement\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\x13\n\x0bgrant_bytes\x18\x03 \x01(\x03\x12\x11\n\tcap_bytes\x18\x04 \x01(\x03\x12\x0e\n\x06shared\x18\x05 \x01(\x08\"7\n\x12GetSnapshotRequest\x12\x12\n\nnodes_only\x18\x01 \x01(\x08\x12\r\n\x05since\x18\x02 \x01(\t\"4\n\x10\x41pplyPlanRequest\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Plan\",\n\x11\x41pplyPlanResponse\x12\x17\n\x0fskipped_job_ids\x18\x01 \x03(\t\"\'\n\x14\x41nnounceQuoteRequest\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x17\n\x15\x41nnounceQuoteResponse2\x84\x02\n\x11SchedulingService\x12G\n\x0bGetSnapshot\x12 .elastrain.v1.GetSnapshotRequest\x1a\x16.elastrain.v1.Snapshot\x12L\n\tApplyPlan\x12\x1e.elastrain.v1.ApplyPlanRequest\x1a\x1f.elastrain.v1.ApplyPlanResponse\x12X\n\rAnnounceQuote\x12\".elastrain.v1.AnnounceQuoteRequest\x1a#.elastrain.v1.AnnounceQuoteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%elastrain/v1/scheduling_service.proto\x12\x0c\x65lastrain.v1\x1a\x1a\x65lastrain/v1/cluster.proto\x1a\x16\x65lastrain/v1/job.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdd\x01\n\x08Snapshot\x12!\n\x05users\x18\x01 \x03(\x0b\x32\x12.elastrain.v1.User\x12!\n\x05nodes\x18\x02 \x03(\x0b\x32\x12.elastrain.v1.Node\x12%\n\x04jobs\x18\x03 \x03(\x0b\x32\x17.elastrain.v1.JobDemand\x12-\n\tread_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\x0f\n\x07partial\x18\x06 \x01(\x08\x12\x14\n\x0cgone_job_ids\x18\x07 \x03(\t\"\xbe\x04\n\tJobDemand\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.elastrain.v1.Job\x12\x13\n\x0bmin_workers\x18\x02 \x01(\x05\x12\x13\n\x0bmax_workers\x18\x03 \x01(\x05\x12\x11\n\tresumable\x18\x04 \x01(\x08\x12\x13\n\x0b\x64\x65vice_type\x18\x05 \x01(\t\x12#\n\x06speeds\x18\x06 \x03(\x0b\x32\x13.elastrain.v1.Speed\x12\'\n\x04held\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12-\n\twait_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\thold_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\tsize_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10min_data_workers\x18\x0b \x01(\x05\x12\x1b\n\x13wanted_data_workers\x18\x0c \x01(\x05\x12\x13\n\x0bpinned_node\x18\r \x01(\t\x12\'\n\x08regrants\x18\x0e \x03(\x0b\x32\x15.elastrain.v1.Regrant\x12\x18\n\x10needs_containers\x18< \x01(\x08\x12\x0e\n\x06mounts\x18= \x03(\t\x12\x12\n\ncan_freeze\x18\x46 \x01(\x08\x12\x1a\n\x12other_device_types\x18G \x03(\t\x12\x15\n\runknown_start\x18H \x01(\t\"S\n\x05Speed\x12\x14\n\x0c\x64\x65vice_types\x18\x01 \x03(\t\x12\x0f\n\x07workers\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x01(\x05\x12\x14\n\x0cstep_seconds\x18\x04 \x01(\x01\"[\n\x04Plan\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.elastrain.v1.JobChange\x12)\n\tforecasts\x18\x46 \x03(\x0b\x32\x16.elastrain.v1.Forecast\"[\n\x08\x46orecast\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07unknown\x18\x03 \x01(\t\"\x94\x02\n\tJobChange\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12&\n\x05start\x18\x03 \x03(\x0b\x32\x17.elastrain.v1.Placement\x12\x17\n\x0fstop_worker_ids\x18\x04 \x03(\x03\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0bqueue_place\x18\x06 \x01(\x05\x12\x1a\n\x12start_data_workers\x18\x07 \x03(\t\x12\x1c\n\x14stop_data_worker_ids\x18\x08 \x03(\x03\x12\'\n\x08regrants\x18\t \x03(\x0b\x32\x15.elastrain.v1.Regrant\x12\x10\n\x08\x65viction\x18\n \x01(\x08\x12\x0e\n\x06\x66reeze\x18\x46 \x01(\x08\"D\n\x07Regrant\x12\x11\n\tworker_id\x18\x01 \x01(\x03\x12\x13\n\x0bgrant_bytes\x18\x02 \x01(\x03\x12\x11\n\tcap_bytes\x18\x03 \x01(\x03\"e\n\tPlacement\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\x13\n\x0bgrant_bytes\x18\x03 \x01(\x03\x12\x11\n\tcap_bytes\x18\x04 \x01(\x03\x12\x0e\n\x06shared\x18\x05 \x01(\x08\"7\n\x12GetSnapshotRequest\x12\x12\n\nnodes_only\x18\x01 \x01(\x08\x12\r\n\x05since\x18\x02 \x01(\t\"4\n\x10\x41pplyPlanRequest\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.elastrain.v1.Plan\",\n\x11\x41pplyPlanResponse\x12\x17\n\x0fskipped_job_ids\x18\x01 \x03(\t\"\'\n\x14\x41nnounceQuoteRequest\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x17\n\x15\x41nnounceQuoteResponse2\x84\x02\n\x11SchedulingService\x12G\n\x0bGetSnapshot\x12 .elastrain.v1.GetSnapshotRequest\x1a\x16.elastrain.v1.Snapshot\x12L\n\tApplyPlan\x12\x1e.elastrain.v1.ApplyPlanRequest\x1a\x1f.elastrain.v1.ApplyPlanResponse\x12X\n\rAnnounceQuote\x12\".elastrain.v1.AnnounceQuoteRequest\x1a#.elastrain.v1.AnnounceQuoteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,27 +38,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOT']._serialized_start=173
   _globals['_SNAPSHOT']._serialized_end=394
   _globals['_JOBDEMAND']._serialized_start=397
-  _globals['_JOBDEMAND']._serialized_end=900
-  _globals['_SPEED']._serialized_start=902
-  _globals['_SPEED']._serialized_end=985
-  _globals['_PLAN']._serialized_start=987
-  _globals['_PLAN']._serialized_end=1035
-  _globals['_JOBCHANGE']._serialized_start=1038
-  _globals['_JOBCHANGE']._serialized_end=1298
-  _globals['_REGRANT']._serialized_start=1300
-  _globals['_REGRANT']._serialized_end=1368
-  _globals['_PLACEMENT']._serialized_start=1370
-  _globals['_PLACEMENT']._serialized_end=1471
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=1473
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=1528
-  _globals['_APPLYPLANREQUEST']._serialized_start=1530
-  _globals['_APPLYPLANREQUEST']._serialized_end=1582
-  _globals['_APPLYPLANRESPONSE']._serialized_start=1584
-  _globals['_APPLYPLANRESPONSE']._serialized_end=1628
-  _globals['_ANNOUNCEQUOTEREQUEST']._serialized_start=1630
-  _globals['_ANNOUNCEQUOTEREQUEST']._serialized_end=1669
-  _globals['_ANNOUNCEQUOTERESPONSE']._serialized_start=1671
-  _globals['_ANNOUNCEQUOTERESPONSE']._serialized_end=1694
-  _globals['_SCHEDULINGSERVICE']._serialized_start=1697
-  _globals['_SCHEDULINGSERVICE']._serialized_end=1957
+  _globals['_JOBDEMAND']._serialized_end=971
+  _globals['_SPEED']._serialized_start=973
+  _globals['_SPEED']._serialized_end=1056
+  _globals['_PLAN']._serialized_start=1058
+  _globals['_PLAN']._serialized_end=1149
+  _globals['_FORECAST']._serialized_start=1151
+  _globals['_FORECAST']._serialized_end=1242
+  _globals['_JOBCHANGE']._serialized_start=1245
+  _globals['_JOBCHANGE']._serialized_end=1521
+  _globals['_REGRANT']._serialized_start=1523
+  _globals['_REGRANT']._serialized_end=1591
+  _globals['_PLACEMENT']._serialized_start=1593
+  _globals['_PLACEMENT']._serialized_end=1694
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=1696
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=1751
+  _globals['_APPLYPLANREQUEST']._serialized_start=1753
+  _globals['_APPLYPLANREQUEST']._serialized_end=1805
+  _globals['_APPLYPLANRESPONSE']._serialized_start=1807
+  _globals['_APPLYPLANRESPONSE']._serialized_end=1851
+  _globals['_ANNOUNCEQUOTEREQUEST']._serialized_start=1853
+  _globals['_ANNOUNCEQUOTEREQUEST']._serialized_end=1892
+  _globals['_ANNOUNCEQUOTERESPONSE']._serialized_start=1894
+  _globals['_ANNOUNCEQUOTERESPONSE']._serialized_end=1917
+  _globals['_SCHEDULINGSERVICE']._serialized_start=1920
+  _globals['_SCHEDULINGSERVICE']._serialized_end=2180
 # @@protoc_insertion_point(module_scope)

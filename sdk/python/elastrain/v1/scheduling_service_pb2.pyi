@@ -92,6 +92,9 @@ class JobDemand(_message.Message):
     REGRANTS_FIELD_NUMBER: _builtins.int
     NEEDS_CONTAINERS_FIELD_NUMBER: _builtins.int
     MOUNTS_FIELD_NUMBER: _builtins.int
+    CAN_FREEZE_FIELD_NUMBER: _builtins.int
+    OTHER_DEVICE_TYPES_FIELD_NUMBER: _builtins.int
+    UNKNOWN_START_FIELD_NUMBER: _builtins.int
     min_workers: _builtins.int
     """The range that the job can use right now, which can be narrower than its spec's. Both are 0 for a job
     that is ending, or waits for another: it gets nothing new, and keeps what it has until that is gone.
@@ -109,6 +112,10 @@ class JobDemand(_message.Message):
     """If set, the only node that it may run on."""
     needs_containers: _builtins.bool
     """It has an image."""
+    can_freeze: _builtins.bool
+    """It can be frozen in place of a stop that would lose its work."""
+    unknown_start: _builtins.str
+    """The end of the job's reason that says why its start is not known. `job.reason` is without it."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
@@ -139,6 +146,10 @@ class JobDemand(_message.Message):
     def mounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of its spec, which other users do not see."""
 
+    @_builtins.property
+    def other_device_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Beside `device_type`, those on which an exact job may add workers. Each has to show the chief's bits."""
+
     def __init__(
         self,
         *,
@@ -158,10 +169,13 @@ class JobDemand(_message.Message):
         regrants: _abc.Iterable[Global___Regrant] | None = ...,
         needs_containers: _builtins.bool = ...,
         mounts: _abc.Iterable[_builtins.str] | None = ...,
+        can_freeze: _builtins.bool = ...,
+        other_device_types: _abc.Iterable[_builtins.str] | None = ...,
+        unknown_start: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "hold_time", b"hold_time", "job", b"job", "size_time", b"size_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "needs_containers", b"needs_containers", "pinned_node", b"pinned_node", "regrants", b"regrants", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_freeze", b"can_freeze", "device_type", b"device_type", "held", b"held", "hold_time", b"hold_time", "job", b"job", "max_workers", b"max_workers", "min_data_workers", b"min_data_workers", "min_workers", b"min_workers", "mounts", b"mounts", "needs_containers", b"needs_containers", "other_device_types", b"other_device_types", "pinned_node", b"pinned_node", "regrants", b"regrants", "resumable", b"resumable", "size_time", b"size_time", "speeds", b"speeds", "unknown_start", b"unknown_start", "wait_time", b"wait_time", "wanted_data_workers", b"wanted_data_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,20 +217,53 @@ class Plan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHANGES_FIELD_NUMBER: _builtins.int
+    FORECASTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobChange]: ...
+    @_builtins.property
+    def forecasts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Forecast]: ...
     def __init__(
         self,
         *,
         changes: _abc.Iterable[Global___JobChange] | None = ...,
+        forecasts: _abc.Iterable[Global___Forecast] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "forecasts", b"forecasts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class Forecast(_message.Message):
+    """When a waiting job should start."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    UNKNOWN_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    unknown: _builtins.str
+    """Without a time, a sentence that says why."""
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        unknown: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "start_time", b"start_time", "unknown", b"unknown"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forecast: _TypeAlias = Forecast  # noqa: Y015
 
 @_typing.final
 class JobChange(_message.Message):
@@ -232,6 +279,7 @@ class JobChange(_message.Message):
     STOP_DATA_WORKER_IDS_FIELD_NUMBER: _builtins.int
     REGRANTS_FIELD_NUMBER: _builtins.int
     EVICTION_FIELD_NUMBER: _builtins.int
+    FREEZE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     etag: _builtins.str
     """The job's etag in the snapshot."""
@@ -240,9 +288,11 @@ class JobChange(_message.Message):
     queue_place: _builtins.int
     eviction: _builtins.bool
     """The stop makes room for an urgent job. No other stop is applied if it would lose the job's work."""
+    freeze: _builtins.bool
+    """With `eviction`: the job is frozen, and loses nothing."""
     @_builtins.property
     def start(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
-        """For a job without a chief, the first becomes the chief."""
+        """For a job without a chief, the first becomes the chief. A frozen job is thawed, if these are its places."""
 
     @_builtins.property
     def stop_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -271,10 +321,11 @@ class JobChange(_message.Message):
         stop_data_worker_ids: _abc.Iterable[_builtins.int] | None = ...,
         regrants: _abc.Iterable[Global___Regrant] | None = ...,
         eviction: _builtins.bool = ...,
+        freeze: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "eviction", b"eviction", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "regrants", b"regrants", "start", b"start", "start_data_workers", b"start_data_workers", "stop_data_worker_ids", b"stop_data_worker_ids", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "eviction", b"eviction", "freeze", b"freeze", "job_id", b"job_id", "queue_place", b"queue_place", "reason", b"reason", "regrants", b"regrants", "start", b"start", "start_data_workers", b"start_data_workers", "stop_data_worker_ids", b"stop_data_worker_ids", "stop_worker_ids", b"stop_worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/cluster.proto.
  */
 export const file_elastrain_v1_cluster: GenFile = /*@__PURE__*/
-  fileDesc("ChplbGFzdHJhaW4vdjEvY2x1c3Rlci5wcm90bxIMZWxhc3RyYWluLnYxIpsBCgdDbHVzdGVyEg8KB3ZlcnNpb24YASABKAkSIAoEdXNlchgCIAEoCzISLmVsYXN0cmFpbi52MS5Vc2VyEhEKCXVzZXNfbmF0cxgDIAEoCBIaChJ1bnB1Ymxpc2hlZF9ldmVudHMYBCABKAMSFgoOZGFzaGJvYXJkX3BvcnQYBSABKAUSFgoObmF0c19jb25uZWN0ZWQYBiABKAgi1gEKBFVzZXISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRINCgVhZG1pbhgDIAEoCBISCgVxdW90YRgEIAEoBUgAiAEBEhMKBndlaWdodBgFIAEoAUgBiAEBEg8KB3Jldm9rZWQYBiABKAgSDQoFdG9rZW4YByABKAkSFgoOcmVjZW50X2RldmljZXMYCCABKAESLwoLZXhwaXJlX3RpbWUYCSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQggKBl9xdW90YUIJCgdfd2VpZ2h0ItYCCgROb2RlEgwKBG5hbWUYASABKAkSCgoCaWQYAiABKAkSDAoEaG9zdBgDIAEoCRIMCgRjcHVzGAQgASgFEiUKB2RldmljZXMYBSADKAsyFC5lbGFzdHJhaW4udjEuRGV2aWNlEg4KBm9ubGluZRgGIAEoCBITCgtib29rZWRfY3B1cxgHIAEoBRINCgVjb3JlcxgIIAEoBRIQCghkcmFpbmluZxgJIAEoCBIUCgxtZW1vcnlfYnl0ZXMYCiABKAMSGwoTYm9va2VkX21lbW9yeV9ieXRlcxgLIAEoAxIOCgZsZWFzZWQYDCABKAgSEwoLYWRtaW5zX29ubHkYDSABKAgSFAoMZHJhaW5fcmVhc29uGBQgASgJEhgKEGNvbnRhaW5lcl9lbmdpbmUYPCABKAkSDgoGbW91bnRzGD0gAygJEhMKC2hhc19jZ3JvdXBzGD4gASgIIvkBCgZEZXZpY2USCgoCaWQYASABKAkSDAoEdHlwZRgCIAEoCRIMCgR1dWlkGAMgASgJEhkKDG1lbW9yeV9ieXRlcxgEIAEoA0gAiAEBEiIKFXJlc2VydmVkX21lbW9yeV9ieXRlcxgFIAEoA0gBiAEBEiMKBmdyYW50cxgGIAMoCzITLmVsYXN0cmFpbi52MS5HcmFudBIqCgZzYW1wbGUYByABKAsyGi5lbGFzdHJhaW4udjEuRGV2aWNlU2FtcGxlEgwKBGxvc3QYCCABKAhCDwoNX21lbW9yeV9ieXRlc0IYChZfcmVzZXJ2ZWRfbWVtb3J5X2J5dGVzIoQCCgxEZXZpY2VTYW1wbGUSEQoJZGV2aWNlX2lkGAEgASgJEhcKCnVzZWRfYnl0ZXMYAiABKANIAIgBARIaCg1mb3JlaWduX2J5dGVzGAMgASgDSAGIAQESFwoKZnJlZV9ieXRlcxgEIAEoA0gCiAEBEhgKC3V0aWxpemF0aW9uGAUgASgBSAOIAQESDAoEbG9zdBgGIAEoCBIrCgd3b3JrZXJzGAcgAygLMhouZWxhc3RyYWluLnYxLldvcmtlclNhbXBsZUINCgtfdXNlZF9ieXRlc0IQCg5fZm9yZWlnbl9ieXRlc0INCgtfZnJlZV9ieXRlc0IOCgxfdXRpbGl6YXRpb24iXwoMV29ya2VyU2FtcGxlEhEKCXdvcmtlcl9pZBgBIAEoAxIXCgp1c2VkX2J5dGVzGAIgASgDSACIAQESFAoMaWRsZV9zZWNvbmRzGAMgASgBQg0KC191c2VkX2J5dGVzIpQBCgVHcmFudBIOCgZqb2JfaWQYASABKAkSDAoEdXNlchgCIAEoCRIUCgxtZW1vcnlfYnl0ZXMYAyABKAMSEQoJd29ya2VyX2lkGAQgASgDEg4KBnNoYXJlZBgFIAEoCBIXCgp1c2VkX2J5dGVzGAYgASgDSACIAQESDAoEaWRsZRgHIAEoCEINCgtfdXNlZF9ieXRlc0KZAQoQY29tLmVsYXN0cmFpbi52MUIMQ2x1c3RlclByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_google_protobuf_timestamp]);
+  fileDesc("ChplbGFzdHJhaW4vdjEvY2x1c3Rlci5wcm90bxIMZWxhc3RyYWluLnYxIpsBCgdDbHVzdGVyEg8KB3ZlcnNpb24YASABKAkSIAoEdXNlchgCIAEoCzISLmVsYXN0cmFpbi52MS5Vc2VyEhEKCXVzZXNfbmF0cxgDIAEoCBIaChJ1bnB1Ymxpc2hlZF9ldmVudHMYBCABKAMSFgoOZGFzaGJvYXJkX3BvcnQYBSABKAUSFgoObmF0c19jb25uZWN0ZWQYBiABKAgi/AEKBFVzZXISDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRINCgVhZG1pbhgDIAEoCBISCgVxdW90YRgEIAEoBUgAiAEBEhMKBndlaWdodBgFIAEoAUgBiAEBEg8KB3Jldm9rZWQYBiABKAgSDQoFdG9rZW4YByABKAkSFgoOcmVjZW50X2RldmljZXMYCCABKAESLwoLZXhwaXJlX3RpbWUYCSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEiQKBmJ1ZGdldBhGIAEoCzIULmVsYXN0cmFpbi52MS5CdWRnZXRCCAoGX3F1b3RhQgkKB193ZWlnaHQihAEKBkJ1ZGdldBIRCglncHVfaG91cnMYASABKAESDgoGcGVyaW9kGAIgASgJEhYKDnVzZWRfZ3B1X2hvdXJzGAMgASgBEi4KCnJlbmV3X3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg8KB3dhcm5pbmcYBSABKAkiiwMKBE5vZGUSDAoEbmFtZRgBIAEoCRIKCgJpZBgCIAEoCRIMCgRob3N0GAMgASgJEgwKBGNwdXMYBCABKAUSJQoHZGV2aWNlcxgFIAMoCzIULmVsYXN0cmFpbi52MS5EZXZpY2USDgoGb25saW5lGAYgASgIEhMKC2Jvb2tlZF9jcHVzGAcgASgFEg0KBWNvcmVzGAggASgFEhAKCGRyYWluaW5nGAkgASgIEhQKDG1lbW9yeV9ieXRlcxgKIAEoAxIbChNib29rZWRfbWVtb3J5X2J5dGVzGAsgASgDEg4KBmxlYXNlZBgMIAEoCBITCgthZG1pbnNfb25seRgNIAEoCBIUCgxkcmFpbl9yZWFzb24YFCABKAkSGAoQY29udGFpbmVyX2VuZ2luZRg8IAEoCRIOCgZtb3VudHMYPSADKAkSEwoLaGFzX2Nncm91cHMYPiABKAgSGwoTZnJvemVuX21lbW9yeV9ieXRlcxhGIAEoAxIWCg5mcm96ZW5fam9iX2lkcxhHIAMoCSKNAgoGRGV2aWNlEgoKAmlkGAEgASgJEgwKBHR5cGUYAiABKAkSDAoEdXVpZBgDIAEoCRIZCgxtZW1vcnlfYnl0ZXMYBCABKANIAIgBARIiChVyZXNlcnZlZF9tZW1vcnlfYnl0ZXMYBSABKANIAYgBARIjCgZncmFudHMYBiADKAsyEy5lbGFzdHJhaW4udjEuR3JhbnQSKgoGc2FtcGxlGAcgASgLMhouZWxhc3RyYWluLnYxLkRldmljZVNhbXBsZRIMCgRsb3N0GAggASgIEhIKCmNhbl9mcmVlemUYRiABKAhCDwoNX21lbW9yeV9ieXRlc0IYChZfcmVzZXJ2ZWRfbWVtb3J5X2J5dGVzIoQCCgxEZXZpY2VTYW1wbGUSEQoJZGV2aWNlX2lkGAEgASgJEhcKCnVzZWRfYnl0ZXMYAiABKANIAIgBARIaCg1mb3JlaWduX2J5dGVzGAMgASgDSAGIAQESFwoKZnJlZV9ieXRlcxgEIAEoA0gCiAEBEhgKC3V0aWxpemF0aW9uGAUgASgBSAOIAQESDAoEbG9zdBgGIAEoCBIrCgd3b3JrZXJzGAcgAygLMhouZWxhc3RyYWluLnYxLldvcmtlclNhbXBsZUINCgtfdXNlZF9ieXRlc0IQCg5fZm9yZWlnbl9ieXRlc0INCgtfZnJlZV9ieXRlc0IOCgxfdXRpbGl6YXRpb24iXwoMV29ya2VyU2FtcGxlEhEKCXdvcmtlcl9pZBgBIAEoAxIXCgp1c2VkX2J5dGVzGAIgASgDSACIAQESFAoMaWRsZV9zZWNvbmRzGAMgASgBQg0KC191c2VkX2J5dGVzIpQBCgVHcmFudBIOCgZqb2JfaWQYASABKAkSDAoEdXNlchgCIAEoCRIUCgxtZW1vcnlfYnl0ZXMYAyABKAMSEQoJd29ya2VyX2lkGAQgASgDEg4KBnNoYXJlZBgFIAEoCBIXCgp1c2VkX2J5dGVzGAYgASgDSACIAQESDAoEaWRsZRgHIAEoCEINCgtfdXNlZF9ieXRlc0KZAQoQY29tLmVsYXN0cmFpbi52MUIMQ2x1c3RlclByb3RvUAFaJmVsYXN0cmFpbi9nZW4vZWxhc3RyYWluL3YxO2VsYXN0cmFpbnYxogIDRVhYqgIMRWxhc3RyYWluLlYxygIMRWxhc3RyYWluXFYx4gIYRWxhc3RyYWluXFYxXEdQQk1ldGFkYXRh6gINRWxhc3RyYWluOjpWMWIGcHJvdG8z", [file_google_protobuf_timestamp]);
 
 /**
  * @generated from message elastrain.v1.Cluster
@@ -128,6 +128,13 @@ export type User = Message<"elastrain.v1.User"> & {
    * @generated from field: google.protobuf.Timestamp expire_time = 9;
    */
   expireTime?: Timestamp | undefined;
+
+  /**
+   * Unset: no limit.
+   *
+   * @generated from field: elastrain.v1.Budget budget = 70;
+   */
+  budget?: Budget | undefined;
 };
 
 /**
@@ -136,6 +143,53 @@ export type User = Message<"elastrain.v1.User"> & {
  */
 export const UserSchema: GenMessage<User> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_cluster, 1);
+
+/**
+ * Once it is used up, the user's jobs that have not begun wait for the next period. The others go on.
+ *
+ * @generated from message elastrain.v1.Budget
+ */
+export type Budget = Message<"elastrain.v1.Budget"> & {
+  /**
+   * @generated from field: double gpu_hours = 1;
+   */
+  gpuHours: number;
+
+  /**
+   * "day", "week" or "month", by the calendar in the job manager's time zone.
+   *
+   * @generated from field: string period = 2;
+   */
+  period: string;
+
+  /**
+   * Output only. In the present period.
+   *
+   * @generated from field: double used_gpu_hours = 3;
+   */
+  usedGpuHours: number;
+
+  /**
+   * Output only. When the next period begins.
+   *
+   * @generated from field: google.protobuf.Timestamp renew_time = 4;
+   */
+  renewTime?: Timestamp | undefined;
+
+  /**
+   * Output only. A sentence, once most of it is used.
+   *
+   * @generated from field: string warning = 5;
+   */
+  warning: string;
+};
+
+/**
+ * Describes the message elastrain.v1.Budget.
+ * Use `create(BudgetSchema)` to create a new message.
+ */
+export const BudgetSchema: GenMessage<Budget> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_cluster, 2);
 
 /**
  * @generated from message elastrain.v1.Node
@@ -255,6 +309,18 @@ export type Node = Message<"elastrain.v1.Node"> & {
    * @generated from field: bool has_cgroups = 62;
    */
   hasCgroups: boolean;
+
+  /**
+   * Output only. The part of `booked_memory_bytes` that frozen jobs hold, and those jobs.
+   *
+   * @generated from field: int64 frozen_memory_bytes = 70;
+   */
+  frozenMemoryBytes: bigint;
+
+  /**
+   * @generated from field: repeated string frozen_job_ids = 71;
+   */
+  frozenJobIds: string[];
 };
 
 /**
@@ -262,7 +328,7 @@ export type Node = Message<"elastrain.v1.Node"> & {
  * Use `create(NodeSchema)` to create a new message.
  */
 export const NodeSchema: GenMessage<Node> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster, 2);
+  messageDesc(file_elastrain_v1_cluster, 3);
 
 /**
  * A GPU or a CPU slot.
@@ -325,6 +391,13 @@ export type Device = Message<"elastrain.v1.Device"> & {
    * @generated from field: bool lost = 8;
    */
   lost: boolean;
+
+  /**
+   * A process on it can be frozen: it is a slot, or its driver has passed the node's self-test.
+   *
+   * @generated from field: bool can_freeze = 70;
+   */
+  canFreeze: boolean;
 };
 
 /**
@@ -332,7 +405,7 @@ export type Device = Message<"elastrain.v1.Device"> & {
  * Use `create(DeviceSchema)` to create a new message.
  */
 export const DeviceSchema: GenMessage<Device> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster, 3);
+  messageDesc(file_elastrain_v1_cluster, 4);
 
 /**
  * A device at one moment. What the driver does not say is unset.
@@ -387,7 +460,7 @@ export type DeviceSample = Message<"elastrain.v1.DeviceSample"> & {
  * Use `create(DeviceSampleSchema)` to create a new message.
  */
 export const DeviceSampleSchema: GenMessage<DeviceSample> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster, 4);
+  messageDesc(file_elastrain_v1_cluster, 5);
 
 /**
  * @generated from message elastrain.v1.WorkerSample
@@ -418,7 +491,7 @@ export type WorkerSample = Message<"elastrain.v1.WorkerSample"> & {
  * Use `create(WorkerSampleSchema)` to create a new message.
  */
 export const WorkerSampleSchema: GenMessage<WorkerSample> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster, 5);
+  messageDesc(file_elastrain_v1_cluster, 6);
 
 /**
  * A job's hold on a device.
@@ -473,5 +546,5 @@ export type Grant = Message<"elastrain.v1.Grant"> & {
  * Use `create(GrantSchema)` to create a new message.
  */
 export const GrantSchema: GenMessage<Grant> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_cluster, 6);
+  messageDesc(file_elastrain_v1_cluster, 7);
 

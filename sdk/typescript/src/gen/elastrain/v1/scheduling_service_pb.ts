@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file elastrain/v1/scheduling_service.proto.
  */
 export const file_elastrain_v1_scheduling_service: GenFile = /*@__PURE__*/
-  fileDesc("CiVlbGFzdHJhaW4vdjEvc2NoZWR1bGluZ19zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEi3QEKCFNuYXBzaG90EiEKBXVzZXJzGAEgAygLMhIuZWxhc3RyYWluLnYxLlVzZXISIQoFbm9kZXMYAiADKAsyEi5lbGFzdHJhaW4udjEuTm9kZRIlCgRqb2JzGAMgAygLMhcuZWxhc3RyYWluLnYxLkpvYkRlbWFuZBItCglyZWFkX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBmN1cnNvchgFIAEoCRIPCgdwYXJ0aWFsGAYgASgIEhQKDGdvbmVfam9iX2lkcxgHIAMoCSL3AwoJSm9iRGVtYW5kEh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEwoLbWluX3dvcmtlcnMYAiABKAUSEwoLbWF4X3dvcmtlcnMYAyABKAUSEQoJcmVzdW1hYmxlGAQgASgIEhMKC2RldmljZV90eXBlGAUgASgJEiMKBnNwZWVkcxgGIAMoCzITLmVsYXN0cmFpbi52MS5TcGVlZBInCgRoZWxkGAcgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEi0KCXdhaXRfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLQoJaG9sZF90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBItCglzaXplX3RpbWUYCiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhgKEG1pbl9kYXRhX3dvcmtlcnMYCyABKAUSGwoTd2FudGVkX2RhdGFfd29ya2VycxgMIAEoBRITCgtwaW5uZWRfbm9kZRgNIAEoCRInCghyZWdyYW50cxgOIAMoCzIVLmVsYXN0cmFpbi52MS5SZWdyYW50EhgKEG5lZWRzX2NvbnRhaW5lcnMYPCABKAgSDgoGbW91bnRzGD0gAygJIlMKBVNwZWVkEhQKDGRldmljZV90eXBlcxgBIAMoCRIPCgd3b3JrZXJzGAIgASgFEg0KBW5vZGVzGAMgASgFEhQKDHN0ZXBfc2Vjb25kcxgEIAEoASIwCgRQbGFuEigKB2NoYW5nZXMYASADKAsyFy5lbGFzdHJhaW4udjEuSm9iQ2hhbmdlIoQCCglKb2JDaGFuZ2USDgoGam9iX2lkGAEgASgJEgwKBGV0YWcYAiABKAkSJgoFc3RhcnQYAyADKAsyFy5lbGFzdHJhaW4udjEuUGxhY2VtZW50EhcKD3N0b3Bfd29ya2VyX2lkcxgEIAMoAxIOCgZyZWFzb24YBSABKAkSEwoLcXVldWVfcGxhY2UYBiABKAUSGgoSc3RhcnRfZGF0YV93b3JrZXJzGAcgAygJEhwKFHN0b3BfZGF0YV93b3JrZXJfaWRzGAggAygDEicKCHJlZ3JhbnRzGAkgAygLMhUuZWxhc3RyYWluLnYxLlJlZ3JhbnQSEAoIZXZpY3Rpb24YCiABKAgiRAoHUmVncmFudBIRCgl3b3JrZXJfaWQYASABKAMSEwoLZ3JhbnRfYnl0ZXMYAiABKAMSEQoJY2FwX2J5dGVzGAMgASgDImUKCVBsYWNlbWVudBIMCgRub2RlGAEgASgJEhIKCmRldmljZV9pZHMYAiADKAkSEwoLZ3JhbnRfYnl0ZXMYAyABKAMSEQoJY2FwX2J5dGVzGAQgASgDEg4KBnNoYXJlZBgFIAEoCCI3ChJHZXRTbmFwc2hvdFJlcXVlc3QSEgoKbm9kZXNfb25seRgBIAEoCBINCgVzaW5jZRgCIAEoCSI0ChBBcHBseVBsYW5SZXF1ZXN0EiAKBHBsYW4YASABKAsyEi5lbGFzdHJhaW4udjEuUGxhbiIsChFBcHBseVBsYW5SZXNwb25zZRIXCg9za2lwcGVkX2pvYl9pZHMYASADKAkiJwoUQW5ub3VuY2VRdW90ZVJlcXVlc3QSDwoHbWVzc2FnZRgBIAEoCSIXChVBbm5vdW5jZVF1b3RlUmVzcG9uc2UyhAIKEVNjaGVkdWxpbmdTZXJ2aWNlEkcKC0dldFNuYXBzaG90EiAuZWxhc3RyYWluLnYxLkdldFNuYXBzaG90UmVxdWVzdBoWLmVsYXN0cmFpbi52MS5TbmFwc2hvdBJMCglBcHBseVBsYW4SHi5lbGFzdHJhaW4udjEuQXBwbHlQbGFuUmVxdWVzdBofLmVsYXN0cmFpbi52MS5BcHBseVBsYW5SZXNwb25zZRJYCg1Bbm5vdW5jZVF1b3RlEiIuZWxhc3RyYWluLnYxLkFubm91bmNlUXVvdGVSZXF1ZXN0GiMuZWxhc3RyYWluLnYxLkFubm91bmNlUXVvdGVSZXNwb25zZUKjAQoQY29tLmVsYXN0cmFpbi52MUIWU2NoZWR1bGluZ1NlcnZpY2VQcm90b1ABWiZlbGFzdHJhaW4vZ2VuL2VsYXN0cmFpbi92MTtlbGFzdHJhaW52MaICA0VYWKoCDEVsYXN0cmFpbi5WMcoCDEVsYXN0cmFpblxWMeICGEVsYXN0cmFpblxWMVxHUEJNZXRhZGF0YeoCDUVsYXN0cmFpbjo6VjFiBnByb3RvMw", [file_elastrain_v1_cluster, file_elastrain_v1_job, file_google_protobuf_duration, file_google_protobuf_timestamp]);
+  fileDesc("CiVlbGFzdHJhaW4vdjEvc2NoZWR1bGluZ19zZXJ2aWNlLnByb3RvEgxlbGFzdHJhaW4udjEi3QEKCFNuYXBzaG90EiEKBXVzZXJzGAEgAygLMhIuZWxhc3RyYWluLnYxLlVzZXISIQoFbm9kZXMYAiADKAsyEi5lbGFzdHJhaW4udjEuTm9kZRIlCgRqb2JzGAMgAygLMhcuZWxhc3RyYWluLnYxLkpvYkRlbWFuZBItCglyZWFkX3RpbWUYBCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBmN1cnNvchgFIAEoCRIPCgdwYXJ0aWFsGAYgASgIEhQKDGdvbmVfam9iX2lkcxgHIAMoCSK+BAoJSm9iRGVtYW5kEh4KA2pvYhgBIAEoCzIRLmVsYXN0cmFpbi52MS5Kb2ISEwoLbWluX3dvcmtlcnMYAiABKAUSEwoLbWF4X3dvcmtlcnMYAyABKAUSEQoJcmVzdW1hYmxlGAQgASgIEhMKC2RldmljZV90eXBlGAUgASgJEiMKBnNwZWVkcxgGIAMoCzITLmVsYXN0cmFpbi52MS5TcGVlZBInCgRoZWxkGAcgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEi0KCXdhaXRfdGltZRgIIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLQoJaG9sZF90aW1lGAkgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBItCglzaXplX3RpbWUYCiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEhgKEG1pbl9kYXRhX3dvcmtlcnMYCyABKAUSGwoTd2FudGVkX2RhdGFfd29ya2VycxgMIAEoBRITCgtwaW5uZWRfbm9kZRgNIAEoCRInCghyZWdyYW50cxgOIAMoCzIVLmVsYXN0cmFpbi52MS5SZWdyYW50EhgKEG5lZWRzX2NvbnRhaW5lcnMYPCABKAgSDgoGbW91bnRzGD0gAygJEhIKCmNhbl9mcmVlemUYRiABKAgSGgoSb3RoZXJfZGV2aWNlX3R5cGVzGEcgAygJEhUKDXVua25vd25fc3RhcnQYSCABKAkiUwoFU3BlZWQSFAoMZGV2aWNlX3R5cGVzGAEgAygJEg8KB3dvcmtlcnMYAiABKAUSDQoFbm9kZXMYAyABKAUSFAoMc3RlcF9zZWNvbmRzGAQgASgBIlsKBFBsYW4SKAoHY2hhbmdlcxgBIAMoCzIXLmVsYXN0cmFpbi52MS5Kb2JDaGFuZ2USKQoJZm9yZWNhc3RzGEYgAygLMhYuZWxhc3RyYWluLnYxLkZvcmVjYXN0IlsKCEZvcmVjYXN0Eg4KBmpvYl9pZBgBIAEoCRIuCgpzdGFydF90aW1lGAIgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIPCgd1bmtub3duGAMgASgJIpQCCglKb2JDaGFuZ2USDgoGam9iX2lkGAEgASgJEgwKBGV0YWcYAiABKAkSJgoFc3RhcnQYAyADKAsyFy5lbGFzdHJhaW4udjEuUGxhY2VtZW50EhcKD3N0b3Bfd29ya2VyX2lkcxgEIAMoAxIOCgZyZWFzb24YBSABKAkSEwoLcXVldWVfcGxhY2UYBiABKAUSGgoSc3RhcnRfZGF0YV93b3JrZXJzGAcgAygJEhwKFHN0b3BfZGF0YV93b3JrZXJfaWRzGAggAygDEicKCHJlZ3JhbnRzGAkgAygLMhUuZWxhc3RyYWluLnYxLlJlZ3JhbnQSEAoIZXZpY3Rpb24YCiABKAgSDgoGZnJlZXplGEYgASgIIkQKB1JlZ3JhbnQSEQoJd29ya2VyX2lkGAEgASgDEhMKC2dyYW50X2J5dGVzGAIgASgDEhEKCWNhcF9ieXRlcxgDIAEoAyJlCglQbGFjZW1lbnQSDAoEbm9kZRgBIAEoCRISCgpkZXZpY2VfaWRzGAIgAygJEhMKC2dyYW50X2J5dGVzGAMgASgDEhEKCWNhcF9ieXRlcxgEIAEoAxIOCgZzaGFyZWQYBSABKAgiNwoSR2V0U25hcHNob3RSZXF1ZXN0EhIKCm5vZGVzX29ubHkYASABKAgSDQoFc2luY2UYAiABKAkiNAoQQXBwbHlQbGFuUmVxdWVzdBIgCgRwbGFuGAEgASgLMhIuZWxhc3RyYWluLnYxLlBsYW4iLAoRQXBwbHlQbGFuUmVzcG9uc2USFwoPc2tpcHBlZF9qb2JfaWRzGAEgAygJIicKFEFubm91bmNlUXVvdGVSZXF1ZXN0Eg8KB21lc3NhZ2UYASABKAkiFwoVQW5ub3VuY2VRdW90ZVJlc3BvbnNlMoQCChFTY2hlZHVsaW5nU2VydmljZRJHCgtHZXRTbmFwc2hvdBIgLmVsYXN0cmFpbi52MS5HZXRTbmFwc2hvdFJlcXVlc3QaFi5lbGFzdHJhaW4udjEuU25hcHNob3QSTAoJQXBwbHlQbGFuEh4uZWxhc3RyYWluLnYxLkFwcGx5UGxhblJlcXVlc3QaHy5lbGFzdHJhaW4udjEuQXBwbHlQbGFuUmVzcG9uc2USWAoNQW5ub3VuY2VRdW90ZRIiLmVsYXN0cmFpbi52MS5Bbm5vdW5jZVF1b3RlUmVxdWVzdBojLmVsYXN0cmFpbi52MS5Bbm5vdW5jZVF1b3RlUmVzcG9uc2VCowEKEGNvbS5lbGFzdHJhaW4udjFCFlNjaGVkdWxpbmdTZXJ2aWNlUHJvdG9QAVomZWxhc3RyYWluL2dlbi9lbGFzdHJhaW4vdjE7ZWxhc3RyYWludjGiAgNFWFiqAgxFbGFzdHJhaW4uVjHKAgxFbGFzdHJhaW5cVjHiAhhFbGFzdHJhaW5cVjFcR1BCTWV0YWRhdGHqAg1FbGFzdHJhaW46OlYxYgZwcm90bzM", [file_elastrain_v1_cluster, file_elastrain_v1_job, file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * The cluster at one moment, without any job's command or environment.
@@ -187,6 +187,27 @@ export type JobDemand = Message<"elastrain.v1.JobDemand"> & {
    * @generated from field: repeated string mounts = 61;
    */
   mounts: string[];
+
+  /**
+   * It can be frozen in place of a stop that would lose its work.
+   *
+   * @generated from field: bool can_freeze = 70;
+   */
+  canFreeze: boolean;
+
+  /**
+   * Beside `device_type`, those on which an exact job may add workers. Each has to show the chief's bits.
+   *
+   * @generated from field: repeated string other_device_types = 71;
+   */
+  otherDeviceTypes: string[];
+
+  /**
+   * The end of the job's reason that says why its start is not known. `job.reason` is without it.
+   *
+   * @generated from field: string unknown_start = 72;
+   */
+  unknownStart: string;
 };
 
 /**
@@ -238,6 +259,11 @@ export type Plan = Message<"elastrain.v1.Plan"> & {
    * @generated from field: repeated elastrain.v1.JobChange changes = 1;
    */
   changes: JobChange[];
+
+  /**
+   * @generated from field: repeated elastrain.v1.Forecast forecasts = 70;
+   */
+  forecasts: Forecast[];
 };
 
 /**
@@ -246,6 +272,37 @@ export type Plan = Message<"elastrain.v1.Plan"> & {
  */
 export const PlanSchema: GenMessage<Plan> = /*@__PURE__*/
   messageDesc(file_elastrain_v1_scheduling_service, 3);
+
+/**
+ * When a waiting job should start.
+ *
+ * @generated from message elastrain.v1.Forecast
+ */
+export type Forecast = Message<"elastrain.v1.Forecast"> & {
+  /**
+   * @generated from field: string job_id = 1;
+   */
+  jobId: string;
+
+  /**
+   * @generated from field: google.protobuf.Timestamp start_time = 2;
+   */
+  startTime?: Timestamp | undefined;
+
+  /**
+   * Without a time, a sentence that says why.
+   *
+   * @generated from field: string unknown = 3;
+   */
+  unknown: string;
+};
+
+/**
+ * Describes the message elastrain.v1.Forecast.
+ * Use `create(ForecastSchema)` to create a new message.
+ */
+export const ForecastSchema: GenMessage<Forecast> = /*@__PURE__*/
+  messageDesc(file_elastrain_v1_scheduling_service, 4);
 
 /**
  * @generated from message elastrain.v1.JobChange
@@ -264,7 +321,7 @@ export type JobChange = Message<"elastrain.v1.JobChange"> & {
   etag: string;
 
   /**
-   * For a job without a chief, the first becomes the chief.
+   * For a job without a chief, the first becomes the chief. A frozen job is thawed, if these are its places.
    *
    * @generated from field: repeated elastrain.v1.Placement start = 3;
    */
@@ -314,6 +371,13 @@ export type JobChange = Message<"elastrain.v1.JobChange"> & {
    * @generated from field: bool eviction = 10;
    */
   eviction: boolean;
+
+  /**
+   * With `eviction`: the job is frozen, and loses nothing.
+   *
+   * @generated from field: bool freeze = 70;
+   */
+  freeze: boolean;
 };
 
 /**
@@ -321,7 +385,7 @@ export type JobChange = Message<"elastrain.v1.JobChange"> & {
  * Use `create(JobChangeSchema)` to create a new message.
  */
 export const JobChangeSchema: GenMessage<JobChange> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 4);
+  messageDesc(file_elastrain_v1_scheduling_service, 5);
 
 /**
  * Replaces a worker of a resumable live job by one with a smaller grant, on the same devices. The old grant
@@ -351,7 +415,7 @@ export type Regrant = Message<"elastrain.v1.Regrant"> & {
  * Use `create(RegrantSchema)` to create a new message.
  */
 export const RegrantSchema: GenMessage<Regrant> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 5);
+  messageDesc(file_elastrain_v1_scheduling_service, 6);
 
 /**
  * @generated from message elastrain.v1.Placement
@@ -394,7 +458,7 @@ export type Placement = Message<"elastrain.v1.Placement"> & {
  * Use `create(PlacementSchema)` to create a new message.
  */
 export const PlacementSchema: GenMessage<Placement> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 6);
+  messageDesc(file_elastrain_v1_scheduling_service, 7);
 
 /**
  * @generated from message elastrain.v1.GetSnapshotRequest
@@ -420,7 +484,7 @@ export type GetSnapshotRequest = Message<"elastrain.v1.GetSnapshotRequest"> & {
  * Use `create(GetSnapshotRequestSchema)` to create a new message.
  */
 export const GetSnapshotRequestSchema: GenMessage<GetSnapshotRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 7);
+  messageDesc(file_elastrain_v1_scheduling_service, 8);
 
 /**
  * @generated from message elastrain.v1.ApplyPlanRequest
@@ -437,7 +501,7 @@ export type ApplyPlanRequest = Message<"elastrain.v1.ApplyPlanRequest"> & {
  * Use `create(ApplyPlanRequestSchema)` to create a new message.
  */
 export const ApplyPlanRequestSchema: GenMessage<ApplyPlanRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 8);
+  messageDesc(file_elastrain_v1_scheduling_service, 9);
 
 /**
  * @generated from message elastrain.v1.ApplyPlanResponse
@@ -454,7 +518,7 @@ export type ApplyPlanResponse = Message<"elastrain.v1.ApplyPlanResponse"> & {
  * Use `create(ApplyPlanResponseSchema)` to create a new message.
  */
 export const ApplyPlanResponseSchema: GenMessage<ApplyPlanResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 9);
+  messageDesc(file_elastrain_v1_scheduling_service, 10);
 
 /**
  * @generated from message elastrain.v1.AnnounceQuoteRequest
@@ -471,7 +535,7 @@ export type AnnounceQuoteRequest = Message<"elastrain.v1.AnnounceQuoteRequest"> 
  * Use `create(AnnounceQuoteRequestSchema)` to create a new message.
  */
 export const AnnounceQuoteRequestSchema: GenMessage<AnnounceQuoteRequest> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 10);
+  messageDesc(file_elastrain_v1_scheduling_service, 11);
 
 /**
  * @generated from message elastrain.v1.AnnounceQuoteResponse
@@ -484,7 +548,7 @@ export type AnnounceQuoteResponse = Message<"elastrain.v1.AnnounceQuoteResponse"
  * Use `create(AnnounceQuoteResponseSchema)` to create a new message.
  */
 export const AnnounceQuoteResponseSchema: GenMessage<AnnounceQuoteResponse> = /*@__PURE__*/
-  messageDesc(file_elastrain_v1_scheduling_service, 11);
+  messageDesc(file_elastrain_v1_scheduling_service, 12);
 
 /**
  * The job manager's side of scheduling. It takes the service token.
