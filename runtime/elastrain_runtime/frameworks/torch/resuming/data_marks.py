@@ -46,11 +46,11 @@ class DataMarks:
             return list(self._values_among(thing.flat)) if thing.dtype.hasobject else holders.checksum(thing)
         if isinstance(thing, list | dict):
             return list(self._values_among(thing.items() if isinstance(thing, dict) else thing))
-        if isinstance(thing, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        if _is_a(thing, "datasets", "Dataset"):
             return len(thing), _checksum_of_rows(thing)
-        if isinstance(thing, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        if _is_a(thing, "pandas", "DataFrame"):
             return list(self._values_among(thing.itertuples()))
-        if isinstance(thing, getattr(sys.modules.get("h5py"), "HLObject", ())) and thing:
+        if _is_a(thing, "h5py", "HLObject") and thing:
             self._note(thing.file.filename)
         return None
 
@@ -68,6 +68,11 @@ class DataMarks:
     def _note(self, name: str) -> None:
         if len(self._names) < MAX_FILES:
             self._names[name] = None
+
+
+def _is_a(thing: Any, library: str, kind: str) -> bool:
+    """Without importing the library."""
+    return isinstance(thing, getattr(sys.modules.get(library), kind, ()))
 
 
 def _checksum_of(tensor: Any) -> object:

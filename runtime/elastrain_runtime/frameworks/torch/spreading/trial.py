@@ -223,7 +223,8 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
 def _one_leads_to_another(outputs: Sequence[Tensor]) -> bool:
     """A hook on the first would miss the gradient that comes through the second."""
     nodes = {each.grad_fn for each in outputs} - {None}
-    seen, pending = set(), list(nodes) * (len(nodes) > 1)
+    seen: set[Any] = set()
+    pending = list(nodes) * (len(nodes) > 1)
     while pending:
         earlier = {node for node, _ in pending.pop().next_functions if node is not None} - seen
         seen |= earlier
