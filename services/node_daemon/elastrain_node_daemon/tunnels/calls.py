@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
-from elastrain.base.errors import ConflictError, ElastrainError, LimitError, NotFoundError
+from elastrain.base.errors import ConflictError, ElastrainError, LimitError, UnavailableError
 from elastrain.base.rpc import wire
 from elastrain.base.rpc.connection import Connection, Replies
 from elastrain.v1 import node_tunnel_service_pb2 as pb
@@ -93,9 +93,7 @@ class Calls:
                     stream.take(request)
 
     def _open_for(self, call: pb.Call) -> PortStream | pb.AnswerCallRequest:
-        worker = next((each for each in self._workers() if each.assignment.worker_id == call.worker_id), None)
-        if worker is None:
-            raise NotFoundError(entrances.ENDED)
+        worker = self._find(call.worker_id)
         match call.tunnel.WhichOneof("target") or call.WhichOneof("target"):
             case "shell":
                 connection = entrances.connect_to_socket(worker, frames.SHELL_SOCKET)
@@ -112,6 +110,16 @@ class Calls:
             case "event_files":
                 return pb.AnswerCallRequest(event_files=read_event_files(worker, call.event_files))
         raise ConflictError("Its node's daemon is too old for this.")
+
+    def _find(self, worker_id: int) -> Inside:
+        """A daemon that has just started may not have adopted it yet. If it has ended, the job manager says
+        so at the caller's next try."""
+        for _ in range(20):
+            for worker in self._workers():
+                if worker.assignment.worker_id == worker_id:
+                    return worker
+            self._until.wait(0.1)
+        raise UnavailableError("Its node has not found the worker yet.")
 
     @contextlib.contextmanager
     def _counted(self, worker_id: int) -> Iterator[None]:
