@@ -6,6 +6,7 @@ at the very byte, both ways.
 
 import contextlib
 import os
+import queue
 import threading
 import time
 from collections.abc import Sequence
@@ -65,8 +66,33 @@ class Conversation:
         return None
 
     def _converse(self, start: pb.TunnelStart) -> int | None:
+        """In a thread, since an exception from a signal handler can leave gRPC's locks held for good."""
+        endings: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                endings.put(self._take_replies(start))
+            except Exception as error:
+                endings.put(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            while True:
+                with contextlib.suppress(queue.Empty):  # a signal to another thread ends no wait of this one
+                    ending = endings.get(timeout=_LOOK_SECONDS)
+                    break
+        except BaseException:
+            threading.Thread(target=self._leave, daemon=True).start()
+            raise
+        if isinstance(ending, Exception):
+            raise ending
+        return ending
+
+    def _take_replies(self, start: pb.TunnelStart) -> int | None:
         with Tunnel(self._session.connection, start) as tunnel:
             self._tunnel = tunnel
+            if self._is_over.is_set():
+                return None
             try:
                 for reply in tunnel.replies:
                     if reply.HasField("exit_code"):
