@@ -83,18 +83,19 @@ def test_after_down_and_up_only_a_job_with_a_retry_runs_again_and_in_an_empty_fo
     assert b"".join(second.logs(run=1)) == b"began\n"
 
 
-def test_pause_is_refused_until_the_job_has_saved_something(cluster, tmp_path):
+def test_pause_freezes_a_job_until_it_has_saved_something_and_then_stops_it(cluster, tmp_path):
     job = cluster.submit(
         f"cat {SAVED}/state {OUT}/rows && exit; echo row > {OUT}/rows; {once(tmp_path / 'go')}; "
         f"echo saved > {SAVED}/state; echo ready; sleep 600"
     )
     running(job)
-    assert "--force" in cluster.cli("pause", job.id, code=1).stderr
-    assert job.status().workers
+    assert job.pause().frozen_workers
+    job.resume()
 
     (tmp_path / "go").touch()
-    until(job, lambda status: not status.stop_loses_work)
-    assert job.pause().state == "paused"
+    until(job, lambda status: status.workers and not status.stop_loses_work)
+    status = job.pause()
+    assert (status.state, status.frozen_workers) == ("paused", [])
     assert [path.read_text() for path in job.download_checkpoint(tmp_path / "saved")] == ["saved\n"]
     job.resume()
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from elastrain import InvalidInputError, PermissionDeniedError
+from elastrain import ConflictError, InvalidInputError, PermissionDeniedError
 from elastrain_job_manager.domain.budgets import period_around
 from tests.support.cluster import running, succeeded, until
 from tests.support.waiting import wait_for
@@ -72,6 +72,20 @@ def test_a_budget_warns_and_then_holds_back_new_jobs_but_none_that_has_begun(clu
     assert "of 500/week" in cluster.cli("users", "set", name, "--gpu-hours", "500/week").stdout
     succeeded(new)
     assert cluster.json("users", "set", name, "--gpu-hours", "none")["gpu_hours"] is None
+
+
+def test_a_paused_shell_is_no_way_past_a_budget_and_cannot_be_rerun(cluster):
+    user = cluster.new_user()[0]
+    cluster.admin.set_budget(name := user.whoami().name, 500)
+    running(shell := user.shell(workdir=cluster.workdir))
+    wait_for(lambda: user.whoami().used_gpu_hours)
+    shell.pause(force=True)
+    cluster.admin.set_budget(name, user.whoami().used_gpu_hours / 2)
+
+    with pytest.raises(ConflictError, match="used up"):
+        shell.resume()
+    with pytest.raises(ConflictError, match="is a shell"):
+        shell.rerun()
 
 
 def test_a_bad_budget_is_refused(cluster):

@@ -21,7 +21,8 @@ class Freezing:
         """Why the worker had to be killed, if it had."""
 
     def follow(self, assignment: Assignment) -> FreezeResult | None:
-        freezer, request = Freezer(self._folder, self._pids, assignment.devices), assignment.freeze_request
+        freezer = Freezer(self._folder, self._pids, assignment.devices, assignment.spec.memory_bytes)
+        request = assignment.freeze_request
         if self.cause_of_loss or (request == self._answered if request else not freezer.has_begun):
             return None
         try:

@@ -312,7 +312,7 @@ class Worker:
             self._changed.set()
 
         threading.Thread(target=wake_at_its_end, daemon=True).start()
-        progress = ProgressSender(self._results(), lambda: self._tree.root_pid, self._node.connection)
+        progress = ProgressSender(self._results(), self._tree.process_ids, self._node.connection)
         reported = False
         while True:
             alive = self._tree.is_alive()

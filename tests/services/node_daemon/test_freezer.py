@@ -39,8 +39,8 @@ def state(cards):  # noqa: F811
     return cards
 
 
-def hold(machine, *traits):
-    job = machine.submit([sys.executable, "-c", HOLDER, str(machine.folder / "done"), *traits])
+def hold(machine, *traits, **keys):
+    job = machine.submit([sys.executable, "-c", HOLDER, str(machine.folder / "done"), *traits], **keys)
     wait_for(lambda: log_of(job).count("holds") == 1 + ("forks" in traits))
     return job, running(job).workers[0].pid
 
@@ -83,6 +83,11 @@ def test_what_the_driver_cannot_take_is_never_handed_to_it_and_an_error_is_survi
     running(urgent := machine.submit("sleep 600", gpus=3, priority="urgent"))  # as without freezing
     assert {job.status().state for job, _ in held.values()} == {"failed"}
     urgent.cancel()
+
+    limited = hold(machine, memory="90MiB")[0]
+    with pytest.raises(ConflictError, match="would not fit within"):
+        limited.pause()
+    limited.cancel()
 
     job, pid = hold(machine)
     (state / ".fail-Checkpoint").touch()

@@ -173,6 +173,16 @@ def test_a_command_counts_against_the_jobs_grant(cluster):
     assert "grant" in job.wait(60).reason
 
 
+def test_a_freeze_ends_an_exec_and_says_so(cluster):
+    job = started(cluster, HANGS)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(job.exec, ["sleep", "612"], stdin=b"")
+        wait_for(lambda: sleepers("612"))
+        job.pause()
+        with pytest.raises(elastrain.ConflictError, match="frozen"):
+            waiting.result(60)
+
+
 def test_bad_input_is_told_its_cause(cluster):
     job, ended = started(cluster, HANGS), cluster.submit("true")
     succeeded(ended)

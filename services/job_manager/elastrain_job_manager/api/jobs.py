@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from elastrain.base.errors import InvalidInputError, NotFoundError, PermissionDeniedError
+from elastrain.base.errors import ConflictError, InvalidInputError, NotFoundError, PermissionDeniedError
 from elastrain.base.rpc.wire import StaleEtagError
 from elastrain.base.sweep import MAX_JOBS
 from elastrain.v1 import job_service_pb2 as pb
@@ -14,7 +14,7 @@ from elastrain_job_manager.api.reruns import Reruns
 from elastrain_job_manager.api.submissions import require_right_to
 from elastrain_job_manager.auth.access import Caller, Kind
 from elastrain_job_manager.auth.limits import Storage
-from elastrain_job_manager.domain import lifecycle, memory, pausing, runs, views
+from elastrain_job_manager.domain import budgets, lifecycle, memory, pausing, runs, views
 from elastrain_job_manager.domain.records import ENDED, JobRecord, State
 from elastrain_job_manager.store import history, libraries, searches
 from elastrain_job_manager.store.database import Database
@@ -150,7 +150,11 @@ class JobApi(Reruns, JobFiles):
         nodes = await self._database.read(Transaction.nodes)
         limit = request.time_limit.ToMilliseconds() / 1000 if request.HasField("time_limit") else None
 
+        owner = await self._database.read(lambda tx: tx.user(tx.job(names.job_id(request.name)).user))
+
         def resume(job: JobRecord, now: float) -> None:
+            if owner and budgets.bars_a_session(owner, job):
+                raise ConflictError(budgets.warning(owner))
             types = {device.type for device in memory.usable_devices(job, nodes)}
             pausing.resume(job, caller.name, types, now, inexact=request.inexact, limit_seconds=limit)
 

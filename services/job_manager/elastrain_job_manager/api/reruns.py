@@ -65,6 +65,8 @@ class Reruns(Submissions):
     def _spec_for(self, old: JobRecord, request: pb.RerunJobRequest, caller: Caller) -> JobSpec:
         if old.user != caller.name:
             raise PermissionDeniedError(f"Job {old.id} belongs to {old.user}, and so do its files.")
+        if old.spec.interactive:
+            raise ConflictError(f"Job {old.id} is a shell or a notebook, whose work cannot be repeated.")
         given = reruns.spec_for_rerun(old, request.spec if request.HasField("spec") else None)
         for name in (name for name, value in given.secrets.items() if not value):
             raise ConflictError(

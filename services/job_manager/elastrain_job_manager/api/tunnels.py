@@ -154,6 +154,8 @@ class TunnelApi:
                     job = await self._database.read(lambda tx: tx.job(job_id))
                     if not job.worker(worker.id) and any(each["worker"] == worker.id for each in job.awaited):
                         return await replies.put(ConflictError(f"Job {job_id} has lost its worker."))
+                    if job.frozen_at is not None:  # or its caller would hang, with no key to leave by
+                        return await replies.put(ConflictError(f"Job {job_id} has been frozen."))
                     if with_notices and job.idle_pause_at not in (None, warned_of):
                         warned_of = job.idle_pause_at
                         await replies.put(pb.OpenTunnelResponse(notice=idle_pause.warning(job, time.time())))

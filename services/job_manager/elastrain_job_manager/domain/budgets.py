@@ -31,6 +31,11 @@ def holds_back(user: UserRecord, job: JobRecord) -> bool:
     return is_used_up(user) and not (is_exempt or job.workers or job.held_seconds)
 
 
+def bars_a_session(user: UserRecord, job: JobRecord) -> bool:
+    """What a paused shell or notebook does next is new work."""
+    return bool(is_used_up(user) and job.spec.interactive and job.spec.gpus and not job.workers)
+
+
 def warning(user: UserRecord) -> str:
     if not is_nearly_used_up(user):
         return ""

@@ -62,9 +62,11 @@ def _failure_on(card: Device) -> str:
 
 
 class Freezer:
-    def __init__(self, folder: Path, pids: Callable[[], Collection[int]], devices: Sequence[Device]) -> None:
-        """`pids` gives all of the worker's processes as they are at that moment."""
-        self._file, self._pids = folder / "frozen.json", pids
+    def __init__(
+        self, folder: Path, pids: Callable[[], Collection[int]], devices: Sequence[Device], limit_bytes: int
+    ) -> None:
+        """`pids` gives all of the worker's processes as they are at that moment. A limit of 0 is none."""
+        self._file, self._pids, self._limit_bytes = folder / "frozen.json", pids, limit_bytes
         self._cards = [device for device in devices if device.uuid]
 
     @property
@@ -118,6 +120,8 @@ class Freezer:
             raise Refused(why)
         if (needed := sum(sizes.values())) and needed + _SPARE_HOST_BYTES > psutil.virtual_memory().available:
             raise Refused(f"its node lacks the host memory for the {format_size(needed)} on its GPU")
+        if needed and 0 < self._limit_bytes < needed + (SlotMeter().read(own).used_bytes or 0):
+            raise Refused(f"the {format_size(needed)} on its GPU would not fit within its `memory`")
         try:
             write_private(self._file, json.dumps({"pids": sorted(pids), "bytes": sizes}))
         except OSError as error:

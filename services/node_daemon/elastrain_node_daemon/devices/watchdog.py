@@ -80,6 +80,9 @@ class Watchdog:
         with self._looking:
             living = [(worker, pid) for worker in self._watched() if (pid := worker.tree.root_pid)]
             trees, now = descendants_of([pid for _, pid in living]), time.monotonic()
+            for worker, root in living:
+                if worker.tree.container:  # what `exec` has added does not descend from its first process
+                    trees[root] = set(worker.tree.process_ids())
             samples, busy_at = [], {}
             for device in self._devices:
                 here = {worker.worker_id: worker for worker, _ in living if device.id in worker.device_ids}

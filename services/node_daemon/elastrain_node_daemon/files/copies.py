@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from elastrain.base.blobs.listing import Listing, Source, digest_of
 from elastrain.v1.folder_pb2 import FolderEntry
 from elastrain_kit.job_folders import JobFolders, stamp_of
@@ -84,14 +82,6 @@ class Copies:
         self.made[path] = made = Copy(stamp_of(status), digest_of(target), target.stat().st_size, is_sure)
         self.sources[made.digest] = target.replace(self._scratch / made.digest)
         return made
-
-
-def descendants_of(keeper_pid: int) -> list[int]:
-    with contextlib.suppress(psutil.Error):
-        return (
-            [each.pid for each in psutil.Process(keeper_pid).children(recursive=True)] if keeper_pid else []
-        )
-    return []
 
 
 def open_for_writing(pids: Sequence[int]) -> set[tuple[int, int]]:

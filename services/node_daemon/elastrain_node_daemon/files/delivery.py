@@ -85,8 +85,8 @@ class LogSender:
 class ProgressSender:
     """Stores a running worker's files: when someone asks for them, and when the job has saved some."""
 
-    def __init__(self, results: Results, keeper_pid: Callable[[], int], connection: Connection) -> None:
-        self._results, self._keeper_pid = results, keeper_pid
+    def __init__(self, results: Results, pids: Callable[[], list[int]], connection: Connection) -> None:
+        self._results, self._pids = results, pids
         self._stub = NodeServiceStub(connection.channel)
         self._thread: threading.Thread | None = None
         self._started_at = time.monotonic()
@@ -115,7 +115,7 @@ class ProgressSender:
     def _store(self, assignment: pb.Assignment, is_asked: bool) -> None:
         began, request = time.monotonic(), assignment.outputs_request if is_asked else self._answered
         try:
-            if digest := self._results.store_so_far(self._keeper_pid(), only_if_saved=not is_asked):
+            if digest := self._results.store_so_far(self._pids(), only_if_saved=not is_asked):
                 outputs = pb.OutputsSoFar(request=request, files_digest=digest)
                 self._stub.ReportWorker(
                     pb.ReportWorkerRequest(worker_id=assignment.worker_id, outputs=outputs)

@@ -14,7 +14,7 @@ from elastrain.base.blobs.transfer import Blobs
 from elastrain.v1.folder_pb2 import Folder, FolderEntry
 from elastrain.v1.node_service_pb2 import WorkerFiles
 from elastrain_kit.job_folders import CHECKPOINT, OUTPUT, WORK, JobFolders, stamp_of
-from elastrain_node_daemon.files.copies import Copies, Copy, JobsFile, descendants_of, open_for_writing
+from elastrain_node_daemon.files.copies import Copies, Copy, JobsFile, open_for_writing
 
 _TRIES_FOR_ONE_MOMENT = 20
 
@@ -63,7 +63,7 @@ class Results:
             return any(found)
         return False
 
-    def store_so_far(self, keeper_pid: int, *, only_if_saved: bool) -> str:
+    def store_so_far(self, pids: Sequence[int], *, only_if_saved: bool) -> str:
         """Returns their digest, or nothing if the job has saved nothing new and `only_if_saved`."""
         changes = self._changes(self._shared)
         stamps = {path: stamp_of(status) for path, status in changes.files.items()}
@@ -74,7 +74,7 @@ class Results:
         before = self._listed("saved") or self._listed("given")
         with tempfile.TemporaryDirectory(prefix="copies-", dir=self._folder) as scratch:
             copies = Copies(self._folders, self._account, Path(scratch), dict(self._stored))
-            saved = self._one_moment(keeper_pid, copies)
+            saved = self._one_moment(pids, copies)
             if not any(entry.digest for entry in saved):  # the job is in the middle of saving
                 saved = before
             if only_if_saved and saved == before:
@@ -93,9 +93,8 @@ class Results:
         (self._folder / ".saved").replace(self._folder / "saved")
         return bool(saved)
 
-    def _one_moment(self, keeper_pid: int, copies: Copies) -> list[FolderEntry]:
+    def _one_moment(self, pids: Sequence[int], copies: Copies) -> list[FolderEntry]:
         """The shared folders as they were at a moment when nothing in them was half written, if one comes."""
-        pids = descendants_of(keeper_pid)
         changes = self._changes(self._shared)
         for _ in range(_TRIES_FOR_ONE_MOMENT):
             being_written, logs = self._open_files(pids, changes)

@@ -18,6 +18,7 @@ from elastrain_node_daemon.sandbox import cgroups
 from elastrain_node_daemon.sandbox.accounts import hand_over
 from elastrain_node_daemon.sandbox.isolation import Owner
 from elastrain_node_daemon.sandbox.process_tree import ProcessTree
+from elastrain_node_daemon.sandbox.walls import Walls
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ProcessLauncher(Launcher):
             should_stop,
             env,
             workdir=work,
-            walls=self.isolation.walls_for(owner, tree.job_root, cache, folders=self._mounts_of(assignment)),
+            walls=self._walls(tree, assignment, cache),
             secrets=list(spec.secrets.values()),
         )
 
@@ -60,13 +61,20 @@ class ProcessLauncher(Launcher):
         inherited = self.inheritance.for_jobs() | self._of_its_account(owner, tree)
         env = environment_of(assignment, inherited, folders, tracing.current_traceparent(), installed)
         caches = [self._cache_of(owner)] if installed else []
-        walls = self.isolation.walls_for(owner, tree.job_root, *caches, folders=self._mounts_of(assignment))
-        walls, limits, counter = walls.showing(tree.inputs), limits_of(assignment), None
+        walls = self._walls(tree, assignment, *caches).showing(tree.inputs)
+        limits, counter = limits_of(assignment), None
         if self.cgroups and any(limits):
             tree.make_cgroups(self.cgroups.plan(tree.name, limits))
-            walls = walls.showing(Path("/sys/fs/cgroup"))  # under the daemon's account it could lift them
             counter = cgroups.kill_counter(self.cgroups.memory / tree.name) if limits.memory_bytes else None
         tree.start(command, env, folders.work, self.grace_seconds, walls, kill_counter=counter)
+
+    def _walls(self, tree: ProcessTree, assignment: Assignment, *caches: Path) -> Walls:
+        """Under the daemon's account, a job could lift its own limits, or kill another through its cgroup."""
+        owner, mounts = owner_of(assignment), self._mounts_of(assignment)
+        walls = self.isolation.walls_for(owner, tree.job_root, *caches, folders=mounts)
+        is_a_stranger = walls.account is None and not self.isolation.is_trusted(owner)
+        must_guard = self.cgroups and (is_a_stranger or any(limits_of(assignment)))
+        return walls.showing(Path("/sys/fs/cgroup")) if must_guard else walls
 
     def _of_its_account(self, owner: Owner, tree: ProcessTree) -> dict[str, str]:
         if self.isolation.is_trusted(owner):

@@ -54,7 +54,8 @@ class Idleness:
             with contextlib.suppress(OSError):
                 noted_at = (worker.tree.job_root / ACTIVITY_FILE).lstat().st_mtime_ns
             # Until its first note, the server is starting, and that is no idleness.
-            cpu_seconds = _cpu_seconds(trees[root], _server_of(worker) if noted_at else 0)
+            pids = worker.tree.process_ids() if worker.tree.container else trees[root]
+            cpu_seconds = _cpu_seconds(pids, _server_of(worker) if noted_at else 0)
             uses[worker_id] = self._uses.get(worker_id) or Use(now, now, cpu_seconds, noted_at)
             uses[worker_id].observe(now, cpu_seconds, noted_at)
         self._uses = uses
