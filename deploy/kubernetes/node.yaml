@@ -18,13 +18,14 @@ spec:
       runtimeClassName: nvidia
       # NVML names processes by the host's pids. Without those, no memory could be traced to its job.
       hostPID: true
+      terminationGracePeriodSeconds: 120
       # Jobs could read the token.
       automountServiceAccountToken: false
       enableServiceLinks: false
       containers:
         - name: node
           image: elastrain-gpu
-          args: [serve, node, --name, $(NODE_NAME), --host, $(POD_IP), --isolate-users]
+          args: [serve, node, --name, $(NODE_NAME), --host, $(POD_IP), --isolate-users, --stop-workers]
           envFrom:
             - configMapRef: {name: settings}
           env:
