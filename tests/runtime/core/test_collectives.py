@@ -112,12 +112,13 @@ def test_the_gpu_check_fails_without_a_gpu():
 
 
 @pytest.mark.slow
-def test_the_gpu_check_can_be_rehearsed_on_a_cpu(tmp_path):
-    ended = gpu_check("--on-cpu", "--only=PyTorch", cwd=tmp_path)
+@pytest.mark.parametrize("framework", ["PyTorch", "Keras"])
+def test_the_gpu_check_can_be_rehearsed_on_a_cpu(tmp_path, framework):
+    ended = gpu_check("--on-cpu", f"--only={framework}", cwd=tmp_path)
     assert ended.returncode == 0, ended.stdout
     results = {
         each["name"]: each["result"]
         for each in json.loads((tmp_path / "gpu-check.json").read_text())["checks"]
     }
-    assert (results["PyTorch: one hash"], results["PyTorch: sums over NCCL"]) == ("ok", "skipped")
+    assert (results[f"{framework}: one hash"], results[f"{framework}: sums over NCCL"]) == ("ok", "skipped")
     assert "Nothing in it ran on a GPU" in ended.stdout

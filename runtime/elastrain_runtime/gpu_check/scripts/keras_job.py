@@ -27,7 +27,7 @@ def train(model: Any, batch: int, steps: int, micro_batches: int = 1) -> list[fl
         0.01, 0.9, gradient_accumulation_steps=micro_batches if micro_batches > 1 else None
     )
     model.compile(optimizer, "sparse_categorical_crossentropy")
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.monotonic()))
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: ends.append(time.monotonic()))
     model.fit(tf.data.Dataset.from_tensors(data).repeat(steps * micro_batches), callbacks=[clock], verbose=0)
     return [after - before for before, after in itertools.pairwise(ends[::micro_batches])]
 
