@@ -113,20 +113,3 @@ def nvml_for(devices: Collection[Device]) -> Iterator[None]:
     finally:
         if has_cards:
             known(pynvml.nvmlShutdown)
-
-
-def descendants_of(roots: Collection[int]) -> dict[int, set[int]]:
-    """One pass over the process table for all of them."""
-    children: dict[int, list[int]] = {}
-    for pid in psutil.pids() if roots else []:
-        with contextlib.suppress(OSError, IndexError):
-            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(pid)
-    found: dict[int, set[int]] = {}
-    for root in roots:
-        found[root], pending = set(), [root]
-        while pending:
-            below = children.pop(pending.pop(), [])
-            found[root].update(below)
-            pending += below
-    return found

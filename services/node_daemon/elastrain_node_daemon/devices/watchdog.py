@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from elastrain.base.units import format_size
 from elastrain.v1.cluster_pb2 import Device, DeviceSample
-from elastrain_node_daemon.devices.meters import Reading, descendants_of, meter_of, nvml_for
-from elastrain_node_daemon.sandbox.process_tree import ProcessTree
+from elastrain_node_daemon.devices.meters import Reading, meter_of, nvml_for
+from elastrain_node_daemon.sandbox.process_tree import ProcessTree, process_ids_of
 
 log = logging.getLogger(__name__)
 
@@ -78,17 +78,13 @@ class Watchdog:
 
     def look(self) -> list[DeviceSample]:
         with self._looking:
-            living = [(worker, pid) for worker in self._watched() if (pid := worker.tree.root_pid)]
-            trees, now = descendants_of([pid for _, pid in living]), time.monotonic()
-            for worker, root in living:
-                if worker.tree.container:  # what `exec` has added does not descend from its first process
-                    trees[root] = set(worker.tree.process_ids())
+            watched = {worker.worker_id: worker for worker in self._watched()}
+            living = process_ids_of({worker_id: worker.tree for worker_id, worker in watched.items()})
+            now = time.monotonic()
             samples, busy_at = [], {}
             for device in self._devices:
-                here = {worker.worker_id: worker for worker, _ in living if device.id in worker.device_ids}
-                pids = {
-                    worker.worker_id: trees[keeper] for worker, keeper in living if worker.worker_id in here
-                }
+                here = {each: watched[each] for each in living if device.id in watched[each].device_ids}
+                pids = {worker_id: set(living[worker_id]) for worker_id in here}
                 reading = self._meters[device.id].read(set().union(*pids.values()))
                 samples.append(attribute(device, reading, pids))
                 for use in samples[-1].workers:

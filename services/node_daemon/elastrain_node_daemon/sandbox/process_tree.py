@@ -54,12 +54,6 @@ class ProcessTree:
         return int(self._read("started.json").get("keeper", 0)) if self.is_alive() else 0
 
     @property
-    def root_pid(self) -> int:
-        """The process from which the job's descend. 0 unless the keeper lives."""
-        keeper = self.keeper_pid
-        return container.pid if keeper and (container := self.container) else keeper
-
-    @property
     def name(self) -> str:
         """For its container or its cgroups."""
         return f"elastrain-{self._folder.name}"
@@ -218,3 +212,15 @@ class ProcessTree:
         except (FileNotFoundError, ValueError):  # a power cut can leave it empty
             return {}
         return content
+
+
+def process_ids_of(trees: Mapping[int, ProcessTree]) -> dict[int, list[int]]:
+    """By the same keys, for those whose keepers live. Plain workers share one pass over the process table."""
+    keepers = {key: pid for key, tree in trees.items() if (pid := tree.keeper_pid)}
+    children = processes.children_by_parent() if keepers else {}
+    return {
+        key: container.process_ids()
+        if (container := trees[key].container)
+        else processes.take_descendants(children, keeper)
+        for key, keeper in keepers.items()
+    }

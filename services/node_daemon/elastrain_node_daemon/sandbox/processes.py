@@ -13,12 +13,20 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
-def descendants_of(*roots: int) -> list[int]:
-    """A parent comes before its children."""
+def children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for pid in all_pids():
         if fields := _status_of(pid):
             children.setdefault(int(fields[1]), []).append(pid)
+    return children
+
+
+def descendants_of(*roots: int) -> list[int]:
+    return take_descendants(children_by_parent(), *roots)
+
+
+def take_descendants(children: dict[int, list[int]], *roots: int) -> list[int]:
+    """Out of `children`. A parent comes before its children."""
     found, pending = [], [pid for root in roots for pid in children.pop(root, [])]
     while pending:
         found.append(pending.pop())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from elastrain_node_daemon.devices.meters import descendants_of
+from elastrain_node_daemon.sandbox.process_tree import process_ids_of
 from elastrain_node_daemon.worker import Inside
 from elastrain_runtime.interactive.frames import ACTIVITY_FILE
 
@@ -45,26 +45,24 @@ class Idleness:
             use.used_at = time.monotonic()
 
     def measure(self, workers: Sequence[Inside]) -> dict[int, float]:
-        living = {
-            pid: each for each in workers if each.assignment.spec.interactive and (pid := each.tree.root_pid)
-        }
-        trees, now, uses = descendants_of(living), time.monotonic(), {}
-        for root, worker in living.items():
-            worker_id, noted_at = worker.assignment.worker_id, 0
+        sessions = {each.assignment.worker_id: each for each in workers if each.assignment.spec.interactive}
+        living = process_ids_of({worker_id: worker.tree for worker_id, worker in sessions.items()})
+        now, uses = time.monotonic(), {}
+        for worker_id, pids in living.items():
+            worker, noted_at = sessions[worker_id], 0
             with contextlib.suppress(OSError):
                 noted_at = (worker.tree.job_root / ACTIVITY_FILE).lstat().st_mtime_ns
             # Until its first note, the server is starting, and that is no idleness.
-            pids = worker.tree.process_ids() if worker.tree.container else trees[root]
-            cpu_seconds = _cpu_seconds(pids, _server_of(worker) if noted_at else 0)
+            cpu_seconds = _cpu_seconds(pids, _server_of(worker, pids) if noted_at else 0)
             uses[worker_id] = self._uses.get(worker_id) or Use(now, now, cpu_seconds, noted_at)
             uses[worker_id].observe(now, cpu_seconds, noted_at)
         self._uses = uses
         return {worker_id: max(now - use.used_at, 0) for worker_id, use in uses.items()}
 
 
-def _server_of(worker: Inside) -> int:
+def _server_of(worker: Inside, pids: Sequence[int]) -> int:
     """In a container it is the first child of the first process."""
-    return next(iter(worker.tree.process_ids()[1:]), 0) if worker.tree.container else worker.tree.pid
+    return next(iter(pids[1:]), 0) if worker.tree.container else worker.tree.pid
 
 
 def _cpu_seconds(pids: Collection[int], server: int) -> float:
