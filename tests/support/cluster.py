@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from elastrain import Client
+from tests.support.folders import files_in
 from tests.support.tools import SEARCH_PATH, free_port, is_listening, require
 from tests.support.waiting import wait_for
 
@@ -38,8 +39,8 @@ class Cluster:
         for name in list(self.processes):
             self.kill(name)
         # Workers outlive their daemons by design. Their keepers recorded who they are.
-        for started in self.folder.glob("**/workers/*/started.json"):
-            with contextlib.suppress(psutil.Error):
+        for started in files_in(self.folder, "workers/*/started.json"):
+            with contextlib.suppress(psutil.Error, FileNotFoundError):
                 keeper = psutil.Process(json.loads(started.read_text())["keeper"])
                 if str(started.parent) in keeper.cmdline():
                     for process in [*keeper.children(recursive=True), keeper]:

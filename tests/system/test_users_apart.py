@@ -15,6 +15,7 @@ import pytest
 from tests.services.node_daemon.test_packages import wheel
 from tests.support import accounts
 from tests.support.cluster import Cluster, log_of, running, succeeded, until
+from tests.support.folders import files_in
 from tests.support.tools import lacking
 from tests.support.waiting import is_running, wait_for
 
@@ -107,10 +108,6 @@ def search(lab, client, **asked):
     job = lab.submit("python search.py", client)
     succeeded(job)
     return json.loads(log_of(job))
-
-
-def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 def test_a_job_reaches_the_shared_disk_and_nothing_of_the_clusters_or_another_users(
@@ -230,7 +227,7 @@ def test_an_input_is_read_only_for_its_job_and_out_of_reach_for_another_users(la
     taker = lab.submit(line, alice, inputs=inputs)
     until(taker, lambda status: log_of(taker) == "hush\n")
 
-    copies = [*lab.home.glob("cluster/node/inputs/user-*/*"), *lab.home.glob("**/inputs/data/made")]
+    copies = [*lab.home.glob("cluster/node/inputs/user-*/*"), *files_in(lab.home, "inputs/data/made")]
 
     assert len(copies) == 2
     assert search(lab, bob, files=copies) == []

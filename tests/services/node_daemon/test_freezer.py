@@ -9,6 +9,7 @@ import pytest
 from elastrain import ConflictError
 from tests.services.node_daemon.test_devices import MIB, cards, with_driver  # noqa: F401
 from tests.support.cluster import log_of, running, succeeded, until
+from tests.support.folders import files_in
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -61,7 +62,7 @@ def test_a_process_leaves_its_card_and_returns_only_once_there_is_room(machine, 
 
     (state / "stranger").write_text("0 1 45400 0")
     job.resume()
-    wait_for(lambda: any("stays frozen" in log.read_text() for log in machine.home.glob("**/*.log")))
+    wait_for(lambda: any("stays frozen" in log.read_text() for log in files_in(machine.home, "cluster.log")))
     assert calls_on(state, pid) == ["Lock", "Checkpoint"]
     (state / "stranger").unlink()
     wait_for(lambda: calls_on(state, pid) == ["Lock", "Checkpoint", "Restore", "Unlock"])

@@ -19,9 +19,10 @@ import elastrain
 from elastrain.v1 import tunnel_service_pb2 as pb
 from elastrain.v1.tunnel_service_pb2_grpc import TunnelServiceStub
 from tests.support.cluster import log_of, running, succeeded
+from tests.support.folders import files_in, paths_in
 from tests.support.terminal import PROMPT, ask, exit_code, login, on_a_terminal
 from tests.support.waiting import wait_for
-from tests.system.test_users_apart import SEARCH, files_in, lab  # noqa: F401
+from tests.system.test_users_apart import SEARCH, lab  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +105,7 @@ def test_every_way_in_has_the_jobs_own_walls(lab):  # noqa: F811
         "files": [*files_in(lab.home), lab.personal / ".ssh/key"],
         "unchangeable": [lab.home / "cluster"],
         "pids": [daemon, hers.status().workers[0].pid],
-        "sockets": list(lab.home.glob("**/door")),
+        "sockets": paths_in(lab.home, "door"),
     }
     (lab.workdir / "asked.json").write_text(json.dumps(asked, default=str))
     his = started(lab, HANGS, bob)
