@@ -16,6 +16,8 @@ class Result(NamedTuple):
     """Of the same lengths in every part. They are added."""
     rows: list[Any]
     """As many in every part. They reach the commit as they are, or as `Vectors.to_host` gives them."""
+    remarks: int = 0
+    """So many of the rows, the last, tell how it was computed. Workers need not agree on those."""
 
 
 class Total(NamedTuple):
@@ -82,7 +84,7 @@ def checksum_of(arrays: Iterable[Array]) -> str:
 
 
 def checksum_of_result(result: Result, vectors: Vectors) -> str:
-    return checksum_of(vectors.to_host([*result.sums, *result.rows]))
+    return checksum_of(vectors.to_host([*result.sums, *result.rows[: len(result.rows) - result.remarks]]))
 
 
 def checksum_of_state(replica: Replica) -> str:

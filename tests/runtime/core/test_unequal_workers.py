@@ -83,7 +83,7 @@ def test_a_slow_worker_gets_fewer_parts_and_the_bits_stay(monkeypatch, padding, 
 
 class OtherKernelForSomeShapes(Regression):
     def compute(self, inputs):
-        sums, rows = super().compute(inputs)
+        sums, rows, _ = super().compute(inputs)
         return Result([np.nextafter(sums[0], 9), sums[1]] if len(inputs[0]) == 1 else sums, rows)
 
 

@@ -146,7 +146,7 @@ def _warm_up(program: Program, arrays: Sequence[Any], first: int, middle: int) -
     for index in range(program.variable_count):
         program.write(index, program.read(index))
     with contextlib.suppress(tf.errors.InvalidArgumentError):  # a check of the script's may dislike zeros
-        sums, rows = program.compute(arrays[first:middle])
+        sums, rows, _ = program.compute(arrays[first:middle])
         program.commit(Total(sums, [rows]), arrays[middle:])
 
 

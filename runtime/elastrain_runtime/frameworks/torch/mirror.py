@@ -26,6 +26,7 @@ from elastrain_runtime.frameworks.torch.copies import (
     copy_from,
     stays_on_the_chief,
 )
+from elastrain_runtime.frameworks.torch.courses import Course
 from elastrain_runtime.frameworks.torch.replica import Answer, Pass, Replica, Request, WatchedCopy
 from elastrain_runtime.frameworks.torch.tensors import Layout, Tensor
 from elastrain_runtime.frameworks.torch.watch import Watch
@@ -117,6 +118,8 @@ class Mirror:
 class Outcome:
     sums: list[Tensor]
     answers: list[Answer]
+    courses: list[Course]
+    """Empty after a backward pass."""
     first: Pass | None
     """The forward pass of part 0, which is always the chief's."""
 
@@ -159,7 +162,9 @@ class ChiefReplica(Replica):
         self._running = version
         try:
             total = coordinator.step(work, edited)
-            return Outcome(total.sums, [tensors.unpacked(rows[0]) for rows in total.rows], self._first)
+            answers = [tensors.unpacked(rows[0]) for rows in total.rows]
+            courses = [tensors.unpacked(course) for rows in total.rows for course in rows[1:]]
+            return Outcome(total.sums, answers, courses, self._first)
         finally:
             self._running = self._first = None
 

@@ -1,6 +1,7 @@
 """What every worker does with a part: run a copy of a module forward, backward, or both."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from elastrain_runtime.core.link import Array
 from elastrain_runtime.core.replica import Recipe, Result, Total
 from elastrain_runtime.frameworks.torch import internals, modes, tensors
 from elastrain_runtime.frameworks.torch.copies import Copy, Described, copy_from
+from elastrain_runtime.frameworks.torch.courses import Course, noting_the_course
 from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.tensors import Tensor, TorchVectors
 from elastrain_runtime.frameworks.torch.watch import Watch
@@ -40,6 +42,8 @@ class Request(NamedTuple):
     """Of the outputs."""
     awaited: frozenset[int] = frozenset()
     """The calls whose backward pass may still come."""
+    notes_its_course: bool = True
+    """Needless where the part is a whole batch of the script's."""
 
 
 class Answer(NamedTuple):
@@ -70,15 +74,14 @@ class Pass:
     statistics: Tensor | None
     has_drawn: bool
     has_drawn_outside_pytorch: bool
+    course: Course
 
     @property
     def outputs(self) -> list[Tensor]:
         return [each for each in self.leaves if isinstance(each, torch.Tensor)]
 
 
-def run_forward(
-    module: Any, request: Request, device: str, *, as_leaves: bool = True, with_graph: bool = True
-) -> Pass:
+def run_forward(module: Any, request: Request, device: str, *, as_leaves: bool = True) -> Pass:
     leaves, structure = internals.flatten(request.arguments)
     needs = iter(request.needs_gradient)
     if as_leaves:
@@ -86,19 +89,19 @@ def run_forward(
             e.detach().requires_grad_(next(needs)) if isinstance(e, torch.Tensor) else e for e in leaves
         ]
     args, kwargs = internals.unflatten(leaves, structure)
-    with modes.keyed(request.key), request.modes.autocasting(device), torch.set_grad_enabled(with_graph):
+    with modes.keyed(request.key), request.modes.autocasting(device), torch.enable_grad():
         before = modes.generator_states() if request.name[1] == 0 else []
         with _own_statistics(module) as statistics:
-            output = module(*args, **kwargs)
+            call = functools.partial(module, *args, **kwargs)
+            output, course = noting_the_course(call) if request.notes_its_course else (call(), Course())
         after = before and modes.generator_states()
     if request.kind == "loss":
         output = output["loss"] if isinstance(output, dict) else output[0]
     joined = torch.cat([each.reshape(-1).double() for each in statistics]) if statistics else None
     inputs = [each for each in leaves if isinstance(each, torch.Tensor)]
     leaves, structure = internals.flatten(output)
-    return Pass(
-        inputs, leaves, structure, joined, before != after, before[: modes.OTHERS] != after[: modes.OTHERS]
-    )
+    has_drawn_outside_pytorch = before[: modes.OTHERS] != after[: modes.OTHERS]
+    return Pass(inputs, leaves, structure, joined, before != after, has_drawn_outside_pytorch, course)
 
 
 def statistics_of(module: Any) -> list[tuple[dict[str, Tensor], str]]:
@@ -149,14 +152,15 @@ class Replica:
                 self.passes[request.name] = forward
                 flags = [each.requires_grad for each in forward.outputs]
                 outputs = [each.detach() for each in forward.outputs]
-                return Result([], [Answer(outputs, flags, forward.statistics, change)])
+                return Result(
+                    [], [Answer(outputs, flags, forward.statistics, change), forward.course], remarks=1
+                )
             sums, flags = self._backward(copy, forward, request)
-        found = (
-            [forward.outputs[0].detach()]
-            if request.kind == "loss"
-            else [each.grad for each in forward.inputs]
-        )
-        return Result(sums, [Answer(found, flags, change=change)])
+        if request.kind == "loss":
+            return Result(
+                sums, [Answer([forward.outputs[0].detach()], flags, None, change), forward.course], remarks=1
+            )
+        return Result(sums, [Answer([each.grad for each in forward.inputs], flags)])
 
     def _backward(
         self, copy: WatchedCopy, forward: Pass, request: Request

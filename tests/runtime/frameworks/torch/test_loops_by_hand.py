@@ -167,6 +167,82 @@ def test_calls_that_a_first_trial_would_misjudge_give_the_plain_weights(tmp_path
     script.is_like_plain(job)
 
 
+def test_rare_branches_that_couple_rows_give_the_plain_weights(tmp_path):
+    source = """
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 3)
+        def forward(self, rows):
+            return self.second(self.branch(self.first(rows), rows))
+
+    class RescalesForAnOutlier(Two):
+        def branch(self, features, rows):
+            return features / (2 if (rows[:, 0] > 9).any() else 1)
+
+    class RescalesWithoutPython(Two):
+        def branch(self, features, rows):
+            return torch.where((rows[:, 0] > 9).any(), features / 2, features)
+
+    class RescalesByAList(Two):
+        def branch(self, features, rows):
+            return features / (2 if max(rows[:, 0].tolist()) > 9 else 1)
+
+    class MixesIfAllAreShifted(Two):
+        def branch(self, features, rows):
+            return features + features.flip(0) if (rows[:, 1] > 2).all() else features
+
+    class MixesOnceTrained(Two):
+        def branch(self, features, rows):
+            return features - features.mean(0) if self.age > 4 else features
+
+    class MixesAFullBatch(Two):
+        def branch(self, features, rows):
+            return features.roll(1, 0) if len(rows) == 92 else features
+
+    def logits(step):
+        rows = x.clone()
+        rows[60, 0] += 12 * (step == 4)
+        rows[:, 1] = rows[:, 1].abs() + 2.5 if step == 6 else rows[:, 1]
+        model[4].age += 1
+        return sum(each(rows) for each in model)
+
+    model = nn.ModuleList(kind() for kind in Two.__subclasses__())
+    model[4].register_buffer("age", torch.zeros(()))
+    """ + STEPS.format(steps="range(8)", loss="F.cross_entropy(logits(step), y)")
+    script = Script(tmp_path, source + "    done(model)")
+    job = script.run({2: grow})
+    assert job.sizes == [2]
+    script.is_like_plain(job)
+
+
+def test_a_rare_branch_that_keeps_rows_apart_is_still_spread_whoever_fills_a_cache(tmp_path):
+    (tmp_path / "ramps.py").write_text(
+        "import functools, torch\n"
+        "@functools.cache\n"
+        "def ramp(width):\n"
+        "    assert torch.ones(width).all()\n"
+        "    return torch.arange(width) / width"
+    )
+    source = """
+    from ramps import ramp
+
+    class SquashesLater(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(6, 3))
+        def forward(self, rows):
+            rows = rows + ramp(rows.shape[1])
+            return (rows.tanh() if (rows[:, 0] > 5).all() else rows) @ self.weight
+
+    model = SquashesLater()
+    """ + STEPS.format(steps="range(8)", loss="F.cross_entropy(model(x + 10 * (step == 5)), y)")
+    script = Script(tmp_path, source + "    done(model)")
+    job = script.keeps_its_bits({2: grow})
+    assert (job.sizes, job.report["worker_limit"]) == ([2], 4)
+    script.is_like_plain(job)
+
+
 def test_a_resume_keeps_caches_and_shared_memory_and_a_break_leaves_a_hash(tmp_path):
     source = """
     import elastrain

@@ -16,7 +16,8 @@ from elastrain_runtime.core.stop_signal import StopSignal
 from elastrain_runtime.frameworks.torch.loading.loaders import Loaders
 from elastrain_runtime.frameworks.torch.resuming.keeper import Keeper, Roots
 from elastrain_runtime.frameworks.torch.resuming.weights import sha256_of
-from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader, plan_of
+from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader
+from elastrain_runtime.frameworks.torch.spreading.verdict import plan_of
 from elastrain_runtime.progress import numbers_among
 
 _LOOK_SECONDS = 5.0

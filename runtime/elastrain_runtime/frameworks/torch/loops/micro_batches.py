@@ -20,9 +20,13 @@ from elastrain_runtime.frameworks.torch.mirror import Version
 from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.replica import Request
 from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
-from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader, Verdict
+from elastrain_runtime.frameworks.torch.spreading.branches import Branches
+from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader
 from elastrain_runtime.frameworks.torch.spreading.trial import Trial
+from elastrain_runtime.frameworks.torch.spreading.verdict import Verdict
 from elastrain_runtime.frameworks.torch.tensors import Tensor
+
+_NOT_A_SUM = "its loss is not a sum over the rows"
 
 
 class DryRun:
@@ -66,11 +70,16 @@ def losses_of(
         if verdict.parts == 1:
             return None
         version = spreader.version_of(model, verdict, try_out)
+        branches = Branches(verdict, version, spreader.device, _require_a_summed_loss)
         requests: list[Request] = []
+        pieces_of_cut_batches: list[slice] = []
         key, owners = modes.next_key(), []
         for number, run in enumerate(runs):
             rows = run.arguments.rows_by(verdict.is_cut)
             pieces = max(min(math.ceil(verdict.parts / accumulation), rows), 1)
+            if pieces > 1:
+                branches.check_whole(run.arguments, run.modes)
+                pieces_of_cut_batches.append(slice(len(requests), len(requests) + pieces))
             for piece in range(pieces):
                 span = slice(*share_of(rows, pieces, piece)) if pieces > 1 else slice(None)
                 part, given = len(requests), run.arguments.taking(span, verdict.is_cut)
@@ -85,10 +94,13 @@ def losses_of(
                         given,
                         needs,
                         [run.gradient],
+                        notes_its_course=pieces > 1,
                     )
                 )
                 owners.append(number)
         outcome = spreader.run(type(model).__name__, verdict, version, requests)
+        for some in pieces_of_cut_batches:
+            branches.check_parts(requests[some], outcome.courses[some])
         if outcome.first and outcome.first.has_drawn:
             modes.move_on()
         pairs = [
@@ -130,6 +142,12 @@ def _judge(
         )
     if verdict.parts > accumulation:
         # A router's loss is small beside the main one, so a trial could miss that it couples the rows.
-        has_a_router = getattr(getattr(model, "config", None), "output_router_logits", False)
-        if has_a_router or not trial.has_a_summed_loss():
-            raise NotSpread("its loss is not a sum over the rows")
+        if getattr(getattr(model, "config", None), "output_router_logits", False):
+            raise NotSpread(_NOT_A_SUM)
+        _require_a_summed_loss(trial)
+        verdict.note_tried(trial.places)
+
+
+def _require_a_summed_loss(trial: Trial) -> None:
+    if not trial.has_a_summed_loss():
+        raise NotSpread(_NOT_A_SUM)

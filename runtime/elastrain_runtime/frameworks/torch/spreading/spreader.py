@@ -4,12 +4,11 @@ Nothing here may depend on how many workers there are, or the bits would too.
 """
 
 import contextlib
-import functools
 import hashlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -22,10 +21,13 @@ from elastrain_runtime.core.parts import parts_for
 from elastrain_runtime.frameworks.torch import internals
 from elastrain_runtime.frameworks.torch.copies import NotSpread
 from elastrain_runtime.frameworks.torch.mirror import ChiefReplica, Mirror, Outcome, Version
+from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.replica import Request
 from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
+from elastrain_runtime.frameworks.torch.spreading.branches import Branches
 from elastrain_runtime.frameworks.torch.spreading.call import SpreadCall
 from elastrain_runtime.frameworks.torch.spreading.trial import Trial
+from elastrain_runtime.frameworks.torch.spreading.verdict import Verdict
 
 _LEAST_SHARE = 0.01
 """Of the outermost module's weights. A smaller child costs more to send than to run."""
@@ -35,23 +37,6 @@ _CALLS_TO_FORGIVE_ONE = 50
 _REMEMBERED_TRIALS = 100
 _IDLE_STEPS = 8
 """After so many steps without a call, a module's copies are dropped. The script may be done with it."""
-
-
-@dataclass
-class Verdict:
-    """On one kind of call. Checkpoints keep it, since another batch might be judged otherwise."""
-
-    why_whole: str = ""
-    parts: int = 0
-    """0 until its first trial."""
-    sentence: str = ""
-    """About the number of parts, as a clause."""
-    is_cut: list[bool] = field(default_factory=list)
-    axes: list[int] = field(default_factory=list)
-    has_statistics: bool = False
-    tried: list[str] = field(default_factory=list)
-    """Digests of the switches and numbers that the module held and was given."""
-    setbacks: float = 0.0
 
 
 @dataclass
@@ -153,6 +138,7 @@ class Spreader:
         if (digest := known.digest + numbers) not in verdict.tried:
             self._note_setback(verdict, "a number that it holds or is given keeps changing")
             try_out(known.mirror.version)
+            verdict.most_rows = 0
             verdict.tried = [*verdict.tried[-_REMEMBERED_TRIALS:], digest]
         return known.mirror.version
 
@@ -212,7 +198,9 @@ class Spreader:
         arguments.require_sendable()
 
         def try_out(version: Version) -> None:
-            verdict.axes = Trial(version.blueprint, arguments, is_cut, self.device).axes_of_the_rows()
+            trial = Trial(version.blueprint, arguments, is_cut, self.device)
+            verdict.axes = trial.axes_of_the_rows()
+            verdict.note_tried(trial.places)
             verdict.has_statistics |= bool(internals.norms_with_statistics(module))
             if not verdict.parts:
                 asked, is_defaulted = self._settings.logical_workers, self._settings.logical_workers_defaulted
@@ -231,7 +219,19 @@ class Spreader:
         count = min(verdict.parts, rows // 2 if verdict.has_statistics else rows)
         if count < 2 or not (version.weights or any(each.requires_grad for each in arguments.tensors)):
             return _whole(module, arguments)
-        run = functools.partial(self.run, self._known_of(module).name, verdict)
+
+        def try_a_branch(trial: Trial) -> None:
+            if trial.axes_of_the_rows() != verdict.axes:
+                raise NotSpread("the shapes that it returns depend on the data")
+
+        def run(version: Version, requests: Sequence[Request]) -> Outcome:
+            outcome = self.run(self._known_of(module).name, verdict, version, requests)
+            if requests[0].kind == "forward":
+                branches.check_parts(requests, outcome.courses)
+            return outcome
+
+        branches = Branches(verdict, version, self.device, try_a_branch)
+        branches.check_whole(arguments, Modes.present(self.device))
         return SpreadCall(version, arguments, is_cut, verdict.axes, count, run, self.device).result()
 
     def _known_of(self, module: Any) -> _Known:
@@ -263,25 +263,3 @@ def _why_whole(module: Any) -> str:
     if any(kind.__module__.startswith("keras.") for kind in type(module).__mro__):
         return "it is a Keras model on PyTorch"
     return ""
-
-
-def plan_of(used: Mapping[str, Verdict], asked: int) -> tuple[int, str]:
-    """How many workers these calls can use, and a sentence if that is fewer than were asked for."""
-    best = max(
-        (each for each in used.values() if not each.why_whole), key=lambda each: each.parts, default=Verdict()
-    )
-    workers = max(best.parts, 1)
-    if asked == 1 or (workers >= asked and not best.sentence):
-        return workers, ""
-    if workers >= asked:
-        return workers, f"Its parts are too small, because {best.sentence}."
-    whole = (
-        f"the call of {key.split()[0]} runs whole: {each.why_whole}"
-        for key, each in used.items()
-        if each.why_whole
-    )
-    why = best.sentence or next(whole, "its step calls no module with a batch of two rows or more")
-    return (
-        workers,
-        f"It runs on {'one worker' if workers == 1 else f'at most {workers} workers'}, because {why}.",
-    )

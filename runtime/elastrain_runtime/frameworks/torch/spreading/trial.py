@@ -7,6 +7,7 @@ the whole batch gives, which shows a use of a row's position or of the size of t
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +16,13 @@ import torch
 from elastrain_runtime.core.errors import cause_of
 from elastrain_runtime.frameworks.torch import internals, modes, tensors
 from elastrain_runtime.frameworks.torch.copies import Blueprint, Copy, NotSpread, copy_from
+from elastrain_runtime.frameworks.torch.courses import Course
 from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.replica import Pass, Request, run_forward
 from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
 from elastrain_runtime.frameworks.torch.tensors import Tensor
 from elastrain_runtime.frameworks.torch.watch import Watch
 
-_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
-_KEYS = 16
-"""To try a call with, if what it draws can decide a branch."""
 _CLONED_BYTES = 2**30
 """Of frozen tensors. A larger base model may not fit twice."""
 _MAY_FORGET_THE_ROWS = ("new_", "all", "any", "empty", "_unsafe_view", "is_", "equal")
@@ -41,10 +40,20 @@ class Trial:
     """Every method raises NotSpread."""
 
     def __init__(
-        self, blueprint: Blueprint, arguments: Arguments, is_cut: Sequence[bool], device: str
+        self,
+        blueprint: Blueprint,
+        arguments: Arguments,
+        is_cut: Sequence[bool],
+        device: str,
+        *,
+        with_all_rows: bool = False,
+        key: int = 0,
+        under: Modes | None = None,
     ) -> None:
         self._arguments, self._is_cut, self._device = arguments, is_cut, device
-        self._modes, self._key = Modes.present(device), 0
+        self._modes, self._key = under or Modes.present(device), key
+        self.places: set[int] = set()
+        """In the model's code, which the checks have passed through."""
         self._copy = _throwaway_copy(blueprint)
         sizes = [n for each in [*blueprint.tensors, *arguments.tensors] for n in each.shape]
         is_a_count_of_rows = [
@@ -58,15 +67,18 @@ class Trial:
             *(n for n, is_rows in zip(sizes[own:], is_a_count_of_rows, strict=True) if not is_rows),
         }
         # A tensor then has rows just if this divides its size. Images are often pooled to 5 or 7.
-        primes = _PRIMES[2:] if any(each.ndim > 3 for each in arguments.tensors) else _PRIMES
-        self._count = next((p for p in primes if all(n % p for n in others if n)), _PRIMES[-1])
+        least = 11 if any(each.ndim > 3 for each in arguments.tensors) else 5
+        primes = _primes_from(max(least, arguments.rows_by(is_cut) * with_all_rows))
+        self._count = next(p for p in primes if all(n % p for n in others if n))
         self._rows = [n % max(arguments.rows_by(is_cut), 1) for n in range(self._count)]
 
     def axes_of_the_rows(self) -> list[int]:
         """For each tensor that the call returns."""
         with self._failures_as_causes():
             self.require_no_state()
-            for norm in internals.norms_with_statistics(self._copy.module):
+            if norms := internals.norms_with_statistics(self._copy.module):
+                self._note_tried(self._run(self._rows).course)
+            for norm in norms:
                 if isinstance(norm, torch.nn.SyncBatchNorm):
                     raise NotSpread("it has a SyncBatchNorm, which needs the whole batch")
                 norm.eval()
@@ -74,20 +86,19 @@ class Trial:
                     norm.running_mean, norm.running_var = (
                         torch.full([norm.num_features], n, device=self._device) for n in (0.0, 1.0)
                     )
-            for self._key in range(_KEYS):
-                with _Reductions(self._count) as reductions:
-                    whole = self._run(self._rows)
-                axes = self._axes_in(whole)
-                if reductions.first:
-                    raise NotSpread(f"it couples the rows of a batch, by {reductions.first}")
-                if whole.has_drawn_outside_pytorch:
-                    raise NotSpread("it draws from Python or NumPy, and so may decide for the whole batch")
-                self._require_rows_apart(whole, axes)
-                if not (whole.has_drawn and reductions.has_read_a_number):
-                    break
+            with _Reductions(self._count) as reductions:
+                whole = self._run(self._rows)
+            axes = self._axes_in(whole)
+            if reductions.first:
+                raise NotSpread(f"it couples the rows of a batch, by {reductions.first}")
+            if whole.has_drawn_outside_pytorch:
+                raise NotSpread("it draws from Python or NumPy, and so may decide for the whole batch")
+            self._require_rows_apart(whole)
+            self._note_tried(whole.course)
             self._copy.module.eval()
             with self._in_full_precision():
-                whole, parts = self._run(self._rows), [self._run(self._rows[:2]), self._run(self._rows[2:])]
+                whole = self._run_as_the_script_would("forward")
+                parts = [self._run(self._rows[:2]), self._run(self._rows[2:])]
             for number, axis in enumerate(self._axes_in(whole)):
                 if not _is_close(
                     whole.outputs[number], torch.cat([each.outputs[number] for each in parts], axis)
@@ -99,16 +110,24 @@ class Trial:
 
     def has_a_summed_loss(self) -> bool:
         """Whether the parts' losses add up to the whole's."""
-        with self._failures_as_causes(), self._in_full_precision():
+        with self._failures_as_causes():
             in_training = self._run(self._rows, "loss")
             if in_training.has_drawn_outside_pytorch:
                 return False
             if in_training.has_drawn:
+                self._require_rows_apart(self._run(self._rows))
                 self._copy.module.eval()
-            whole, *parts = (
-                self._run(rows, "loss").outputs[0] for rows in (self._rows, self._rows[:2], self._rows[2:])
-            )
+            with self._in_full_precision():
+                whole = self._run_as_the_script_would("loss").outputs[0]
+                parts = [self._run(rows, "loss").outputs[0] for rows in (self._rows[:2], self._rows[2:])]
+        self._note_tried(in_training.course)
         return bool(whole != 0) and _is_close(whole, sum(parts))
+
+    def course_of_the_batch(self) -> Course:
+        """With just the rows that it was given."""
+        with self._failures_as_causes():
+            self._run(self._rows[:2])  # it may fill caches
+            return self._run(range(self._arguments.rows_by(self._is_cut))).course
 
     def require_no_state(self, kind: Any = "forward") -> None:
         """A part must change nothing, and its backward pass must work."""
@@ -140,27 +159,33 @@ class Trial:
             for each in copy.tensors:
                 each.grad = None
 
-    def _require_rows_apart(self, whole: Pass, axes: Sequence[int]) -> None:
+    def _note_tried(self, course: Course) -> None:
+        if any(size and not size % self._count for size in course.sizes_copied_out):
+            raise NotSpread("it copies its rows into lists or arrays, where any might be coupled")
+        self.places |= course.places
+
+    def _require_rows_apart(self, whole: Pass) -> None:
         count, half = self._count, self._count // 2
         for kept, changed in itertools.permutations([range(half), range(half, count)]):
             rows = [
                 (self._rows[n] + (n in changed)) % self._arguments.rows_by(self._is_cut) for n in range(count)
             ]
             rows[changed[0]] = rows[changed[-1]]  # or two batches might hold the same rows in another order
-            for one, other, axis in zip(whole.outputs, self._run(rows).outputs, axes, strict=True):
-                each = one.shape[axis] // count
-                one, other = (t.narrow(axis, kept[0] * each, len(kept) * each) for t in (one, other))
-                if not torch.equal(one.nan_to_num(), other.nan_to_num()):
-                    raise NotSpread("it couples the rows of a batch")
+            for pair in zip(whole.outputs, self._run(rows).outputs, strict=True):
+                for axis in self._axes_with_rows(pair[0]):
+                    each = pair[0].shape[axis] // count
+                    one, other = (t.narrow(axis, kept[0] * each, len(kept) * each) for t in pair)
+                    if not torch.equal(one.nan_to_num(), other.nan_to_num()):
+                        raise NotSpread("it couples the rows of a batch")
+
+    def _axes_with_rows(self, output: Tensor) -> list[int]:
+        return [axis for axis, n in enumerate(output.shape) if n and not n % self._count]
 
     def _axes_in(self, forward: Pass) -> list[int]:
         for leaf in forward.leaves:
             if not (isinstance(leaf, torch.Tensor) or leaf is None or is_a_cache(leaf)):
                 raise NotSpread(f"it returns a {type(leaf).__name__}, which cannot be joined from parts")
-        axes = [
-            [axis for axis, n in enumerate(each.shape) if n and not n % self._count]
-            for each in forward.outputs
-        ]
+        axes = list(map(self._axes_with_rows, forward.outputs))
         if not all(len(each) == 1 for each in axes) or not axes:
             raise NotSpread("it returns something other than a value for each row, such as a loss")
         return [each[0] for each in axes]
@@ -172,7 +197,16 @@ class Trial:
         )
 
     def _run(self, rows: Sequence[int], kind: Any = "forward") -> Pass:
-        return run_forward(self._copy.module, self._request(rows, kind), self._device, with_graph=False)
+        return self._without_activations(self._request(rows, kind))
+
+    def _run_as_the_script_would(self, kind: Any) -> Pass:
+        """Noting a course turns off some of PyTorch's fast paths, which must not matter."""
+        return self._without_activations(self._request(self._rows, kind)._replace(notes_its_course=False))
+
+    def _without_activations(self, request: Request) -> Pass:
+        """Gradients stay on, since code may ask whether they are."""
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: None):
+            return run_forward(self._copy.module, request, self._device)
 
     @contextlib.contextmanager
     def _in_full_precision(self) -> Iterator[None]:
@@ -199,7 +233,9 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, rows: int) -> None:
         super().__init__()
-        self._rows, self.first, self.has_read_a_number = rows, "", False
+        self._rows, self.first = rows, ""
+        self._truths: list[Tensor] = []
+        """About all rows. Python may decide by one, which a course shows, but no operation may take it."""
 
     def __torch_dispatch__(
         self, operation: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -210,14 +246,20 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
             [e for e in internals.flatten(side)[0] if isinstance(e, torch.Tensor)]
             for side in ((args, kwargs), result)
         )
-        self.has_read_a_number |= isinstance(result, int | float)
+        if made and any(each is truth for each in given for truth in self._truths):
+            self.first = self.first or "`any` or `all`"
         if made and any(map(self._has_rows, given)) and not any(map(self._has_rows, made)):
             is_harmless = name.startswith(_MAY_FORGET_THE_ROWS) or not made[0].numel()
             self.first = self.first or ("" if is_harmless else f"`{name}`")
+            self._truths += made * (name in ("any", "all"))
         return result
 
     def _has_rows(self, tensor: Tensor) -> bool:
         return bool(tensor.numel()) and not tensor.numel() % self._rows
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    return (n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
 def _one_leads_to_another(outputs: Sequence[Tensor]) -> bool:
