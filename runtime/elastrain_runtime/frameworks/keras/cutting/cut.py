@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from elastrain_runtime.core.exchange import LONG
 from elastrain_runtime.frameworks.keras import graphs
+from elastrain_runtime.frameworks.keras.cutting.factors import products_left_to_the_commit
 from elastrain_runtime.frameworks.keras.cutting.part import PartReplay, Replay, Sums
 from elastrain_runtime.frameworks.keras.cutting.roles import ELEMENTWISE, Kind, degree_of, named
 from elastrain_runtime.frameworks.keras.cutting.rows import Roles
@@ -41,9 +42,10 @@ class Crossing:
 
 
 class Cut:
-    def __init__(self, traced: Traced, roles: Roles, is_on_the_host: bool) -> None:
-        """Raises Uncuttable."""
-        self.traced, self._roles = traced, roles
+    def __init__(self, traced: Traced, roles: Roles, is_on_the_host: bool, rows: int) -> None:
+        """`rows` are those of a usual batch. Raises Uncuttable."""
+        self.traced, self._roles, self._is_on_the_host = traced, roles, is_on_the_host
+        self._products = self._products_for(rows)
         self._require_linear_losses()
         self._averaged = self._averaged_variables()
         self._crossings: dict[str, Crossing] = {}
@@ -78,6 +80,10 @@ class Cut:
         self.sums = [(sum(each.length or 0 for each in group), self._dtype.name) for group in self._groups]
         """The length and the type of each."""
 
+    def suits(self, rows: int) -> bool:
+        """Whether it is the cut that a batch of that size would get."""
+        return self._products == self._products_for(rows)
+
     def is_cut_into_rows(self, part_input: Tensor) -> bool:
         return self._roles.of(part_input).kind is Kind.ROWS or part_input.name in self._roles.given_with_rows
 
@@ -90,13 +96,17 @@ class Cut:
         """Whether a part is just the step on its own rows."""
         is_sparse = any(isinstance(each, tf.IndexedSlices) for each in self.traced.gradients)
         is_given = any(self._roles.of(each).kind is Kind.GIVEN for each in self.part_inputs)
-        return not (self._sums.scaled or self.traced.starts or is_sparse or is_given)
+        return not (self._sums.scaled or self.traced.starts or is_sparse or is_given or self._products)
 
     def _has_its_weight(self, crossing: Crossing) -> bool:
         """A gradient that passes through float16 is weighed where it starts."""
         return bool(self.traced.starts) and crossing.tensor.op in self.traced.backward
 
     # Planning
+
+    def _products_for(self, rows: int) -> set[Op]:
+        """None on a device, since rows travel through the host."""
+        return products_left_to_the_commit(self.traced, self._roles, rows) if self._is_on_the_host else set()
 
     def _require_linear_losses(self) -> None:
         if self.traced.starts and len(self.traced.starts) != len(self.traced.targets):
@@ -116,7 +126,11 @@ class Cut:
     def _cross_gradient(self, gradient: Any) -> None:
         """A table's stays sparse, since optimizers square and clip each lookup's slice by itself."""
         if not isinstance(gradient, tf.IndexedSlices):
-            self._cross(gradient, "average")
+            if gradient.op in self._products:
+                self._cross(gradient.op.inputs[0], "join")
+                self._cross(gradient.op.inputs[1], "weigh and join")
+            else:
+                self._cross(gradient, "average")
             return
         indexes, values = gradient.indices, gradient.values
         if gradient.dense_shape is not None and gradient.dense_shape.op in self.traced.backward:
@@ -170,7 +184,7 @@ class Cut:
         if tensor.name in self._crossings:
             return True
         if op in self.traced.backward:
-            if op.inputs and op not in self._sparse_pieces:
+            if op.inputs and op not in self._sparse_pieces and op not in self._products:
                 raise Uncuttable(f"{named(op)} is needed both for a gradient and after it")
             return False
         from_rows = any(self._roles.of(each).kind in (Kind.ROWS, Kind.POSITIONS) for each in op.inputs)
