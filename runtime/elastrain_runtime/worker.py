@@ -90,10 +90,13 @@ def _work(settings: Settings, address: str, loader: str) -> None:
 
     collectives = Collectives(NcclOffer(**settings.nccl))
     member = Member(settings.worker_id, network, load_then_make_batches, silence_seconds(), collectives)
-    signal.signal(signal.SIGTERM, lambda number, frame: member.must_leave.set())
     hello |= {"for": "training", "address": member.address, "device_type": settings.device_type}
-    member.serve(network.dial(address, hello))
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda number, frame: member.must_leave.set())
+    try:
+        with contextlib.suppress(LinkLost):
+            member.serve(network.dial(address, hello))
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if member.must_leave.is_set():
         exit_as_stopped()
 
