@@ -79,6 +79,11 @@ class Calls:
             if call.is_latest:
                 chief.reporter.flush(FLUSH_SECONDS)
 
+    @property
+    def files_in_the_checkpoint(self) -> set[str]:
+        """The paths of those that the job had written before it stopped."""
+        return {file["path"] for entry in self._resumed for file in entry.files}
+
     def note_plan(self, workers: int, sentence: str) -> None:
         if sentence:
             say(sentence)

@@ -15,7 +15,7 @@ READ_BYTES = 1024**3
 """So much is read for checksums, the first files first. The others are known by size and time."""
 
 _LEAST_COST_BYTES = 64 * 1024
-_MAX_FOLDERS = 4
+MAX_FOLDERS = 4
 
 
 class File(NamedTuple):
@@ -48,7 +48,7 @@ class DataFiles:
         names = [text for text in dict.fromkeys(texts) if "\n" not in text and 0 < len(text) < 1024]
         others = [name for name in names if not self._add(name, unless_new)]
         folders = [name for name in others if name != "/" and os.path.isdir(name)]
-        for folder in folders[:_MAX_FOLDERS]:
+        for folder in folders[:MAX_FOLDERS]:
             for name in others:
                 self._add(os.path.join(folder, name.lstrip("/")), unless_new)
 
@@ -59,7 +59,7 @@ class DataFiles:
 
     def difference_from(self, encoded: str, *, is_whole: bool) -> str | None:
         """Unless `is_whole`, files that the input has not come to yet are not held against it."""
-        saved = {path: File(*f) for path, f in json.loads(zlib.decompress(base64.b64decode(encoded))).items()}
+        saved = _decoded(encoded)
         if len(saved) == len(self._files) and all(map(File.is_like, saved.values(), self._files.values())):
             return None  # perhaps in a temporary folder of another name
         for path, file in saved.items():
@@ -93,6 +93,14 @@ class DataFiles:
             if is_new and not os.path.isabs(name):
                 self.made_by_the_script = name
         return True
+
+
+def paths_in(encoded: str) -> list[str]:
+    return list(_decoded(encoded))
+
+
+def _decoded(encoded: str) -> dict[str, File]:
+    return {path: File(*f) for path, f in json.loads(zlib.decompress(base64.b64decode(encoded))).items()}
 
 
 def _checksum_of(path: str) -> int | None:

@@ -8,6 +8,8 @@ import sys
 import threading
 
 MAX_FILES = 100_000
+MAKING_THREADS = "make batches"
+"""How the names begin of the threads in which an added worker makes batches."""
 
 _NOT_DATA = (".py", ".pyc", ".so", ".pth")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", os.path.dirname(os.__file__))
@@ -22,6 +24,11 @@ def take() -> list[str]:
     return list(taken)
 
 
+def add(names: list[str]) -> None:
+    """Those that another process has opened for this one."""
+    _opened.update(dict.fromkeys(names[: max(MAX_FILES - len(_opened), 0)]))
+
+
 def is_data(path: str) -> bool:
     return not (path.endswith(_NOT_DATA) or path.startswith(_SYSTEM) or "-packages/" in path)
 
@@ -33,9 +40,12 @@ def _note(event: str, arguments: tuple[object, ...]) -> None:
     if isinstance(path, str | bytes | os.PathLike) and isinstance(flags, int) and not flags & os.O_ACCMODE:
         # A framework's threads run the input's code. Python's other threads do other work, such as saving.
         thread = threading.current_thread()
-        is_the_scripts = thread is threading.main_thread() or thread.name.startswith("Dummy")
+        is_the_scripts = thread is threading.main_thread() or thread.name.startswith(
+            ("Dummy", MAKING_THREADS)
+        )
         if is_the_scripts and is_data(name := os.fsdecode(path)):
             _opened[name] = None
 
 
 sys.addaudithook(_note)
+os.register_at_fork(after_in_child=take)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from elastrain_runtime.core.errors import LinkLost, cause_of
 from elastrain_runtime.core.link import Array, Header, Link
+from elastrain_runtime.data.opened_files import MAKING_THREADS
 from elastrain_runtime.data.recipe import Make, Order, StateChanged
 
 
@@ -48,7 +49,7 @@ def serve(link: Link) -> None:
 def _load(request: Header, arrays: list[Array], held: dict[str, Array]) -> _Loaded:
     parts = {name: held[name] for name in request["kept"]} | dict(zip(request["sent"], arrays, strict=True))
     make = pkgutil.resolve_name(request["loader"])(request["settings"], parts)
-    return _Loaded(parts, make, ThreadPoolExecutor(request["lanes"], "make"))
+    return _Loaded(parts, make, ThreadPoolExecutor(request["lanes"], MAKING_THREADS))
 
 
 def _make(link: Link, make: Make, request: Header, element: list[Array]) -> None:

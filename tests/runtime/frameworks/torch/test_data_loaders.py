@@ -116,6 +116,45 @@ model = net()"""
         script.run({5: change_the_data})
 
 
+@pytest.mark.parametrize(
+    ("read", "workers"),
+    [
+        ("np.load(f'{ROOT}/row_{n}.npy')", 0),
+        ("np.load(f'{ROOT}/row_{n}.npy')", 1),
+        ("torch.from_file(f'{self.root}/{n}.bin', size=6)", 0),
+    ],
+    ids=["on the chief", "in a process of the loader", "past Python"],
+)
+def test_a_resume_sees_a_change_in_a_file_whose_name_is_made_as_a_row_is_read(tmp_path, read, workers):
+    def save(row, value):
+        np.save(tmp_path / f"row_{row}.npy", np.full(6, value, "float32"))
+        np.full(6, value, "float32").tofile(tmp_path / f"{row}.bin")
+
+    for row in range(92):
+        save(row, 1)
+    script = script_with(tmp_path, f"OnDisk(), num_workers={workers}")
+    data = f"""
+ROOT = "{tmp_path}"
+class OnDisk(TensorDataset):
+    def __init__(self):
+        self.tensors, self.root = (y,), ROOT
+    def __getitem__(self, n):
+        return {read}, y[n]
+model = net()"""
+    script.path.write_text(script.path.read_text().replace("model = net()", data))
+
+    with pytest.raises(Failure, match=r"[/_]2\.(npy|bin) has changed"):
+        script.run({5: suspend, 9: lambda job: (save(2, 5), job.suspend())})
+
+
+def test_a_shared_file_that_training_reads_and_later_rewrites_does_not_hold_a_resume(tmp_path):
+    (best := tmp_path / "best.txt").write_text("0")
+    script = script_with(tmp_path, "TensorDataset(x, y)")
+    rewrite = f"open('{best}').read(); epoch and open('{best}', 'w').write('1'); optimizer.step()"
+    script.path.write_text(script.path.read_text().replace("optimizer.step()", rewrite))
+    assert "resuming at step 30" in script.run({5: suspend, 30: suspend}).log
+
+
 def test_a_script_can_go_on_past_a_row_that_fails(tmp_path):
     source = """
         class Damaged(TensorDataset):

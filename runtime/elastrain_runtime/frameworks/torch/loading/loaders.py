@@ -27,6 +27,8 @@ class Loaders:
         self.rewind_the_data: Callable[[], None] = lambda: None
         self.refusals: list[str] = []
         """For each loader that there was at the latest pass, why data workers cannot help."""
+        self.files_read: set[str] = set()
+        """In any training call so far."""
         self._lasting: weakref.WeakKeyDictionary[Any, Lasting] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._to_replay: deque[Record] = deque()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from elastrain_runtime.core.link import Array, Header
+from elastrain_runtime.data import opened_files
 from elastrain_runtime.data.code import Copy
 from elastrain_runtime.data.recipe import Make, Order
 from elastrain_runtime.frameworks.torch import internals, modes, tensors
@@ -35,6 +36,21 @@ class Source(NamedTuple):
     def batch(self, key: int, indexes: Any) -> Any:
         with modes.keyed(key):
             return internals.fetch(*self, indexes)
+
+
+class CollateInAProcess(NamedTuple):
+    """It tells the chief which files one of the loader's own processes has read."""
+
+    collate: Any
+
+    def __call__(self, rows: Any) -> tuple[Any, list[str]]:
+        return self.collate(rows), opened_files.take()
+
+
+def received(batch: Any, opened: list[str]) -> Any:
+    """A batch that another process has made."""
+    opened_files.add(opened)
+    return batch
 
 
 class Keyed(NamedTuple):
@@ -97,4 +113,4 @@ def load(settings: Header, parts: dict[str, Array]) -> Make:
 def _make(copy: Copy, order: Order) -> list[Array]:
     batch = Source(*copy.root).batch(order.settings["key"], tensors.unpacked(order.element[0]))
     copy.require_unchanged(surely=order.settings["is_trial"])
-    return [tensors.packed(batch)]
+    return [tensors.packed(batch), tensors.packed(opened_files.take())]

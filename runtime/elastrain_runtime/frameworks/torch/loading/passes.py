@@ -15,7 +15,13 @@ from elastrain_runtime.core.seeds import derive
 from elastrain_runtime.data.makers import Makers
 from elastrain_runtime.data.scaling import Meter
 from elastrain_runtime.frameworks.torch import internals, modes
-from elastrain_runtime.frameworks.torch.loading.making import Keyed, Source, digest_of
+from elastrain_runtime.frameworks.torch.loading.making import (
+    CollateInAProcess,
+    Keyed,
+    Source,
+    digest_of,
+    received,
+)
 from elastrain_runtime.frameworks.torch.loading.sharing import Ordered, Sharing
 
 _HELD_AHEAD = 2
@@ -158,7 +164,7 @@ class _Batches:
         if self._is_a_stream:
             self._sharing.refusal = "it is an IterableDataset, which can only be read in order"
             with modes.keyed(self._record.key):
-                batches = self._host.stock_iterator(self._inner())
+                batches = self._from_pytorch()
             return _with_keys(_surviving_errors(batches), self._record.key)
         keys = (derive(self._record.key, number) for number in itertools.count(start))
         return self._shared_out(map(Keyed, keys, order))
@@ -174,7 +180,7 @@ class _Batches:
                 yield job
 
         self._lasting.jobs.of_this_pass = taken_by_its_processes()
-        from_its_processes = self._host.stock_iterator(self._inner()) if loader.num_workers else iter(())
+        from_its_processes = self._from_pytorch() if loader.num_workers else iter(())
         sharing.has_changed(is_between_passes=True)
         if loader.persistent_workers:
             sharing.refusal = (
@@ -207,11 +213,17 @@ class _Batches:
                 sharing.admit(self._host.makers, loader, job, batch)
             yield batch
 
+    def _from_pytorch(self) -> Iterator[Any]:
+        batches = self._host.stock_iterator(self._inner())
+        return itertools.starmap(received, batches) if self._loader.num_workers else batches
+
     def _inner(self) -> Any:
         loader, lasting = self._loader, self._lasting
         if lasting.inner is None or not loader.persistent_workers:
             lasting.inner = copy.copy(loader)
             changes: dict[str, Any] = {"in_order": True}
+            if loader.num_workers:
+                changes["collate_fn"] = CollateInAProcess(loader.collate_fn)
             if not self._is_a_stream:
                 changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = lasting.jobs
             vars(lasting.inner).update(changes)

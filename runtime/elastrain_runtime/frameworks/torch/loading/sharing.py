@@ -111,7 +111,9 @@ class Sharing:
         except (TimeoutError, LinkLost):
             ordered.maker.rest()
             return None
-        return Made(tensors.unpacked(reply.batch[0]), reply.seconds) if self._is_good(reply) else None
+        if not self._is_good(reply):
+            return None
+        return Made(making.received(*map(tensors.unpacked, reply.batch)), reply.seconds)
 
     def _try(self, maker: Maker, standing: _Standing, job: Keyed, batch: Any) -> None:
         if not standing.trial_digest:

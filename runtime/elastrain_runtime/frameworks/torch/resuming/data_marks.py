@@ -1,10 +1,12 @@
 """What a resume compares of the data: its arrays, lists and tables, and the files that it names."""
 
+import contextlib
 import hashlib
+import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 
 from elastrain_runtime.core.checkpoints import holders
-from elastrain_runtime.data.data_files import READ_BYTES, DataFiles
+from elastrain_runtime.data.data_files import MAX_FOLDERS, READ_BYTES, DataFiles
 from elastrain_runtime.data.opened_files import MAX_FILES
 from elastrain_runtime.frameworks.torch import tensors
 
@@ -22,20 +24,21 @@ _ROWS_AT_A_TIME = 1000
 class DataMarks:
     def __init__(self, things: Iterable[Any], texts: Iterable[str]) -> None:
         """`things` are all that the loaders lead to, and `texts` are those among their attributes."""
-        self._hasher, self._files = hashlib.sha256(), DataFiles()
+        hasher, self._files = hashlib.sha256(), DataFiles()
         self._names = dict.fromkeys(texts)
         for thing in things:
-            self._hasher.update(repr(self._mark_of(thing)).encode())
-        self._files.add(self._names, unless_new=True)
+            hasher.update(repr(self._mark_of(thing)).encode())
+        self._content = hasher.hexdigest()[:16]
+        self._files.add([*self._names, *_files_of_rows(self._names)], unless_new=True)
 
     def saved(self) -> dict[str, str]:
-        return {"content": self._hasher.hexdigest()[:16], "files": self._files.encoded()}
+        return {"content": self._content, "files": self._files.encoded()}
 
     def difference_from(self, saved: Mapping[str, str]) -> str:
         """As a clause."""
         if changed := self._files.difference_from(saved["files"], is_whole=False):
             return f"its data has changed: {changed}"
-        return "its dataset holds other values than it did" * (saved["content"] != self.saved()["content"])
+        return "its dataset holds other values than it did" * (saved["content"] != self._content)
 
     def _mark_of(self, thing: Any) -> object:
         if isinstance(thing, torch.Tensor):
@@ -68,6 +71,20 @@ class DataMarks:
     def _note(self, name: str) -> None:
         if len(self._names) < MAX_FILES:
             self._names[name] = None
+
+
+def _files_of_rows(texts: Collection[str]) -> list[str]:
+    """In the folders among the texts, those that a number or a text names but for its suffix.
+
+    OpenCV and the like open them past Python.
+    """
+    found: list[str] = []
+    for folder in itertools.islice(filter(os.path.isdir, texts), MAX_FOLDERS):
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in itertools.islice(entries, MAX_FILES - len(found)):
+                if (stem := os.path.splitext(entry.name)[0]).isdigit() or stem in texts:
+                    found.append(entry.path)
+    return sorted(found)
 
 
 def _is_a(thing: Any, library: str, kind: str) -> bool:

@@ -23,6 +23,7 @@ from elastrain_runtime.frameworks.torch.loading.loaders import Loaders
 from elastrain_runtime.frameworks.torch.resuming import objects
 from elastrain_runtime.frameworks.torch.resuming.data_marks import DataMarks
 from elastrain_runtime.frameworks.torch.resuming.objects import Variables
+from elastrain_runtime.frameworks.torch.resuming.read_files import ReadFiles
 from elastrain_runtime.frameworks.torch.resuming.weights import Weights
 from elastrain_runtime.frameworks.torch.spreading.spreader import Spreader
 from elastrain_runtime.frameworks.torch.tensors import Tensor
@@ -55,6 +56,7 @@ class Keeper:
             [("data", roots.data)], objects.rule_for_data, lambda thing: NotImplemented, secrets
         )
         self._data_marks = DataMarks(self._data.things(), self._data.texts.values())
+        self._read_files = ReadFiles(loaders.files_read)
         self._data_as_the_epoch_began = b""
         self.not_kept = self.state.not_kept
         """Why a resume would not be exact, as a clause."""
@@ -107,6 +109,7 @@ class Keeper:
                 "verdicts": self._spreader.saved(),
                 "frozen": self.weights.frozen_digest,
                 "data": self._data_marks.saved(),
+                "read": self._read_files.saved(),
             },
             files=files,
             root=self._root,
@@ -128,6 +131,7 @@ class Keeper:
         yield machine.difference_in(entry.setting, self._setting()) or ""
         yield "its frozen weights have changed" * (entry.inputs["frozen"] != self.weights.frozen_digest)
         yield self._data_marks.difference_from(entry.inputs["data"])
+        yield self._read_files.difference_from(entry.inputs["read"], self._calls.files_in_the_checkpoint)
         self.state.flush_files()
         self._calls.files.restore(entry.files, renames.of, entry.root)
         self._spreader.restore(entry.inputs["verdicts"])
