@@ -16,6 +16,7 @@ _NOT_THE_MODELS = tuple(os.path.join(each.__path__[0], "") for each in (torch, e
 _DESCRIBING = frozenset(["__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous"])
 _DECIDING = frozenset(["__bool__", "__contains__", "item", "is_nonzero", "equal", "allclose"])
 _COPYING_OUT = frozenset(["tolist", "numpy", "__array__", "__dlpack__"])
+_CONVERTING = _COPYING_OUT | {"__int__", "__float__", "__index__"}
 
 _CHOOSING_ONLY_A_KERNEL = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 """These look at a batch's padding only to leave out a mask that would hide nothing."""
@@ -37,6 +38,11 @@ def noting_the_course(call: Callable[[], Any]) -> tuple[Any, Course]:
     return result, Course(frozenset(recorder.places), tuple(recorder.decisions), frozenset(recorder.sizes))
 
 
+def is_only_choosing_a_kernel() -> bool:
+    """Of the operation under way."""
+    return _leaves_the_result_alone(_frames_of_the_model())
+
+
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -50,14 +56,28 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
             return result
         frames = _frames_of_the_model()
         place = hash((zlib.crc32(name.encode()), *[each.f_lineno or 0 for each in frames]))
-        if name in _DECIDING and isinstance(result, bool):
-            place = hash((place, result))
-            if not (frames and _leaves_the_result_alone(frames[0])):
+        if (truth := _truth_read_by(name, args, result)) is not None:
+            place = hash((place, truth))
+            if not _leaves_the_result_alone(frames):
                 self.decisions.append(place)
         elif name in _COPYING_OUT:
             self.sizes.add(args[0].numel())
+        elif _is_empty(result):  # picking rows by a mask couples nothing until it finds some
+            place = hash((place, 0))
         self.places.add(place)
         return result
+
+
+def _truth_read_by(name: str, args: Any, result: Any) -> bool | None:
+    if name in _DECIDING and isinstance(result, bool):
+        return result
+    is_read = name in _CONVERTING and args[0].dtype == torch.bool and args[0].numel() == 1
+    return bool(args[0]) if is_read else None
+
+
+def _is_empty(result: Any) -> bool:
+    first = result[0] if type(result) is tuple and result else result
+    return isinstance(first, torch.Tensor) and not first.numel()
 
 
 def _frames_of_the_model() -> list[FrameType]:
@@ -71,5 +91,8 @@ def _frames_of_the_model() -> list[FrameType]:
     return frames
 
 
-def _leaves_the_result_alone(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") in _CHOOSING_ONLY_A_KERNEL or frame.f_code.co_name == _ONLY_WARNING
+def _leaves_the_result_alone(frames: list[FrameType]) -> bool:
+    return any(
+        each.f_globals.get("__name__") in _CHOOSING_ONLY_A_KERNEL or each.f_code.co_name == _ONLY_WARNING
+        for each in frames[:1]
+    )

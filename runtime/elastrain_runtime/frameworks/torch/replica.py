@@ -152,15 +152,17 @@ class Replica:
                 self.passes[request.name] = forward
                 flags = [each.requires_grad for each in forward.outputs]
                 outputs = [each.detach() for each in forward.outputs]
-                return Result(
-                    [], [Answer(outputs, flags, forward.statistics, change), forward.course], remarks=1
-                )
+                answer = Answer(outputs, flags, forward.statistics, change)
+                return Result([], [answer, forward.course], remarks=1)
             sums, flags = self._backward(copy, forward, request)
         if request.kind == "loss":
-            return Result(
-                sums, [Answer([forward.outputs[0].detach()], flags, None, change), forward.course], remarks=1
-            )
+            answer = Answer([forward.outputs[0].detach()], flags, change=change)
+            return Result(sums, [answer, forward.course], remarks=1)
         return Result(sums, [Answer([each.grad for each in forward.inputs], flags)])
+
+    def forget_passes_of(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.passes.pop(request.name, None)
 
     def _backward(
         self, copy: WatchedCopy, forward: Pass, request: Request

@@ -188,6 +188,23 @@ def test_rare_branches_that_couple_rows_give_the_plain_weights(tmp_path):
         def branch(self, features, rows):
             return features / (2 if max(rows[:, 0].tolist()) > 9 else 1)
 
+    class RescalesByANumber(Two):
+        def branch(self, features, rows):
+            return features / (1 + int((rows[:, 0] > 9).any()))
+
+    class RescalesByACount(Two):
+        def branch(self, features, rows):
+            return features / (2 if len(torch.nonzero(rows[:, 0] > 9)) else 1)
+
+    class HasAFrozenEncoder(Two):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(2, 2, 4, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1).requires_grad_(False).eval()
+        def branch(self, features, rows):
+            is_padding = (rows[:, :1] > 9) & (torch.arange(3) > 1)
+            return features + self.encoder(rows.view(-1, 3, 2), src_key_padding_mask=is_padding).flatten(1)
+
     class MixesIfAllAreShifted(Two):
         def branch(self, features, rows):
             return features + features.flip(0) if (rows[:, 1] > 2).all() else features
@@ -204,11 +221,12 @@ def test_rare_branches_that_couple_rows_give_the_plain_weights(tmp_path):
         rows = x.clone()
         rows[60, 0] += 12 * (step == 4)
         rows[:, 1] = rows[:, 1].abs() + 2.5 if step == 6 else rows[:, 1]
-        model[4].age += 1
-        return sum(each(rows) for each in model)
+        model[7].age += 1
+        return sum(each(rows) for each in model[:-1]) + model[-1](rows[:4]).repeat(23, 1)
 
     model = nn.ModuleList(kind() for kind in Two.__subclasses__())
-    model[4].register_buffer("age", torch.zeros(()))
+    model.append(type("WithOneRowInAPart", (MixesIfAllAreShifted,), {})())
+    model[7].register_buffer("age", torch.zeros(()))
     """ + STEPS.format(steps="range(8)", loss="F.cross_entropy(logits(step), y)")
     script = Script(tmp_path, source + "    done(model)")
     job = script.run({2: grow})

@@ -117,6 +117,29 @@ def test_a_classifier_is_spread_below_its_head_and_a_finished_call_is_passed_ove
     script.is_like_plain(job)
 
 
+def test_llama_in_a_loop_by_hand_stays_spread_though_only_some_parts_have_padding(tmp_path):
+    source = """
+        import transformers as hf
+
+        sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=32, **sizes))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            ids, mask = torch.randint(32, (8, 8)), torch.ones(8, 8, dtype=int)
+            mask[:step, 6:] = 0
+            optimizer.zero_grad()
+            logits = model(input_ids=ids, attention_mask=mask).logits
+            F.cross_entropy(logits[:, :5].flatten(0, 1), ids[:, 1:6].flatten()).backward()
+            optimizer.step()
+        # Only a call that was spread as a whole has no cache.
+        done(model, cache=type(model(input_ids=ids, attention_mask=mask).past_key_values).__name__)
+    """
+    script = Script(tmp_path, source)
+    job = script.run({2: grow})
+    assert (job.sizes, job.result["cache"]) == ([2], "Absent")
+    script.is_like_plain(job)
+
+
 def test_lightning_gets_the_plain_weights_and_resumes_within_an_epoch(tmp_path):
     script = Script(
         tmp_path,

@@ -72,14 +72,14 @@ def losses_of(
         version = spreader.version_of(model, verdict, try_out)
         branches = Branches(verdict, version, spreader.device, _require_a_summed_loss)
         requests: list[Request] = []
-        pieces_of_cut_batches: list[slice] = []
+        cut_batches: list[tuple[Arguments, slice]] = []
         key, owners = modes.next_key(), []
         for number, run in enumerate(runs):
             rows = run.arguments.rows_by(verdict.is_cut)
             pieces = max(min(math.ceil(verdict.parts / accumulation), rows), 1)
             if pieces > 1:
                 branches.check_whole(run.arguments, run.modes)
-                pieces_of_cut_batches.append(slice(len(requests), len(requests) + pieces))
+                cut_batches.append((run.arguments, slice(len(requests), len(requests) + pieces)))
             for piece in range(pieces):
                 span = slice(*share_of(rows, pieces, piece)) if pieces > 1 else slice(None)
                 part, given = len(requests), run.arguments.taking(span, verdict.is_cut)
@@ -99,8 +99,8 @@ def losses_of(
                 )
                 owners.append(number)
         outcome = spreader.run(type(model).__name__, verdict, version, requests)
-        for some in pieces_of_cut_batches:
-            branches.check_parts(requests[some], outcome.courses[some])
+        for batch, parts in cut_batches:
+            branches.check_parts(batch, requests[parts], outcome.courses[parts])
         if outcome.first and outcome.first.has_drawn:
             modes.move_on()
         pairs = [

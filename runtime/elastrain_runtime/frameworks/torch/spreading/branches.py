@@ -15,6 +15,8 @@ from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
 from elastrain_runtime.frameworks.torch.spreading.trial import Trial
 from elastrain_runtime.frameworks.torch.spreading.verdict import Verdict
 
+_PAST_ANY_TRIAL = "it takes a branch that no trial can, by a draw or by the size of its batch"
+
 
 class Branches:
     """Every method raises NotSpread, and so does `try_out`."""
@@ -26,23 +28,30 @@ class Branches:
 
     def check_whole(self, batch: Arguments, modes: Modes) -> None:
         """Only a whole batch takes a branch that its size decides."""
-        if (rows := batch.rows_by(self._verdict.is_cut)) > self._verdict.most_rows:
+        if (rows := self._rows_of(batch)) > self._verdict.most_rows:
             trial = self._trial_on(batch, 0, modes)
-            if not self._is_tried(course := trial.course_of_the_batch()):
-                self._require_tried(course, trial)
+            if not self._is_tried(course := trial.course_of_the_batch()) and not self._passes(trial, course):
+                raise NotSpread(_PAST_ANY_TRIAL)
             self._verdict.most_rows = rows
 
-    def check_parts(self, requests: Sequence[Request], courses: Sequence[Course]) -> None:
-        """Of one batch."""
+    def check_parts(self, batch: Arguments, requests: Sequence[Request], courses: Sequence[Course]) -> None:
         if _decide_alike(courses) and all(map(self._is_tried, courses)):
             return
         courses = list(map(self._course_on_the_chief, requests))
         if not _decide_alike(courses):
             raise NotSpread("it takes a branch for the whole batch by what some rows hold, or by a draw")
         for request, course in zip(requests, courses, strict=True):
-            if not self._is_tried(course):
-                part = Arguments(*request.arguments)
-                self._require_tried(course, self._trial_on(part, request.key, request.modes))
+            if self._is_tried(course):
+                continue
+            part = Arguments(*request.arguments)
+            is_one_row = self._rows_of(part) == 1  # which alone would show no coupling
+            trial = self._trial_on(batch if is_one_row else part, request.key, request.modes)
+            if not self._passes(trial, course):
+                is_a_short_batch = is_one_row and self._rows_of(batch) < self._verdict.most_rows
+                raise NotSpread("" if is_a_short_batch else _PAST_ANY_TRIAL)
+
+    def _rows_of(self, arguments: Arguments) -> int:
+        return arguments.rows_by(self._verdict.is_cut)
 
     def _course_on_the_chief(self, request: Request) -> Course:
         """Code that fills a cache runs once in each worker, and the verdict must not depend on workers."""
@@ -53,11 +62,11 @@ class Branches:
         blueprint, is_cut = self._version.blueprint, self._verdict.is_cut
         return Trial(blueprint, rows, is_cut, self._device, with_all_rows=True, key=key, under=modes)
 
-    def _require_tried(self, course: Course, trial: Trial) -> None:
+    def _passes(self, trial: Trial, course: Course) -> bool:
+        """Whether the trial takes that course too."""
         self._try_out(trial)
         self._verdict.note_tried(trial.places)
-        if not self._is_tried(course):
-            raise NotSpread("it takes a branch that no trial can, by a draw or by the size of its batch")
+        return self._is_tried(course)
 
     def _is_tried(self, course: Course) -> bool:
         return course.places.issubset(self._verdict.places)

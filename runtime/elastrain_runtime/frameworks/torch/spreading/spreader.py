@@ -190,12 +190,12 @@ class Spreader:
         self.verdicts = {key: Verdict(**fields) for key, fields in saved.items()}
 
     def _spread(self, module: Any, arguments: Arguments, verdict: Verdict) -> Any:
+        arguments.require_sendable()
         is_cut = verdict.is_cut if verdict.parts else arguments.with_rows()
         if not any(is_cut):
             raise NotSpread("it is given no tensor with a row for each example")
         if (rows := arguments.rows_by(is_cut)) < 2:
             raise NotSpread
-        arguments.require_sendable()
 
         def try_out(version: Version) -> None:
             trial = Trial(version.blueprint, arguments, is_cut, self.device)
@@ -225,9 +225,14 @@ class Spreader:
                 raise NotSpread("the shapes that it returns depend on the data")
 
         def run(version: Version, requests: Sequence[Request]) -> Outcome:
-            outcome = self.run(self._known_of(module).name, verdict, version, requests)
-            if requests[0].kind == "forward":
-                branches.check_parts(requests, outcome.courses)
+            try:
+                outcome = self.run(self._known_of(module).name, verdict, version, requests)
+                if requests[0].kind == "forward":
+                    branches.check_parts(arguments, requests, outcome.courses)
+            except NotSpread:
+                assert self._replica
+                self._replica.forget_passes_of(requests)
+                raise
             return outcome
 
         branches = Branches(verdict, version, self.device, try_a_branch)

@@ -16,7 +16,7 @@ import torch
 from elastrain_runtime.core.errors import cause_of
 from elastrain_runtime.frameworks.torch import internals, modes, tensors
 from elastrain_runtime.frameworks.torch.copies import Blueprint, Copy, NotSpread, copy_from
-from elastrain_runtime.frameworks.torch.courses import Course
+from elastrain_runtime.frameworks.torch.courses import Course, is_only_choosing_a_kernel
 from elastrain_runtime.frameworks.torch.modes import Modes
 from elastrain_runtime.frameworks.torch.replica import Pass, Request, run_forward
 from elastrain_runtime.frameworks.torch.spreading.arguments import Arguments
@@ -25,6 +25,8 @@ from elastrain_runtime.frameworks.torch.watch import Watch
 
 _CLONED_BYTES = 2**30
 """Of frozen tensors. A larger base model may not fit twice."""
+_COMPARED_AT_ONCE = 2**22
+"""Numbers. A language model's logits would not fit several times in float64."""
 _MAY_FORGET_THE_ROWS = ("new_", "all", "any", "empty", "_unsafe_view", "is_", "equal")
 
 
@@ -75,6 +77,7 @@ class Trial:
     def axes_of_the_rows(self) -> list[int]:
         """For each tensor that the call returns."""
         with self._failures_as_causes():
+            self._require_no_nested_tensors()
             self.require_no_state()
             if norms := internals.norms_with_statistics(self._copy.module):
                 self._note_tried(self._run(self._rows).course)
@@ -111,6 +114,7 @@ class Trial:
     def has_a_summed_loss(self) -> bool:
         """Whether the parts' losses add up to the whole's."""
         with self._failures_as_causes():
+            self._require_no_nested_tensors()
             in_training = self._run(self._rows, "loss")
             if in_training.has_drawn_outside_pytorch:
                 return False
@@ -159,6 +163,12 @@ class Trial:
             for each in copy.tensors:
                 each.grad = None
 
+    def _require_no_nested_tensors(self) -> None:
+        """Such an encoder zeroes its padding, but not while its course is noted."""
+        for each in self._copy.module.modules():
+            if isinstance(each, torch.nn.TransformerEncoder) and not each.training and each.use_nested_tensor:
+                raise NotSpread("it has a TransformerEncoder in eval mode, which works on nested tensors")
+
     def _note_tried(self, course: Course) -> None:
         if any(size and not size % self._count for size in course.sizes_copied_out):
             raise NotSpread("it copies its rows into lists or arrays, where any might be coupled")
@@ -205,8 +215,10 @@ class Trial:
 
     def _without_activations(self, request: Request) -> Pass:
         """Gradients stay on, since code may ask whether they are."""
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: None):
+        dropping = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: None)
+        with contextlib.suppress(RuntimeError, TypeError), dropping:  # a call may take a gradient itself
             return run_forward(self._copy.module, request, self._device)
+        return run_forward(self._copy.module, request, self._device)
 
     @contextlib.contextmanager
     def _in_full_precision(self) -> Iterator[None]:
@@ -249,7 +261,9 @@ class _Reductions(internals.TorchDispatchMode):  # type: ignore[misc]
         if made and any(each is truth for each in given for truth in self._truths):
             self.first = self.first or "`any` or `all`"
         if made and any(map(self._has_rows, given)) and not any(map(self._has_rows, made)):
-            is_harmless = name.startswith(_MAY_FORGET_THE_ROWS) or not made[0].numel()
+            is_harmless = (
+                name.startswith(_MAY_FORGET_THE_ROWS) or not made[0].numel() or is_only_choosing_a_kernel()
+            )
             self.first = self.first or ("" if is_harmless else f"`{name}`")
             self._truths += made * (name in ("any", "all"))
         return result
@@ -295,12 +309,15 @@ def _throwaway_copy(blueprint: Blueprint) -> Copy:
 def _is_close(whole: Tensor, joined: Tensor) -> bool:
     if whole.shape != joined.shape:
         return False
-    is_half = (
-        whole.dtype in (torch.float16, torch.bfloat16)
-        or torch.equal(whole.bfloat16().to(whole.dtype), whole)
-        or torch.equal(whole.half().to(whole.dtype), whole)
-    )
     if not whole.is_floating_point():
         return bool(torch.equal(whole, joined))
-    whole, joined = (each.double().nan_to_num(posinf=0, neginf=0) for each in (whole, joined))
-    return bool((whole - joined).norm() <= (0.03 if is_half else 1e-3) * whole.norm())
+    pieces, other_pieces = (each.detach().flatten().split(_COMPARED_AT_ONCE) for each in (whole, joined))
+    is_half = whole.dtype in (torch.float16, torch.bfloat16) or any(
+        all(torch.equal(each.to(half).to(each.dtype), each) for each in pieces)
+        for half in (torch.float16, torch.bfloat16)
+    )
+    size = difference = 0.0
+    for pair in zip(pieces, other_pieces, strict=True):
+        one, other = (each.double().nan_to_num(posinf=0, neginf=0) for each in pair)
+        size, difference = math.hypot(size, one.norm()), math.hypot(difference, (one - other).norm())
+    return difference <= (0.03 if is_half else 1e-3) * size
