@@ -18,13 +18,13 @@ nav:
   - If you train:
       - train/first-job.md
       - train/jobs.md
-      - train/interactive.md
-      - train/freeze.md
       - train/pytorch.md
       - train/keras.md
-      - train/containers.md
       - train/input.md
       - train/share-a-gpu.md
+      - train/containers.md
+      - train/freeze.md
+      - train/interactive.md
       - train/results.md
       - train/sweeps.md
       - train/pipelines.md
