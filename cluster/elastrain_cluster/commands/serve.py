@@ -12,19 +12,12 @@ import typer
 
 from elastrain import InvalidInputError
 from elastrain.base.rpc import tls
-from elastrain.base.units import count_of, parse_size
+from elastrain.base.units import count_of
 from elastrain_cluster.commands import security
 from elastrain_cluster.commands.security import Insecure, TlsDir
 from elastrain_cluster.flags import settings
-from elastrain_cluster.flags.isolation import (
-    AllowMount,
-    Containers,
-    Hide,
-    InheritEnv,
-    IsolateUsers,
-    Share,
-    absolute,
-)
+from elastrain_cluster.flags.node import NodeFlags, takes_node_flags
+from elastrain_cluster.flags.values import seconds_of, size_of
 from elastrain_cluster.local.cluster import cluster_folder
 from elastrain_kit.service_log import announce
 
@@ -35,7 +28,6 @@ if TYPE_CHECKING:
 serve = typer.Typer(help="Run one service as its own process.", no_args_is_help=True)
 
 DEFAULT_PORT = 7410
-GRACE = "30s"
 INTERVAL = "2s"
 _JOB_MANAGER = f"127.0.0.1:{DEFAULT_PORT}"
 _MEM_CONTROLLER = f"127.0.0.1:{DEFAULT_PORT + 2}"
@@ -49,28 +41,6 @@ Nats = Annotated[
 ]
 JobManager = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="ELASTRAIN_ADDRESS")]
 Interval = Annotated[str, typer.Option(metavar="TIME", help="Act this often even if no event comes.")]
-Slots = Annotated[
-    int | None, typer.Option(min=0, max=1024, metavar="N", help="Offer N CPU slots, not the GPUs.")
-]
-SlotMemory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Each slot's memory. Default: an equal share.")
-]
-Cpus = Annotated[
-    int | None,
-    typer.Option(min=0, max=2**20, metavar="N", help="CPUs that jobs may book. Default: cores plus slots."),
-]
-NodeName = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The node's name.")]
-NodeHost = Annotated[
-    str | None,
-    typer.Option("--host", metavar="ADDRESS", help="Where other nodes reach this one. Default: found."),
-]
-TrustedNetwork = Annotated[
-    bool,
-    typer.Option(
-        "--trusted-network", help="Let NCCL, which does not encrypt, send gradients to other such nodes."
-    ),
-]
-Grace = Annotated[str, typer.Option(metavar="TIME", help="From a worker's SIGTERM to its SIGKILL.")]
 Prices = Annotated[
     list[str] | None,
     typer.Option(metavar="VMS.csv", help="Announce what leasing VMs for waiting jobs would cost."),
@@ -87,19 +57,17 @@ Overhead = Annotated[
         metavar="SIZE", help="Added to each share, for its process. Default: 1280MiB, on a slot 336MiB."
     ),
 ]
-HostMemory = Annotated[
-    str | None, typer.Option("--memory", metavar="SIZE", help="Host memory that jobs may book. Default: all.")
-]
 
 
 @serve.command("job-manager")
 @settings.takes_settings
 def job_manager(
-    given: dict[str, str],
+    *,
     listen: Listen = _JOB_MANAGER,
     nats: Nats = "",
     tls_dir: TlsDir = None,
     insecure: Insecure = False,
+    given: dict[str, str],
 ) -> None:
     """Keeps all state, under ELASTRAIN_HOME, and answers clients, nodes and workers."""
     from elastrain.base.rpc.wire import split_address
@@ -127,7 +95,7 @@ def gpu_expander(
     """Decides how many workers each job gets, and where."""
     from elastrain_gpu_expander.service import running
 
-    seconds = _seconds("--interval", interval)
+    seconds = seconds_of("--interval", interval)
     with _as_service(listen, tls_dir, insecure) as token:
         _serve(
             "gpu-expander",
@@ -158,7 +126,7 @@ def mem_controller(
     """Says what each device can offer, and what each worker needs."""
     from elastrain_mem_controller.service import running
 
-    seconds, overhead_bytes = _seconds("--interval", interval), size_of("--overhead", overhead)
+    seconds, overhead_bytes = seconds_of("--interval", interval), size_of("--overhead", overhead)
     with _as_service(listen, tls_dir, insecure) as token:
         _serve(
             "mem-controller",
@@ -181,7 +149,7 @@ def planner(
     """Plans cloud leases."""
     from elastrain_planner.service import running
 
-    seconds = _seconds("--interval", interval)
+    seconds = seconds_of("--interval", interval)
     with _as_service(listen, tls_dir, insecure) as token:
         _serve(
             "planner",
@@ -191,22 +159,11 @@ def planner(
 
 
 @serve.command()
+@takes_node_flags
 def node(
+    *,
     job_manager: JobManager = _JOB_MANAGER,
-    slots: Slots = None,
-    slot_memory: SlotMemory = None,
-    cpus: Cpus = None,
-    name: NodeName = None,
-    host: NodeHost = None,
-    grace: Grace = GRACE,
-    memory: HostMemory = None,
-    isolate_users: IsolateUsers = None,
-    inherit_env: InheritEnv = None,
-    share: Share = None,
-    hide: Hide = None,
-    containers: Containers = None,
-    allow_mount: AllowMount = None,
-    trusted_network: TrustedNetwork = False,
+    node: NodeFlags,
     stop_workers: Annotated[
         bool,
         typer.Option(
@@ -217,66 +174,18 @@ def node(
     """Like `join`, but takes ELASTRAIN_JOIN_TOKEN, and waits for a job manager that is not up yet."""
     from dataclasses import replace
 
-    options = node_options(
-        name,
-        host,
-        slots,
-        slot_memory,
-        cpus,
-        grace,
-        memory,
-        isolate_users,
-        inherit_env,
-        share,
-        hide,
-        trusted_network,
-        containers,
-        allow_mount,
-    )
-    _run_node(job_manager, _token("join"), replace(options, stops_workers=stop_workers), float("inf"))
+    _run_node(job_manager, _token("join"), replace(node.options(), stops_workers=stop_workers), float("inf"))
 
 
+@takes_node_flags
 def join(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", show_default=False)],
     token: Annotated[str, typer.Option(envvar="ELASTRAIN_JOIN_TOKEN", help="From `elastrain nodes token`.")],
-    slots: Slots = None,
-    slot_memory: SlotMemory = None,
-    cpus: Cpus = None,
-    name: NodeName = None,
-    host: NodeHost = None,
-    grace: Grace = GRACE,
-    memory: HostMemory = None,
-    isolate_users: IsolateUsers = None,
-    inherit_env: InheritEnv = None,
-    share: Share = None,
-    hide: Hide = None,
-    containers: Containers = None,
-    allow_mount: AllowMount = None,
-    trusted_network: TrustedNetwork = False,
+    node: NodeFlags,
 ) -> None:
     """Make this machine a node. If the command stops, workers go on, and the next `join` finds them."""
     _move_to_environment("--token", "ELASTRAIN_JOIN_TOKEN", token)
-    _run_node(
-        address,
-        token.strip(),
-        node_options(
-            name,
-            host,
-            slots,
-            slot_memory,
-            cpus,
-            grace,
-            memory,
-            isolate_users,
-            inherit_env,
-            share,
-            hide,
-            trusted_network,
-            containers,
-            allow_mount,
-        ),
-        10,
-    )
+    _run_node(address, token.strip(), node.options(), 10)
 
 
 def _move_to_environment(flag: str, variable: str, secret: str) -> None:
@@ -285,54 +194,6 @@ def _move_to_environment(flag: str, variable: str, secret: str) -> None:
     kept = [word for before, word in pairs if flag not in (before, word.partition("=")[0])]
     if kept != sys.orig_argv:
         os.execve(sys.executable, [sys.executable, *kept[1:]], os.environ | {variable: secret})
-
-
-def node_options(
-    name: str | None,
-    host: str | None,
-    slots: int | None,
-    slot_memory: str | None,
-    cpus: int | None,
-    grace: str,
-    memory: str | None,
-    isolate_users: bool | None,
-    inherit_env: list[str] | None,
-    share: list[Path] | None,
-    hide: list[Path] | None,
-    trusted_network: bool,
-    containers: str | None,
-    allow_mount: list[str] | None,
-) -> "NodeOptions":
-    from elastrain.base.mounts import parse_mount
-    from elastrain.base.readers.yaml_file import Value
-    from elastrain_node_daemon.service import NodeOptions
-
-    if containers not in (None, "podman", "docker", "none"):
-        raise InvalidInputError(f'--containers: "{containers}" is not one of podman, docker, none.')
-    return NodeOptions(
-        name,
-        host,
-        slots,
-        size_of("--slot-memory", slot_memory),
-        cpus,
-        _seconds("--grace", grace),
-        memory_bytes=size_of("--memory", memory),
-        isolate_users=isolate_users,
-        inherit_env=[name for names in inherit_env or [] for name in names.split(",")],
-        shared=absolute(share),
-        trusts_network=trusted_network,
-        containers=containers,
-        mounts=[Value(text, "--allow-mount").parse(parse_mount) for text in allow_mount or []],
-        hidden=absolute(
-            [*(hide or []), *([Path(tls_dir)] if (tls_dir := os.getenv("ELASTRAIN_TLS_DIR")) else [])]
-        ),
-    )
-
-
-def size_of(flag: str, text: str | None) -> int | None:
-    from elastrain.base.readers.yaml_file import Value
-
-    return None if text is None else Value(text, flag).parse(parse_size)
 
 
 def _run_node(address: str, token: str, options: "NodeOptions", patience_seconds: float) -> None:
@@ -387,9 +248,3 @@ def _token(kind: str) -> str:
         f"Set ELASTRAIN_{kind.upper()}_TOKEN. The job manager keeps it in cluster/{kind}-token under its "
         "ELASTRAIN_HOME, unless it was given one the same way."
     )
-
-
-def _seconds(flag: str, text: str) -> float:
-    from elastrain.base.readers.yaml_file import Value
-
-    return Value(text, flag).parse(settings.seconds)

@@ -15,15 +15,8 @@ from elastrain.base.units import count_of, parse_duration
 from elastrain.cli.output import JsonFlag, print_json, say
 from elastrain_cluster.commands import security, serve
 from elastrain_cluster.flags import settings
-from elastrain_cluster.flags.isolation import (
-    AllowMount,
-    Containers,
-    Hide,
-    InheritEnv,
-    IsolateUsers,
-    Share,
-    absolute,
-)
+from elastrain_cluster.flags.node import NodeFlags, takes_node_flags
+from elastrain_cluster.flags.values import size_of
 from elastrain_cluster.local.cluster import (
     LocalCluster,
     cluster_folder,
@@ -35,14 +28,12 @@ from elastrain_cluster.local.cluster import (
 
 
 @settings.takes_settings
+@takes_node_flags
 def up(
-    given: dict[str, str],
+    *,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Return once jobs can be submitted.")
     ] = False,
-    slots: serve.Slots = None,
-    slot_memory: serve.SlotMemory = None,
-    cpus: serve.Cpus = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="P", help="0 picks a free one.")
     ] = serve.DEFAULT_PORT,
@@ -53,9 +44,8 @@ def up(
         ),
     ] = "127.0.0.1",
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="This node's name.")] = "local",
-    grace: serve.Grace = serve.GRACE,
+    node: NodeFlags,
     nats: Annotated[bool, typer.Option(help="Start nats-server if it is installed.")] = True,
-    memory: serve.HostMemory = None,
     pack: serve.Pack = False,
     jobs_per_card: serve.JobsPerCard = 4,
     overhead: serve.Overhead = None,
@@ -63,40 +53,16 @@ def up(
     provider: serve.Provider = "",
     tls_dir: security.TlsDir = None,
     insecure: security.Insecure = False,
-    isolate_users: IsolateUsers = None,
-    inherit_env: InheritEnv = None,
-    share: Share = None,
-    hide: Hide = None,
-    containers: Containers = None,
-    allow_mount: AllowMount = None,
-    trusted_network: serve.TrustedNetwork = False,
     fallback_slots: Annotated[int | None, typer.Option(hidden=True)] = None,
     as_json: JsonFlag = False,
+    given: dict[str, str],
 ) -> None:
     """Run a whole cluster on this machine: on its GPUs, or else on CPU slots."""
     from dataclasses import replace
 
-    hidden = [*(hide or []), *([tls_dir] if tls_dir else [])]
+    hidden = [tls_dir] if tls_dir else []
     hidden += [Path(provider)] if provider not in ("", "local") else []  # its commands run as this account
-    node = replace(
-        serve.node_options(
-            name,
-            host,
-            slots,
-            slot_memory,
-            cpus,
-            grace,
-            memory,
-            isolate_users,
-            inherit_env,
-            share,
-            hidden,
-            trusted_network,
-            containers,
-            allow_mount,
-        ),
-        fallback_slots=fallback_slots,
-    )
+    node_options = replace(node.options(hidden), fallback_slots=fallback_slots)
     if host in ("0.0.0.0", "::"):
         raise InvalidInputError(
             f"--host: other machines cannot connect to {host}. Give this machine's address."
@@ -118,35 +84,16 @@ def up(
 
     if detach:
         flags = {
-            "slots": slots,
-            "slot-memory": slot_memory,
-            "cpus": cpus,
             "port": port,
-            "host": host,
-            "name": name,
-            "grace": grace,
-            "memory": memory,
             "jobs-per-card": jobs_per_card,
             "overhead": overhead,
-            "containers": containers,
             "provider": _absolute(provider) if provider not in ("", "local") else provider,
             "tls-dir": tls_dir and tls_dir.absolute(),
         }
         words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         words += [f"--prices={_absolute(source)}" for source in prices or []]
-        words += [f"--allow-mount={mount}" for mount in node.mounts]
-        words += [f"--inherit-env={pattern}" for pattern in node.inherit_env]
-        words += [f"--share={path}" for path in absolute(share)] + [
-            f"--hide={path}" for path in absolute(hide)
-        ]
-        switches = {
-            "--pack": pack,
-            "--trusted-network": trusted_network,
-            "--insecure": insecure,
-            "--no-nats": not nats,
-            "--isolate-users": isolate_users is True,
-            "--no-isolate-users": isolate_users is False,
-        }
+        words += node.words()
+        switches = {"--pack": pack, "--insecure": insecure, "--no-nats": not nats}
         words += [word for word, is_set in switches.items() if is_set]
         # Not as flags: a URL can hold a password, and any account can read a command line.
         os.environ.update({settings.variable_of(flag): text for flag, text in given.items()})
@@ -155,7 +102,7 @@ def up(
     from elastrain_cluster.local.lifetime import run_until_signalled
     from elastrain_cluster.local.shutdown import objection_to_stopping
 
-    overhead_bytes = serve.size_of("--overhead", overhead)
+    overhead_bytes = size_of("--overhead", overhead)
     options = ServiceOptions(
         settings.read_settings(given),
         parse_duration(serve.INTERVAL),
@@ -167,7 +114,7 @@ def up(
     )
     with tls.presenting(security.identity_of_job_manager(cluster_folder(), host, tls_dir, insecure)):
         return run_until_signalled(
-            embedded_cluster(host, port, node, nats, options), announce, objection_to_stopping
+            embedded_cluster(host, port, node_options, nats, options), announce, objection_to_stopping
         )
 
 

@@ -1,6 +1,5 @@
 """The flags that `up` and `serve job-manager` share."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -9,16 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from elastrain import InvalidInputError
-from elastrain.base.units import parse_duration, parse_size
+from elastrain.base.units import parse_size
+from elastrain_cluster.flags.groups import Command, with_group
+from elastrain_cluster.flags.values import seconds
 
 if TYPE_CHECKING:
     from elastrain_job_manager.settings import Settings
-
-
-def seconds(text: str) -> float:
-    if (value := parse_duration(text)) < 0.1:
-        raise InvalidInputError("it must be at least 100ms.")
-    return value
 
 
 def _whole_number(low: int, high: int) -> Callable[[str], int]:
@@ -88,27 +83,15 @@ _FLAGS: dict[str, tuple[str, Callable[[str], Any], str, str]] = {
 }
 
 
-def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
+def takes_settings(command: Command) -> Command:
     """Replace the command's parameter `given`, a mapping from flag to text, by the flags above."""
-
-    @functools.wraps(command)
-    def with_settings(**options: Any) -> None:
-        texts = {flag: options.pop(flag) for flag in _FLAGS}
-        command(given={flag: text for flag, text in texts.items() if text}, **options)
-
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    own = inspect.signature(command).parameters
-    parameters = [each.replace(kind=keyword) for name, each in own.items() if name != "given"]
+    keyword, flags = inspect.Parameter.KEYWORD_ONLY, []
     for flag, (_, _, metavar, text) in _FLAGS.items():
         option = typer.Option(
             metavar=metavar, help=text, envvar=variable_of(flag), rich_help_panel="Job manager"
         )
-        parameters.append(
-            inspect.Parameter(flag, keyword, default=None, annotation=Annotated[str | None, option])
-        )
-    with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_settings.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_settings
+        flags.append(inspect.Parameter(flag, keyword, default=None, annotation=Annotated[str | None, option]))
+    return with_group(command, "given", flags, lambda **texts: {f: text for f, text in texts.items() if text})
 
 
 def variable_of(flag: str) -> str:
