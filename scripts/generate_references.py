@@ -105,7 +105,8 @@ def python_reference() -> str:
             fields = ", ".join(f"`{field.name}`" for field in dataclasses.fields(thing))
             sections.setdefault("Records", []).append(f"- **{name}**: {fields}")
         elif inspect.isclass(thing):
-            members = [entry(each, getattr(thing, each)) for each in vars(thing) if not each.startswith("_")]
+            names = (each for kind in thing.__mro__ for each in vars(kind) if not each.startswith("_"))
+            members = [entry(each, getattr(thing, each)) for each in names]
             sections[name] = [cell(thing.__doc__), "", *members]
     order = sorted(sections, key=lambda title: title in ("Functions", "Records", "Errors"))
     return PYTHON_HEAD + "".join(f"\n## {title}\n\n" + "\n".join(sections[title]) + "\n" for title in order)

@@ -21,7 +21,7 @@ from elastrain.base.version import __version__
 
 if TYPE_CHECKING:
     from elastrain.base.job_status import DeviceStatus, JobStatus, NodeStatus
-    from elastrain.sdk.client import Client, ClusterStatus, JobEvent, User
+    from elastrain.sdk.client import Client, ClusterStatus, JobEvent
     from elastrain.sdk.comparison import Comparison
     from elastrain.sdk.job import Job
     from elastrain.sdk.job_file import Submission
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from elastrain.sdk.tunnels.forward import Forward
     from elastrain.sdk.tunnels.stacks import WorkerStacks
     from elastrain.sdk.usage import UsageRow
+    from elastrain.sdk.users import User
 
 __all__ = [
     "AppliedPlan", "AuthenticationError", "Client", "ClusterStatus", "Comparison", "ConflictError",
@@ -43,7 +44,8 @@ __all__ = [
 # These are loaded on first use, so that neither a training script nor `--help` waits for gRPC.
 _MODULE_OF = {
     **dict.fromkeys(["DeviceStatus", "JobStatus", "NodeStatus"], "base.job_status"),
-    **dict.fromkeys(["Client", "ClusterStatus", "JobEvent", "User"], "sdk.client"),
+    **dict.fromkeys(["Client", "ClusterStatus", "JobEvent"], "sdk.client"),
+    "User": "sdk.users",
     **dict.fromkeys(["AppliedPlan", "Leases"], "sdk.leases"),
     "Job": "sdk.job",
     "Submission": "sdk.job_file",

@@ -3,25 +3,24 @@
 import contextlib
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from elastrain.base import job_spec, tracing
-from elastrain.base.errors import ConflictError, InvalidInputError
+from elastrain.base import tracing
+from elastrain.base.errors import InvalidInputError
 from elastrain.base.home import find_login
-from elastrain.base.job_status import JobStatus, NodeStatus, node_status
+from elastrain.base.job_status import JobStatus
 from elastrain.base.rpc.wire import join_address, split_address
 from elastrain.base.units import is_sweep
 from elastrain.sdk import naming
 from elastrain.sdk.job import Job
+from elastrain.sdk.nodes import NodeCalls
 from elastrain.sdk.session import Session
 from elastrain.sdk.sweep import Sweep
-from elastrain.v1 import cluster_pb2, cluster_service_pb2, job_pb2, job_service_pb2
+from elastrain.sdk.users import User, UserCalls, user_of
+from elastrain.v1 import job_pb2, job_service_pb2
 from elastrain.v1.event_pb2 import Event
 
 if TYPE_CHECKING:
@@ -32,22 +31,6 @@ if TYPE_CHECKING:
     from elastrain.sdk.leases import Leases
     from elastrain.sdk.tensorboard.board import TensorBoard
     from elastrain.sdk.usage import UsageRow
-
-
-@dataclass(frozen=True)
-class User:
-    name: str
-    admin: bool
-    quota: int | None
-    weight: float
-    revoked: bool
-    expires_at: str | None = None
-    gpu_hours: float | None = None
-    """The budget for each `budget_period`."""
-    budget_period: str | None = None
-    used_gpu_hours: float | None = None
-    budget_renews_at: str | None = None
-    budget_warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +52,7 @@ class ClusterStatus:
     unpublished_events: int
 
 
-class Client:
+class Client(NodeCalls, UserCalls):
     """A connection to a cluster. With no arguments it uses the same login as the command line.
 
     Once the cluster has answered, a call outlasts an outage of up to `retry_seconds`. `on_remark` is told of
@@ -332,7 +315,7 @@ class Client:
         )
         return ClusterStatus(
             cluster.version,
-            _user(cluster.user),
+            user_of(cluster.user),
             f"{scheme}://{join_address(host, cluster.dashboard_port)}/",
             cluster.uses_nats,
             cluster.nats_connected,
@@ -342,102 +325,8 @@ class Client:
     def dashboard_url(self) -> str:
         return self.cluster().dashboard_url
 
-    def nodes(self) -> list[NodeStatus]:
-        pages = self._session.pages(self._session.cluster.ListNodes, cluster_service_pb2.ListNodesRequest())
-        return [node_status(node) for page in pages for node in page.nodes]
-
-    def drain(self, node: str, *, reason: str = "") -> NodeStatus:
-        """Start no more workers on the node, and move off it those jobs that lose no work by that."""
-        request = cluster_service_pb2.DrainNodeRequest(name=f"nodes/{node}", reason=reason)
-        return node_status(self._session.call(self._session.cluster.DrainNode, request))
-
-    def wait_until_drained(self, node: str, timeout: float | None = None) -> NodeStatus:
-        """Until no worker is left on it, frozen or not. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while True:
-            status = next((each for each in self.nodes() if each.name == node), None)
-            if status is None or not status.draining:
-                raise ConflictError(f"{node} is not draining, or no longer.")
-            if not (status.booked_cpus or status.frozen_jobs):
-                return status
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"{node} is still draining.")
-            time.sleep(min(0.5, max(deadline - time.monotonic(), 0)))
-
-    def remove_node(self, node: str) -> None:
-        """Forget a node whose daemon has stopped. Its hours stay in the usage."""
-        self._session.call(
-            self._session.cluster.RemoveNode, cluster_service_pb2.RemoveNodeRequest(name=f"nodes/{node}")
-        )
-
-    def undrain(self, node: str) -> NodeStatus:
-        request = cluster_service_pb2.UndrainNodeRequest(name=f"nodes/{node}")
-        return node_status(self._session.call(self._session.cluster.UndrainNode, request))
-
-    def join_token(self) -> str:
-        return self._session.call(
-            self._session.cluster.GetJoinToken, cluster_service_pb2.GetJoinTokenRequest()
-        ).token
-
     def whoami(self) -> User:
         return self.cluster().user
-
-    def users(self) -> list[User]:
-        pages = self._session.pages(self._session.cluster.ListUsers, cluster_service_pb2.ListUsersRequest())
-        return [_user(user) for page in pages for user in page.users]
-
-    def add_user(
-        self,
-        name: str,
-        *,
-        quota: int | None = None,
-        weight: float = 1.0,
-        admin: bool = False,
-        valid_seconds: float | None = None,
-        gpu_hours: float | None = None,
-        budget_period: str = "month",
-    ) -> str:
-        """Returns the new user's token, which cannot be read again."""
-        user = cluster_pb2.User(
-            quota=quota,
-            weight=weight,
-            admin=admin,
-            expire_time=_after(valid_seconds),
-            budget=_budget(gpu_hours, budget_period),
-        )
-        return self._session.cluster.CreateUser(
-            cluster_service_pb2.CreateUserRequest(user_id=name, user=user)
-        ).token
-
-    def set_quota(self, name: str, quota: int | None) -> User:
-        """None lifts the quota."""
-        return self._update_user(cluster_pb2.User(name=f"users/{name}", quota=quota), "quota")
-
-    def set_budget(self, name: str, gpu_hours: float | None, period: str = "month") -> User:
-        """For each day, week or month. Once it is used up, the user's new jobs wait. None lifts it."""
-        user = cluster_pb2.User(name=f"users/{name}", budget=_budget(gpu_hours, period))
-        return self._update_user(user, "budget")
-
-    def set_weight(self, name: str, weight: float) -> User:
-        return self._update_user(cluster_pb2.User(name=f"users/{name}", weight=weight), "weight")
-
-    def set_admin(self, name: str, admin: bool = True) -> User:
-        return self._update_user(cluster_pb2.User(name=f"users/{name}", admin=admin), "admin")
-
-    def set_expiry(self, name: str, valid_seconds: float | None) -> User:
-        """From now. None makes the token last until it is revoked."""
-        return self._update_user(
-            cluster_pb2.User(name=f"users/{name}", expire_time=_after(valid_seconds)), "expire_time"
-        )
-
-    def revoke_user(self, name: str) -> User:
-        request = cluster_service_pb2.RevokeUserRequest(name=f"users/{name}")
-        return _user(self._session.call(self._session.cluster.RevokeUser, request))
-
-    def _update_user(self, user: cluster_pb2.User, field: str) -> User:
-        request = cluster_service_pb2.UpdateUserRequest(user=user)
-        request.update_mask.paths.append(field)
-        return _user(self._session.call(self._session.cluster.UpdateUser, request))
 
 
 def _submission(
@@ -480,26 +369,6 @@ def _texts_of(axis: str, values: object) -> list[str]:
     return list(map(str, some))
 
 
-def _user(user: cluster_pb2.User) -> User:
-    quota = user.quota if user.HasField("quota") else None
-    expires_at = user.expire_time.ToJsonString() if user.HasField("expire_time") else None
-    shown, budget = User(user.id, user.admin, quota, user.weight, user.revoked, expires_at), user.budget
-    if not user.HasField("budget"):
-        return shown
-    return replace(
-        shown,
-        gpu_hours=budget.gpu_hours,
-        budget_period=budget.period,
-        used_gpu_hours=budget.used_gpu_hours,
-        budget_renews_at=budget.renew_time.ToJsonString(),
-        budget_warning=budget.warning or None,
-    )
-
-
-def _budget(gpu_hours: float | None, period: str) -> cluster_pb2.Budget | None:
-    return None if gpu_hours is None else cluster_pb2.Budget(gpu_hours=gpu_hours, period=period)
-
-
 def _event(event: Event) -> JobEvent:
     kind = Event.Type.Name(event.type) if event.type in Event.Type.values() else "unknown"
     return JobEvent(
@@ -508,9 +377,3 @@ def _event(event: Event) -> JobEvent:
         event.job_id or None,
         event.message,
     )
-
-
-def _after(seconds: float | None) -> Timestamp | None:
-    if seconds is not None and not 0 <= seconds <= job_spec.MAX_DURATION_SECONDS:
-        raise InvalidInputError("A token can be valid for up to 3650d.")
-    return None if seconds is None else Timestamp(seconds=int(time.time() + seconds))

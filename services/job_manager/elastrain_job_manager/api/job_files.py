@@ -23,7 +23,8 @@ from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.files.log_store import LogStore
 from elastrain_job_manager.store.files.outputs import outputs_of
-from elastrain_job_manager.store.transaction import Transaction, job_topic
+from elastrain_job_manager.store.topics import job_topic
+from elastrain_job_manager.store.transaction import Transaction
 from elastrain_kit.carried import combined
 from elastrain_kit.job_folders import CHECKPOINT, under
 

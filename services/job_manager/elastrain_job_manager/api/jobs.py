@@ -21,7 +21,8 @@ from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.files.log_store import LogStore
-from elastrain_job_manager.store.transaction import OUTBOX_TOPIC, Transaction, job_topic
+from elastrain_job_manager.store.topics import OUTBOX_TOPIC, job_topic
+from elastrain_job_manager.store.transaction import Transaction
 
 MAX_WAIT_SECONDS = 20
 

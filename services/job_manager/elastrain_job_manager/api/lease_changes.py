@@ -16,7 +16,8 @@ from elastrain_job_manager.domain import lifecycle
 from elastrain_job_manager.domain.records import ENDED, JobRecord
 from elastrain_job_manager.loops.upkeep import lose_workers
 from elastrain_job_manager.store import leases as store
-from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
+from elastrain_job_manager.store.topics import IDENTITIES_TOPIC
+from elastrain_job_manager.store.transaction import Transaction
 
 MAX_TASKS = 5000
 

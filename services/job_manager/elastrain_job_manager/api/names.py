@@ -10,7 +10,7 @@ from elastrain.base.errors import InvalidInputError, NotFoundError
 from elastrain.base.job_spec import MAX_TAGS
 from elastrain.v1.job_pb2 import Job
 from elastrain_job_manager.domain.records import State
-from elastrain_job_manager.store.transaction import Narrowing
+from elastrain_job_manager.store.jobs import Narrowing
 
 T = TypeVar("T")
 

@@ -26,7 +26,8 @@ from elastrain_job_manager.store.files.blob_store import BlobStore
 from elastrain_job_manager.store.files.disk_space import describe_failure
 from elastrain_job_manager.store.files.job_blobs import JobBlobs
 from elastrain_job_manager.store.files.log_store import LogStore
-from elastrain_job_manager.store.transaction import Transaction, job_topic, node_topic
+from elastrain_job_manager.store.topics import job_topic, node_topic
+from elastrain_job_manager.store.transaction import Transaction
 from elastrain_kit.bus import Bus
 from elastrain_kit.carried import has_checkpoint
 

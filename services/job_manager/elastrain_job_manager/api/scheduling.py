@@ -10,7 +10,8 @@ from elastrain_job_manager.auth.access import Caller
 from elastrain_job_manager.domain import plans, views
 from elastrain_job_manager.domain.samples import Samples
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import Note, Transaction
+from elastrain_job_manager.store.jobs import Note
+from elastrain_job_manager.store.transaction import Transaction
 
 
 class SchedulingApi:

@@ -23,7 +23,7 @@ from elastrain_job_manager.auth.access import Access, Caller, Kind
 from elastrain_job_manager.domain import idle_pause, reachable
 from elastrain_job_manager.domain.records import JobRecord, WorkerRecord
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, job_topic
+from elastrain_job_manager.store.topics import IDENTITIES_TOPIC, job_topic
 from elastrain_job_manager.switchboard import Line, Switchboard
 
 MAX_TUNNELS_OF_A_USER = 256

@@ -16,7 +16,8 @@ from elastrain_job_manager.auth.limits import CallRate
 from elastrain_job_manager.domain.records import JobRecord, UserRecord
 from elastrain_job_manager.store import leases
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import IDENTITIES_TOPIC, Transaction
+from elastrain_job_manager.store.topics import IDENTITIES_TOPIC
+from elastrain_job_manager.store.transaction import Transaction
 from elastrain_kit.bus import in_background
 from elastrain_kit.cluster_tokens import ClusterTokens
 

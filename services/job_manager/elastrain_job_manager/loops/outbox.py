@@ -6,7 +6,7 @@ import logging
 from elastrain.base import tracing
 from elastrain.base.errors import UnavailableError
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import OUTBOX_TOPIC
+from elastrain_job_manager.store.topics import OUTBOX_TOPIC
 from elastrain_kit.bus import Bus, type_name
 
 log = logging.getLogger(__name__)

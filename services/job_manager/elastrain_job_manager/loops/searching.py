@@ -20,7 +20,8 @@ from elastrain_job_manager.store import metric_rows, searches
 from elastrain_job_manager.store.database import Database
 from elastrain_job_manager.store.metric_rows import StoredRow
 from elastrain_job_manager.store.pipelines import new_job
-from elastrain_job_manager.store.transaction import SEARCHES_TOPIC, Transaction
+from elastrain_job_manager.store.topics import SEARCHES_TOPIC
+from elastrain_job_manager.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from elastrain.base.home import write_private
 from elastrain.v1.event_pb2 import Event
 from elastrain_job_manager.domain.records import JobRecord
 from elastrain_job_manager.store.database import Database
-from elastrain_job_manager.store.transaction import OUTBOX_TOPIC
+from elastrain_job_manager.store.topics import OUTBOX_TOPIC
 from elastrain_kit.bus import type_name
 
 log = logging.getLogger(__name__)

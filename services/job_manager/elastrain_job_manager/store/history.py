@@ -10,8 +10,9 @@ import sqlalchemy as sa
 
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain_job_manager.domain.records import JobRecord, State
+from elastrain_job_manager.store.jobs import ANY_JOB, Narrowing
 from elastrain_job_manager.store.schema import job_tags, jobs, metadata, workers
-from elastrain_job_manager.store.transaction import ANY_JOB, Narrowing, Transaction
+from elastrain_job_manager.store.transaction import Transaction
 
 MAX_POINTS = 500
 MAX_CURVES = 24

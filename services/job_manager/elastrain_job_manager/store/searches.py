@@ -8,7 +8,8 @@ from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.search_pb2 import Search
 from elastrain_job_manager.domain.records import ENDED, SearchRecord
 from elastrain_job_manager.store.schema import searches
-from elastrain_job_manager.store.transaction import SEARCHES_TOPIC, Transaction
+from elastrain_job_manager.store.topics import SEARCHES_TOPIC
+from elastrain_job_manager.store.transaction import Transaction
 
 
 def add(tx: Transaction, record: SearchRecord) -> None:
