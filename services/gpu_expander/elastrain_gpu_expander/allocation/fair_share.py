@@ -14,6 +14,7 @@ from itertools import accumulate
 
 from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
 from elastrain_gpu_expander.model.snapshot import Job
+from elastrain_kit.weighted_shares import weighted_shares
 
 PATIENCE_SECONDS = 30.0
 """A job with a claim is overdue once it has waited this long."""
@@ -59,7 +60,7 @@ def fair_shares(index: ClusterIndex) -> FairShares:
         name: users[name].weight / (1 + users[name].recent_devices / (per_weight * users[name].weight))
         for name in wanted
     }
-    devices = _fill(
+    devices = weighted_shares(
         {name: min(count, index.quota(name)) for name, count in wanted.items()}, weights, capacity
     )
 
@@ -149,13 +150,3 @@ def _footprint(index: ClusterIndex, job: Job) -> float:
         if job.takes(name) and (share := index.share_bytes(job, name))
     ]
     return job.gpus / min(min(side_by_side, default=1), index.cluster.jobs_per_card)
-
-
-def _fill(wanted: dict[str, float], weights: dict[str, float], capacity: float) -> dict[str, float]:
-    """In proportion to weight, with what one user does not want going to the others."""
-    shares, weight_left = {}, sum(weights.values())
-    for name in sorted(wanted, key=lambda name: wanted[name] / weights[name]):
-        shares[name] = min(wanted[name], capacity * weights[name] / max(weight_left, weights[name]))
-        capacity -= shares[name]
-        weight_left -= weights[name]
-    return shares

@@ -9,6 +9,7 @@ from elastrain.v1.history_service_pb2 import Curve, Curves
 from elastrain_job_manager.domain.records import UserRecord
 from elastrain_job_manager.store.history import MAX_CURVES, Point, Stay
 from elastrain_job_manager.store.metric_rows import StoredRow
+from elastrain_kit.weighted_shares import weighted_shares
 
 _COLUMNS = 240
 """The timeline tells this many short holds apart on one device,"""
@@ -92,13 +93,5 @@ def bars(stays: Iterable[Stay], start: float, end: float) -> list[Bar]:
 
 def shares(users: Sequence[UserRecord], devices: float) -> dict[str, float]:
     """In proportion to weight, with what a quota cuts off going to the others."""
-
-    def limit(user: UserRecord) -> float:
-        return float("inf") if user.quota is None else user.quota
-
-    result, weight_left = {}, sum(user.weight for user in users)
-    for user in sorted(users, key=lambda user: limit(user) / user.weight):
-        result[user.name] = min(limit(user), devices * user.weight / max(weight_left, user.weight))
-        devices -= result[user.name]
-        weight_left -= user.weight
-    return result
+    quotas = {user.name: float("inf") if user.quota is None else user.quota for user in users}
+    return weighted_shares(quotas, {user.name: user.weight for user in users}, devices)
