@@ -2,9 +2,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 # uv does not read pip's settings, so a mirror that is set for pip is handed on.
-PIP_INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/python -m pip config get global.index-url 2>/dev/null))
-PIP_LINKS = $(or $(PIP_FIND_LINKS),$(shell $(BIN)/python -m pip config get global.find-links 2>/dev/null))
-UV = $(if $(UV_DEFAULT_INDEX),,$(if $(PIP_INDEX),UV_DEFAULT_INDEX='$(PIP_INDEX)')) $(BIN)/uv
+FROM_PIP = $(shell $(BIN)/python -P services/node_daemon/elastrain_node_daemon/packages/pip_settings.py $(1))
+UV = $(call FROM_PIP,UV_DEFAULT_INDEX) $(BIN)/uv
 # Without bytecode, a worker's first start takes four times as long.
 INSTALL = $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode
 COMPILE = $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
@@ -83,7 +82,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/installed-torch: requirements-torch.txt .venv/installed
-	@$(INSTALL) $(addprefix --find-links=,$(PIP_LINKS)) --requirements requirements-torch.txt
+	@$(call FROM_PIP,UV_FIND_LINKS) $(INSTALL) --requirements requirements-torch.txt
 	@touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed-torch

@@ -1,8 +1,12 @@
-"""uv reads none of pip's settings, so a mirror that is configured only for pip is handed on."""
+"""uv reads none of pip's settings, so a mirror that is configured only for pip is handed on.
+
+The Makefile runs this file before anything is installed, so it imports only the standard library.
+"""
 
 import configparser
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,3 +62,9 @@ def _files(env: Mapping[str, str]) -> list[Path]:
             Path(env.get("XDG_CONFIG_HOME") or home / ".config", "pip/pip.conf"),
         ]
     return [*files, Path(sys.prefix, "pip.conf"), *([Path(named)] if named else [])]
+
+
+if __name__ == "__main__":
+    # Prints the variables that it is asked for, as words to put before a command.
+    chosen = {**uv_variables(os.environ), **os.environ}
+    print(*(f"{name}={shlex.quote(chosen[name])}" for name in sys.argv[1:] if name in chosen))
