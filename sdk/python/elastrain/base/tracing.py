@@ -1,6 +1,7 @@
 """OpenTelemetry spans, set up from the standard OTEL_* variables.
 
-Tracing is off unless they name an exporter or an endpoint, and OpenTelemetry is then never imported.
+Tracing is off unless they name an exporter or an endpoint, and OpenTelemetry is then never imported. Its own
+setup from the variables is private, and makes one provider for a whole process.
 """
 
 import functools
@@ -106,9 +107,9 @@ def _exporter_names() -> list[str]:
 
 
 def _spare_the_global_generator() -> None:
-    """OpenTelemetry draws its ids, and its waits between retries, from `random`, which a job has seeded.
+    """OpenTelemetry draws its ids, and its waits between retries, from `random`, which a script may seed.
 
-    So a job's workers would all make the same span ids, and its own draws would depend on tracing.
+    So each run of a script that submits jobs would make the same ids, and its draws would depend on tracing.
     """
     import random
 
