@@ -21,8 +21,8 @@ class Route(NamedTuple):
 
 
 PAGE_FILES = {
-    "/" if path.name == "index.html" else f"/{path.name}": path
-    for path in sorted(PAGE_FOLDER.iterdir())
+    "/" if path.name == "index.html" else f"/{path.relative_to(PAGE_FOLDER)}": path
+    for path in sorted(PAGE_FOLDER.rglob("*"))
     if path.suffix in (".html", ".css", ".js", ".svg")
 }
 

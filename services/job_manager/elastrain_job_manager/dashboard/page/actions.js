@@ -1,6 +1,6 @@
 // Buttons and dialogs that change something. Each acts once, however often it is clicked.
 
-import { h } from "./dom.js";
+import { createRef, element, h } from "./dom.js";
 
 const REST_MS = 700; // longer than a double click or a double tap
 const busy = new Set();
@@ -25,12 +25,12 @@ export function actionButton(key, label, action, classes = "", verb = label) {
     busy.delete(key);
     button.ariaDisabled = null;
   }
-  return h(`button${classes}`, { onclick, "data-key": key, "aria-disabled": busy.has(key) && "true" }, label);
+  return h(`button${classes}`, { onclick, key, "aria-disabled": busy.has(key) || null }, label);
 }
 
-/** A dialog that stays open, with the reason, if its action is refused. */
+/** A dialog that stays open, with the reason, if its action is refused. That gets the form's fields, by name. */
 export function ask(title, content, confirmation, action) {
-  const problem = h("p.problem", { role: "alert" });
+  const problem = createRef();
   let isSending = false;
 
   async function onsubmit(event) {
@@ -38,16 +38,16 @@ export function ask(title, content, confirmation, action) {
     if (isSending) return;
     isSending = true;
     try {
-      await action();
+      await action(event.target.elements);
       dialog.close();
     } catch (error) {
-      problem.textContent = error.message;
+      problem.current.textContent = error.message;
     }
     isSending = false;
   }
 
-  const dialog = h("dialog.card", { "aria-label": title }, h("form.stack", { onsubmit, novalidate: true },
-    h("h2", title), content, confirmation && problem,
+  const dialog = element("dialog.card", { "aria-label": title }, h("form.stack", { onsubmit, novalidate: true, autocomplete: "off" },
+    h("h2", title), content, confirmation && h("p.problem", { role: "alert", ref: problem }),
     h("div.line", h("button.end", { type: "button", onclick: () => dialog.close() }, "Back"), confirmation)));
   // The second click of the pair that opened it can land on one of its buttons.
   dialog.addEventListener("click", (event) => {

@@ -1,7 +1,7 @@
 // Calls to the job manager, and the token that they carry.
 // The token is not a cookie: browsers send those to every port of a host, where users' own servers can listen.
 
-import { h } from "./dom.js";
+import { element, h } from "./dom.js";
 
 const KEY = "elastrain-token";
 const TIMEOUT_MS = 30_000;
@@ -69,7 +69,7 @@ export async function download(file) {
   const fields = new URLSearchParams({ ...file, token: token() });
   // The reply to a form that is refused would replace the page, so the same request is tried here first.
   await (await send("download", { body: fields }, token())).body.cancel();
-  const form = h("form", { method: "post", action: "download", hidden: true },
+  const form = element("form", { method: "post", action: "download", hidden: true },
     [...fields].map(([name, value]) => h("input", { type: "hidden", name, value })));
   document.body.append(form);
   form.submit();

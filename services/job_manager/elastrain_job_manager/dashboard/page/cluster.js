@@ -2,7 +2,7 @@
 
 import { call, list } from "./api.js";
 import { devicesCard, nodeState } from "./devices.js";
-import { h, show } from "./dom.js";
+import { element, h, show } from "./dom.js";
 import { countOf, duration, range, span, tenths, whole } from "./format.js";
 import {
   card, expectedStart, colourOf, jobLink, jobsAddress, nothing, progress, table, tile, userLink, width, workerCounts,
@@ -11,7 +11,7 @@ import { poll } from "./polling.js";
 import { timelineCard } from "./timeline.js";
 
 export function clusterView({ root, signal, me }) {
-  const [tiles, timeline, rest] = [h("div.tiles"), h("div"), h("div.stack")];
+  const [tiles, timeline, rest] = [element("div.tiles"), element("div"), element("div.stack")];
   root.append(tiles, timeline, rest);
   const setDevices = timelineCard(timeline, signal);
 

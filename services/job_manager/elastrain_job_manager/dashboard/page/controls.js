@@ -4,7 +4,7 @@ import { actionButton, ask } from "./actions.js";
 import { call } from "./api.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
-import { hasEnded } from "./parts.js";
+import { checkbox, hasEnded } from "./parts.js";
 
 export function controls(job, refresh) {
   const send = (verb, fields) => call(`JobService/${verb}Job`, { name: job.name, ...fields }).finally(refresh);
@@ -12,7 +12,7 @@ export function controls(job, refresh) {
     return job.outOfTime && !job.filesExpired && actionButton("more time", "Resume", () => giveTime(job, send));
   }
   const [label, toggle] = job.state === "STATE_PAUSED" ? ["Resume", resume] : ["Pause", pause];
-  return h("div.line", { "data-key": "controls" },
+  return h("div.line",
     actionButton("pause", label, () => toggle(job, send)),
     actionButton("resize", "Resize", () => resize(job, send)),
     actionButton("cancel", "Cancel", () => cancel(job, send), ".danger"));
@@ -36,36 +36,34 @@ async function pause(job, send) {
 
 /** The cause may have been put right, so the way that loses nothing stays open. */
 function pauseUnsaved(job, send) {
-  const force = h("input", { type: "checkbox" });
   const [failure, loss] = job.checkpointError
     ? [`Its latest checkpoint could not be saved: ${job.checkpointError}`, "the work since its last checkpoint"]
     : [`It could not be frozen, because ${job.freezeRefusal}.`, "its work"];
   ask(`Pause job ${job.id}?`, [
     h("p", `${failure} It tries again, and runs on if that fails.`),
-    h("label", force, ` Stop it anyway, and lose ${loss}.`),
-  ], h("button.primary", "Pause the job"), () => send("Pause", { force: force.checked }));
+    h("label", checkbox("force"), ` Stop it anyway, and lose ${loss}.`),
+  ], h("button.primary", "Pause the job"), ({ force }) => send("Pause", { force: force.checked }));
 }
 
 async function resume(job, send) {
   // The cause of a hold may have been put right, so the exact way stays open.
   const { held, reason } = job.held ? job : await send("Resume");
   if (!held) return;
-  const inexact = h("input", { type: "checkbox" });
   ask(`Resume job ${job.id}?`, [
     h("p", reason),
-    h("label", inexact, " Resume inexactly: its weights may then differ from those of a run that never stopped."),
-  ], h("button.primary", "Resume the job"), async () => {
+    h("label", checkbox("inexact"), " Resume inexactly: its weights may then differ from those of a run that never stopped."),
+  ], h("button.primary", "Resume the job"), async ({ inexact }) => {
     const after = await send("Resume", { inexact: inexact.checked });
     if (after.held) throw new Error("It cannot go on exactly, and is still paused.");
   });
 }
 
 function giveTime(job, send) {
-  const hours = h("input", { type: "number", min: 0, step: "any" });
+  const field = h("input", { name: "hours", type: "number", min: 0, step: "any" });
   const used = duration(parseFloat(job.spec.timeLimit));
   ask(`Resume job ${job.id}?`,
-    [h("label.field", "New time limit, in hours", hours), h("small", `It counts the ${used} that the job has had.`)],
-    h("button.primary", "Resume the job"), () => {
+    [h("label.field", "New time limit, in hours", field), h("small", `It counts the ${used} that the job has had.`)],
+    h("button.primary", "Resume the job"), ({ hours }) => {
       if (!(hours.valueAsNumber > 0)) throw new Error("Give a number of hours, such as 8 or 0.5.");
       return send("Resume", { timeLimit: `${Math.ceil(hours.valueAsNumber * 3600)}s` });
     });
@@ -75,11 +73,10 @@ async function resize(job, send) {
   const { minWorkers, maxWorkers, resizeMode } = job.spec;
   const limit = await call("HistoryService/GetSizeLimit", { name: job.name });
   const theLimit = `It can have up to ${limit.maxWorkers}, since ${limit.cause}.`;
-  const field = (value) => h("input", { type: "number", min: 1, max: Math.max(limit.maxWorkers, value), value });
-  const fields = [field(minWorkers), field(maxWorkers)];
+  const field = (name, value) => h("input", { name, type: "number", min: 1, max: Math.max(limit.maxWorkers, value), value });
 
-  function submit() {
-    const [fewest, most] = fields.map((each) => each.valueAsNumber);
+  function submit(fields) {
+    const [fewest, most] = [fields.fewest.valueAsNumber, fields.most.valueAsNumber];
     if (![fewest, most].every((count) => Number.isInteger(count) && count >= 1)) {
       throw new Error("Give whole numbers of workers, from 1.");
     }
@@ -92,8 +89,8 @@ async function resize(job, send) {
 
   const meanwhile = resizeMode === "RESIZE_MODE_LIVE" ? "It trains on meanwhile." : "It starts again at each new size.";
   ask(`Resize job ${job.id}`,
-    [h("label.field", "Fewest workers", fields[0]), h("label.field", "Most workers", fields[1]),
-      h("small", `${theLimit} ${meanwhile}`)],
+    [h("label.field", "Fewest workers", field("fewest", minWorkers)),
+      h("label.field", "Most workers", field("most", maxWorkers)), h("small", `${theLimit} ${meanwhile}`)],
     h("button.primary", "Resize"), submit);
 }
 

@@ -1,6 +1,6 @@
 // Hands a table to the browser as a file.
 
-import { h } from "./dom.js";
+import { element } from "./dom.js";
 
 /** No text in it is one that a spreadsheet would run as a formula. */
 export function saveCsv(name, header, rows) {
@@ -10,6 +10,6 @@ export function saveCsv(name, header, rows) {
   }
   const text = [header, ...rows].map((row) => `${row.map(cell).join(",")}\n`).join("");
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  h("a", { href, download: name }).click();
+  element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

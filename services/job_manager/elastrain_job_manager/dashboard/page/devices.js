@@ -22,18 +22,17 @@ export function devicesCard(nodes, me, refresh) {
 
 function node(shown, me, refresh) {
   const send = (verb, fields) => call(`ClusterService/${verb}Node`, { name: shown.name, ...fields }).then(refresh);
-  const reason = h("input", { maxlength: 200 });
   const drain = () => ask(`Drain ${shown.id}?`,
     [h("p", "No job starts there, and those that can move without losing work leave it."),
-      h("label.field", "Reason, which everyone can see", reason)],
-    h("button.primary", "Drain the node"), () => send("Drain", { reason: reason.value }));
+      h("label.field", "Reason, which everyone can see", h("input", { name: "reason", maxlength: 200 }))],
+    h("button.primary", "Drain the node"), ({ reason }) => send("Drain", { reason: reason.value }));
   const remove = () => ask(`Remove ${shown.id}?`, h("p", "Its hours stay in the usage, and it can join again."),
     h("button.danger", "Remove the node"), () => send("Remove"));
   const toggle = () => (shown.draining ? send("Undrain") : drain());
-  return h("div.node", { "data-key": shown.id },
+  return h("div.node", { key: shown.id },
     h("div.line",
       h("h3", shown.id),
-      h("div.line", // its own, so that the button keeps its place, and so the focus, when a badge comes
+      h("div.line",
         nodeState(shown) && h(shown.online ? "span.badge.paused" : "span.badge.failed", nodeState(shown)),
         shown.drainReason && h("bdi.quiet", shown.drainReason),
         shown.leased && h("span.badge", "leased"),

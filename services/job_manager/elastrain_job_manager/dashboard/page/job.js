@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { controls } from "./controls.js";
 import { curveCards } from "./curves.js";
-import { h, show } from "./dom.js";
+import { element, h, show } from "./dom.js";
 import { errorCard } from "./error.js";
 import { countOf, duration, moment, percent, range, size, span, whole, word } from "./format.js";
 import { wayInCard } from "./notebook.js";
@@ -21,12 +21,14 @@ const ENDED_MS = 5000; // an ended job can still be cleaned or resumed
 
 export function jobView({ root, signal, me }, id) {
   const name = `jobs/${id}`;
-  const [summary, curves, log, outputs] = [h("div.stack"), h("div.curves"), h("div"), h("div")];
-  const [failure, chooser, eventList, details] = [h("div"), h("div"), h("div"), h("div.stack")];
+  const [summary, side, details] = Array.from({ length: 3 }, () => element("div.stack"));
+  const [wayIn, failure, chooser, log, stacks, outputs, eventList] = Array.from({ length: 7 }, () => element("div"));
+  const [curves, columns] = [element("div.curves"), element("div.columns.even")];
   const [showError, showRuns] = [errorCard(failure), runCards({ chooser, log, outputs }, signal)];
-  const [wayIn, stacks] = [h("div"), h("div")];
   const [showWayIn, showStacks] = [wayInCard(wayIn), stacksCard(stacks)];
-  root.append(summary, wayIn, failure, curves, chooser, log, stacks, h("div.columns.even", h("div.stack", outputs, eventList), details));
+  root.append(summary, wayIn, failure, curves, chooser, log, stacks, columns);
+  columns.append(side, details);
+  side.append(outputs, eventList);
   let events = [];
   let curvesAt = null;
 

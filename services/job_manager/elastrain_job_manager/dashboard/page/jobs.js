@@ -1,7 +1,7 @@
 // The list of jobs, a page at a time. Its filters and its page are in the address, for links and for Back.
 
 import { call, now } from "./api.js";
-import { h, show } from "./dom.js";
+import { createRef, h, show } from "./dom.js";
 import { moment, number, span, word } from "./format.js";
 import { newNotebookButton } from "./notebook.js";
 import {
@@ -14,30 +14,29 @@ const STATES = ["queued", "running", "paused", "succeeded", "failed", "cancelled
 const AGES = [["", "Any time"], ["1", "Last day"], ["7", "Last week"], ["30", "Last 30 days"]];
 
 export function jobsView({ root, signal, users, me }, filters) {
-  const [results, userMenu] = [h("div"), menu("user", [])];
+  const [results, userMenu, comparing] = [createRef(), createRef(), createRef()];
+  const chosen = new Set();
 
   function change(changes) {
     keepInAddress(filters, changes);
     refresh();
   }
 
-  const [chosen, comparing] = [new Set(), h("span")];
-
   function chooser(job) {
     function onchange({ target }) {
       chosen[target.checked ? "add" : "delete"](job.id);
-      show(comparing, chosen.size > 1 && h("a", { href: `#/compare?jobs=${[...chosen]}` }, `Compare ${chosen.size} jobs`));
+      show(comparing.current, chosen.size > 1 && h("a", { href: `#/compare?jobs=${[...chosen]}` }, `Compare ${chosen.size} jobs`));
     }
     return (me.admin || me.id === job.user) && h("input", {
-      type: "checkbox", "aria-label": `Compare job ${job.id}`, "data-key": job.id, checked: chosen.has(job.id), onchange,
+      type: "checkbox", "aria-label": `Compare job ${job.id}`, key: job.id, checked: chosen.has(job.id), onchange,
     });
   }
 
   const turnTo = (tokens) => change({ pages: tokens.join("-") });
 
-  function menu(name, values) {
+  function menu(name, content, ref) {
     const onchange = (event) => change({ [name]: event.target.value, pages: "" });
-    return h("select", { "aria-label": name, onchange }, choices(name, values));
+    return h("select", { "aria-label": name, onchange, ref }, content);
   }
 
   function choices(name, values) {
@@ -46,7 +45,7 @@ export function jobsView({ root, signal, users, me }, filters) {
   }
 
   document.title = "Jobs · Elastrain";
-  root.append(card("Jobs",
+  show(root, card("Jobs",
     h("div.filters",
       h("input", {
         type: "search", placeholder: "Name or id", "aria-label": "Name or id", value: filters.get("query"),
@@ -56,16 +55,16 @@ export function jobsView({ root, signal, users, me }, filters) {
         type: "search", placeholder: "Tag", "aria-label": "Tag", value: filters.get("tag"), size: 10,
         maxlength: 63, oninput: (event) => change({ tag: event.target.value.trim(), pages: "" }),
       }),
-      menu("state", STATES),
-      userMenu,
+      menu("state", choices("state", STATES)),
+      menu("user", null, userMenu),
       h("select", { "aria-label": "Submitted", onchange: (event) => change({ days: event.target.value, pages: "" }) },
         options(AGES, filters.get("days"))),
       newNotebookButton()),
-    comparing,
-    results));
+    h("span", { ref: comparing }),
+    h("div", { ref: results })));
 
   const refresh = poll(signal, async () => {
-    show(userMenu, choices("user", users()));
+    show(userMenu.current, choices("user", users()));
     const [state, tokens] = [filters.get("state"), filters.get("pages")?.match(/\d{1,18}/g) ?? []];
     const days = Number(AGES.find(([value]) => value === filters.get("days"))?.[0]);
     const { jobs, nextPageToken } = await call("HistoryService/SearchJobs", {
@@ -78,7 +77,7 @@ export function jobsView({ root, signal, users, me }, filters) {
       state: STATES.includes(state) ? `STATE_${state.toUpperCase()}` : null,
     });
     const empty = filters.size ? "No job matches." : "No job has been submitted yet.";
-    show(results,
+    show(results.current,
       jobs.length ? table(jobs, [...COLUMNS, ["Compare", chooser, "wide"]]) : nothing(empty),
       (tokens.length > 0 || nextPageToken) && h("div.line.pages",
         h("button", { disabled: !tokens.length, onclick: () => turnTo(tokens.slice(0, -1)) }, "Newer"),

@@ -15,9 +15,9 @@ const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f]/g;
 
 /** `isOver` tells whether the run has ended. */
 export function logCard(root, signal, job, run, isOver) {
-  const [note, finished, unfinished] = [h("small"), h("span"), h("span")];
-  const screen = h("pre.terminal", { tabindex: 0 }, finished, unfinished);
-  root.append(card("Log", note, screen));
+  show(root, card("Log", h("small"), h("pre.terminal", { tabindex: 0 }, h("span"), h("span"))));
+  // Lines are added to these by hand, so that a new one does not cost a comparison of all.
+  const [note, screen, finished, unfinished] = root.querySelectorAll("small, pre, span");
   let offset = 0;
   let decoder = new TextDecoder();
   let rest = "";

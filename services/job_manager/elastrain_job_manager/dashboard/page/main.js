@@ -3,7 +3,7 @@
 import { call, forgetToken, list, token } from "./api.js";
 import { clusterView } from "./cluster.js";
 import { compareView } from "./compare.js";
-import { h, show } from "./dom.js";
+import { element, h, show } from "./dom.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { loginView } from "./login.js";
@@ -23,7 +23,7 @@ function navigate(complaint = "") {
   leaving = new AbortController();
   const { signal } = leaving;
   // Each view gets a root of its own, so that a late reply to the last view changes nothing in sight.
-  const root = h("div.stack");
+  const root = element("div.stack");
   document.querySelector("main").replaceChildren(root);
   if (session && session.token !== token()) session = null;
   document.title = "Elastrain";
@@ -80,7 +80,7 @@ function signOut(complaint) {
 }
 
 function showBar(current) {
-  const tab = (label, href) => h("a", { href, "aria-current": href === current && "page" }, label);
+  const tab = (label, href) => h("a", { href, "aria-current": href === current ? "page" : null }, label);
   show(document.getElementById("bar"),
     h("a.brand", { href: "#/", "aria-label": "Elastrain" },
       h("img", { src: "icon.svg", alt: "" }), h("span.wide", "Elastrain")),

@@ -11,19 +11,16 @@ const RENEW_MS = 5 * 60_000; // half of a link's life
 export const newNotebookButton = () => h("button", { onclick: askForNotebook }, "New notebook");
 
 function askForNotebook() {
-  const name = h("input", { value: "notebook", maxlength: 100 });
-  const gpus = h("input", { type: "number", min: 0, max: 64, value: 1 });
-  const share = h("input", { type: "number", min: 0, step: "any", placeholder: "Whole devices" });
   const requestId = crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that a retry makes no second job
 
-  async function submit() {
+  async function submit({ title, gpus, share }) {
     if (!Number.isInteger(gpus.valueAsNumber) || gpus.valueAsNumber < 0) throw new Error("Give a whole number of devices, from 0.");
     if (share.validity.badInput || (share.value && !(share.valueAsNumber > 0))) {
       throw new Error("Give the memory in GiB, such as 4 or 0.5, or leave it empty.");
     }
     const spec = {
       interactive: "INTERACTIVE_NOTEBOOK",
-      displayName: name.value,
+      displayName: title.value,
       gpus: gpus.valueAsNumber,
       gpuMemoryBytes: Math.ceil((share.valueAsNumber || 0) * 2 ** 30),
     };
@@ -32,9 +29,10 @@ function askForNotebook() {
   }
 
   ask("New notebook", [
-    h("label.field", "Name", name),
-    h("label.field", "Devices", gpus),
-    h("label.field", "A share of each, in GiB", share),
+    h("label.field", "Name", h("input", { name: "title", value: "notebook", maxlength: 100 })),
+    h("label.field", "Devices", h("input", { name: "gpus", type: "number", min: 0, max: 64, value: 1 })),
+    h("label.field", "A share of each, in GiB",
+      h("input", { name: "share", type: "number", min: 0, step: "any", placeholder: "Whole devices" })),
     h("small", "It queues like any job, and starts in an empty folder. Once it is idle for long, it is paused and keeps its files."),
   ], h("button.primary", "Start the notebook"), submit);
 }

@@ -22,11 +22,11 @@ export function keepInAddress(filters, changes) {
   history.replaceState(null, "", `${location.hash.split("?")[0]}?${filters}`);
 }
 
-/** From [value, label] pairs. An option that a user has chosen ignores `selected`, so the key has it replaced. */
-export const options = (pairs, chosen) => pairs.map(([value, label]) => {
-  const selected = value === (chosen ?? "");
-  return h("option", { value, selected, "data-key": `${selected} ${value}` }, label);
-});
+/** From [value, label] pairs. */
+export const options = (pairs, chosen) =>
+  pairs.map(([value, label]) => h("option", { value, key: value, selected: value === (chosen ?? "") }, label));
+
+export const checkbox = (name) => h("input", { type: "checkbox", name });
 
 /** How many workers work, and what the others do: ["1 of 2", "1 warming up"]. */
 export function workerCounts({ workers }) {
@@ -45,7 +45,7 @@ export const userLink = (user) =>
   h("a.user", { href: jobsAddress({ user }), style: { "--colour": colourOf(user) } }, user);
 
 export const jobLink = (job) =>
-  h("a.job", { href: `#/jobs/${job.id}`, title: job.spec.displayName, "data-key": job.id },
+  h("a.job", { href: `#/jobs/${job.id}`, title: job.spec.displayName, key: job.id },
     h("span.quiet", `#${job.id} `), h("bdi", job.spec.displayName));
 
 export const sweepLink = ({ sweepId }) => sweepId && h("a.sweep", { href: jobsAddress({ sweep: sweepId }) }, sweepId);
@@ -87,7 +87,7 @@ export function progress(job) {
 /** `columns` are [heading, what a row shows there, classes, order]. The class "wide" hides one on a phone. */
 export function table(rows, columns) {
   const cell = (tag, classes, ...content) => h(classes ? `${tag}.${classes}` : tag, ...content);
-  const headingCell = ([heading, , classes, order]) => cell("th", classes, { "aria-sort": order }, heading);
+  const headingCell = ([heading, , classes, order]) => cell("th", classes, { "aria-sort": order || null }, heading);
   return h("div.scrolls", h("table",
     h("thead", h("tr", columns.map(headingCell))),
     h("tbody", rows.map((row) => h("tr", columns.map(([, of, classes]) => cell("td", classes, of(row))))))));

@@ -5,7 +5,7 @@ import { call, list } from "./api.js";
 import { saveCsv } from "./csv.js";
 import { h } from "./dom.js";
 import { countOf } from "./format.js";
-import { card, facts, idLink, table } from "./parts.js";
+import { card, checkbox, facts, idLink, table } from "./parts.js";
 
 export function provenanceCard(job, me, refresh) {
   const { git, inputs } = job.spec;
@@ -37,23 +37,22 @@ export function provenanceCard(job, me, refresh) {
 
 async function rerun({ id, name }) {
   const { warnings } = await call("JobService/RerunJob", { name, validateOnly: true });
-  const fromCheckpoint = h("input", { type: "checkbox" });
   const requestId = crypto.getRandomValues(new Uint32Array(4)).join("-");
   ask(`Rerun job ${id}?`, [
     h("p", "The new job gets the same files, seed, settings and inputs."),
     warnings.map((sentence) => h("p.problem", `The result may differ. ${sentence}`)),
-    h("label", fromCheckpoint, " Go on from its last checkpoint."),
-  ], h("button.primary", "Rerun the job"), async () => {
+    h("label", checkbox("fromCheckpoint"), " Go on from its last checkpoint."),
+  ], h("button.primary", "Rerun the job"), async ({ fromCheckpoint }) => {
     const { job } = await call("JobService/RerunJob", { name, requestId, fromCheckpoint: fromCheckpoint.checked });
     location.hash = `#/jobs/${job.id}`;
   });
 }
 
 function editTags({ id, name, spec }, refresh) {
-  const field = h("input", { value: spec.tags.join(" ") });
+  const field = h("input", { name: "tags", value: spec.tags.join(" ") });
   ask(`Tags of job ${id}`, [h("label.field", "Tags", field), h("small", "Parted by spaces. Every user can see them.")],
-    h("button.primary", "Save the tags"), () => {
-      const add = field.value.split(/[\s,]+/).filter(Boolean);
+    h("button.primary", "Save the tags"), ({ tags }) => {
+      const add = tags.value.split(/[\s,]+/).filter(Boolean);
       return call("JobService/TagJob", { name, add, remove: spec.tags.filter((tag) => !add.includes(tag)) }).then(refresh);
     });
 }

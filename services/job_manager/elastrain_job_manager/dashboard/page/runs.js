@@ -46,7 +46,7 @@ function restarter(root, signal) {
     if (key === current) return;
     leaving.abort();
     [current, leaving] = [key, new AbortController()];
-    root.replaceChildren();
+    show(root);
     start(AbortSignal.any([signal, leaving.signal]));
   };
 }

@@ -51,7 +51,7 @@ export function sweepView({ root, signal, me }, filters) {
       name === by && order("", highestFirst),
     ];
     const link = (job) => [
-      h("a.job", { href: `#/jobs/${job.id}`, "data-key": job.id }, `#${job.id}`), " ",
+      h("a.job", { href: `#/jobs/${job.id}`, key: job.id }, `#${job.id}`), " ",
       job.id === bestJobId && h("span.badge.succeeded", "best"),
     ];
     const parameters = [...new Set(jobs.flatMap((job) => Object.keys(job.spec.parameters)))].sort();

@@ -2,7 +2,7 @@
 
 import { actionButton, ask } from "./actions.js";
 import { call, list } from "./api.js";
-import { h, show } from "./dom.js";
+import { element, h, show } from "./dom.js";
 import { moment, tenths } from "./format.js";
 import { card, idLink, table, userLink } from "./parts.js";
 import { poll } from "./polling.js";
@@ -12,7 +12,7 @@ const SHOWN_EVENTS = 100;
 
 export function teamView({ root, signal, me }, filters) {
   document.title = "Team · Elastrain";
-  const [usage, rest] = [h("div"), h("div.columns.even")];
+  const [usage, rest] = [element("div"), element("div.columns.even")];
   root.append(usage, rest);
   usageCard(usage, signal, filters);
 
