@@ -37,4 +37,6 @@ def page(browser, address):
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", check_host)
         yield page
+        # Or a route that is under way would raise in the next test.
+        page.unroute_all(behavior="ignoreErrors")
     assert faults == []

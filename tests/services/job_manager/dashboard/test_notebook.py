@@ -134,10 +134,11 @@ def test_a_python_without_a_kernel_is_named(cluster, shared_disk):
 
 
 def test_an_open_tab_is_warned_and_paused_but_not_while_a_cell_runs(machine, context):
-    machine.up("--slots", "1", "--no-nats", "--pause-idle-after", "6s")
+    # The warning stands for half of this time, and the page looks for it every 2 s.
+    machine.up("--slots", "1", "--no-nats", "--pause-idle-after", "20s")
     link = machine.json("notebook")
     job, lab = machine.admin.job(link["id"]), context.new_page()
-    # A slow machine takes longer than that to load the page.
+    # A slow machine can take longer than that to load the page.
     with subprocess.Popen(
         [machine.program, "exec", job.id, "--", "while sleep 0.5; do echo; done"],
         env=machine.env,
@@ -146,7 +147,7 @@ def test_an_open_tab_is_warned_and_paused_but_not_while_a_cell_runs(machine, con
     ) as keeping:
         lab.goto(link["url"])
         open_a_notebook(lab)
-        cell = run_cell(lab, "import time; time.sleep(7); open('made', 'w').write('kept' * 3)")
+        cell = run_cell(lab, "import time; time.sleep(22); open('made', 'w').write('kept' * 3)")
         keeping.terminate()
     expect(cell).to_contain_text("12")
     expect(lab.get_by_role("alert").filter(has_text="will be paused")).to_be_visible()

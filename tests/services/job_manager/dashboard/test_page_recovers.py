@@ -37,6 +37,7 @@ def test_outputs_outlast_an_outage_and_say_why_they_are_gone(cluster, page):
     expect(page.locator("#trouble")).to_be_hidden()
 
     page.route("**/GetJob", lambda route: route.abort())  # so that the click comes before the page knows
+    expect(page.locator("#trouble")).to_be_visible()  # and so no earlier call is still under way
     job.clean()
     file.click()
     expect(dialog).to_contain_text("deleted")
@@ -51,12 +52,13 @@ def test_an_ended_jobs_page_asks_for_a_token_once_it_is_revoked(cluster, page, c
     job, name, token = ended_job(cluster)
     sign_in(page, token, f"jobs/{job.id}")
     expect(file := page.get_by_role("button", name="result")).to_be_visible()
+    held = file.element_handle()  # a call that is under way can make the page sign out before the click
     if clicks:
         page.route("**/api/**", lambda route: route.abort())
 
     cluster.admin.revoke_user(name)
     if clicks:
-        file.click()
+        held.evaluate("button => button.click()")
 
     expect(page.locator(".login")).to_contain_text("revoked")
 
@@ -67,7 +69,7 @@ def test_a_tab_follows_another_user_who_signs_in_from_a_second_one(cluster, page
     expect(card(page, "Log")).to_contain_text("private")
 
     second = page.context.new_page()
-    second.goto("/")
+    second.goto("/#/")  # or signing in would change the address, and so replace its form
     second.get_by_role("button", name="Sign out").click()
     sign_in(second, strangers_token, stay=True)
 

@@ -44,7 +44,6 @@ def test_a_double_click_pauses_once_and_a_resumed_job_waits_anew(cluster, page):
     page.route("**/GetJob", submitted_long_ago)
     page.keyboard.press("Enter")
     expect(tile(page, "Has waited")).to_have_text(re.compile(r"^\d+ s$"))
-    page.unroute_all(behavior="wait")
 
 
 def test_a_queued_job_shows_its_place(cluster, page):
@@ -66,10 +65,10 @@ def test_a_job_that_cannot_resume_is_frozen_and_is_told_when_it_goes_on(cluster,
     sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
 
     button(page, "Pause").click()
-    expect(page.get_by_text("paused, frozen")).to_be_visible()
+    expect(page.locator(".heading .badge")).to_have_text("paused, frozen")
     running(holder := cluster.submit("sleep 600", gpus=4, time_limit="1h"))
     button(page, "Resume").click()
-    expect(page.get_by_text("should start at")).to_be_visible()
+    expect(page.get_by_role("group", name="Place in the queue")).to_contain_text("should start at")
     holder.cancel()
     assert running(job).workers[0].pid == pid
 
@@ -101,10 +100,10 @@ def test_a_pause_that_would_lose_work_needs_a_confirmation(cluster, page):
 
     button(page, "Pause").click()
     button(dialog, "Pause and lose work").click()
+    expect(dialog).to_be_hidden()  # a routed call goes on only while the test is inside Playwright
     until(job, lambda status: status.state == "paused")
     button(page, "Resume").click()
     assert running(job).workers[0].pid != pid
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_job_that_cannot_save_runs_on_until_its_owner_gives_the_work_up(cluster, page):
@@ -114,8 +113,7 @@ def test_a_job_that_cannot_save_runs_on_until_its_owner_gives_the_work_up(cluste
     sign_in(page, cluster.token("admin"), f"jobs/{job.id}")
 
     button(page, "Pause").click()
-    expect(page.get_by_text("could not be saved: The disk is full")).to_be_visible()
-    expect(page.get_by_role("status")).to_have_count(1)
+    expect(page.get_by_role("status")).to_have_text([re.compile("could not be saved: The disk is full")])
     assert job.status().state == "running"
 
     button(page, "Pause").click()
