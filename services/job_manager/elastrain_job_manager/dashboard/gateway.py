@@ -5,10 +5,10 @@ import json
 import logging
 import posixpath
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote
 
 from aiohttp import web
@@ -20,8 +20,10 @@ from google.protobuf.message_factory import GetMessageClass
 from elastrain.base.errors import ElastrainError, InvalidInputError, NotFoundError
 from elastrain.base.rpc import wire
 from elastrain.v1.blob_service_pb2 import ReadBlobsRequest
-from elastrain.v1.job_service_pb2 import GetOutputsRequest
+from elastrain.v1.folder_pb2 import Folder
+from elastrain.v1.job_service_pb2 import GetJobRequest, GetOutputsRequest
 from elastrain_job_manager.dashboard import routes
+from elastrain_job_manager.dashboard.downloads import Replies, as_tar, next_blob
 from elastrain_kit.rpc_server import Guard, WhileValid
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ MAX_BODY_SECONDS = 10
 MAX_NESTING = 16
 
 _READ_BLOBS = "elastrain.v1.BlobService.ReadBlobs"
+_GET_JOB = "elastrain.v1.JobService.GetJob"
 _STATUS_OF_CODE = {
     "INVALID_ARGUMENT": 400,
     "UNAUTHENTICATED": 401,
@@ -41,6 +44,12 @@ _STATUS_OF_CODE = {
     "RESOURCE_EXHAUSTED": 429,
     "UNAVAILABLE": 503,
 }
+
+
+class _Download(NamedTuple):
+    name: str
+    blobs: ReadBlobsRequest
+    content: Callable[[Replies], AsyncIterator[bytes]]
 
 
 class Gateway:
@@ -76,34 +85,56 @@ class Gateway:
     async def download(self, request: web.Request) -> web.StreamResponse:
         """From a form, since only then does a browser write a large file straight to disk."""
         form = dict(parse_qsl((await _body(request)).decode(errors="replace")))
-        token, job, path = form.get("token", ""), f"jobs/{form.get('job', '')}", form.get("path", "")
+        token, job = form.get("token", ""), f"jobs/{form.get('job', '')}"
         caller = await self._guard(routes.DOWNLOAD.open_to, token)
-        if not re.fullmatch(r"[0-9]{1,9}", run := form.get("run", "0")):
-            raise InvalidInputError("run: give the number of one of the job's runs.")
-        listing = GetOutputsRequest(name=job, run=int(run))
-        outputs = await self._methods[routes.DOWNLOAD.open_to](listing, caller)
-        entry = next((entry for entry in outputs.entries if entry.path == path and entry.digest), None)
-        if entry is None:
-            raise NotFoundError(f'The job has no output file "{path[:200]}".')
+        if form.get("code") == "true":
+            wanted = await self._code(job, caller)
+        else:
+            wanted = await self._output(job, form.get("path", ""), form.get("run", "0"), caller)
         response = web.StreamResponse(
             headers={
                 # Never a page: it is the user's file, and this is the dashboard's origin.
                 "Content-Type": "application/octet-stream",
-                "Content-Disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), '')}",
+                "Content-Disposition": f"attachment; filename*=UTF-8''{quote(wanted.name, '')}",
                 "Content-Security-Policy": "default-src 'none'; sandbox allow-downloads",
             }
         )
-        reader = await self._guard(_READ_BLOBS, token)
-        wanted = ReadBlobsRequest(parent=job, digests=[entry.digest])
         try:
-            replies = self._methods[_READ_BLOBS](wanted, reader)
+            replies = self._methods[_READ_BLOBS](wanted.blobs, await self._guard(_READ_BLOBS, token))
             async with aclosing(replies), self._while_valid(token):
-                await _stream(request, response, (reply.chunk.data async for reply in replies))
+                await _stream(request, response, wanted.content(replies))
         except Exception:
             if response.prepared and request.transport:
                 request.transport.abort()  # so that a part does not pass for the whole
             raise
         return response
+
+    async def _output(self, job: str, path: str, run: str, caller: object) -> _Download:
+        if not re.fullmatch(r"[0-9]{1,9}", run):
+            raise InvalidInputError("run: give the number of one of the job's runs.")
+        listing = GetOutputsRequest(name=job, run=int(run))
+        outputs = await self._methods[routes.DOWNLOAD.open_to](listing, caller)
+        digest = next((entry.digest for entry in outputs.entries if entry.path == path), "")
+        if not digest:
+            raise NotFoundError(f'The job has no output file "{path[:200]}".')
+        blobs = ReadBlobsRequest(parent=job, digests=[digest])
+        return _Download(posixpath.basename(path), blobs, lambda replies: next_blob(replies, digest))
+
+    async def _code(self, name: str, caller: object) -> _Download:
+        job = await self._methods[_GET_JOB](GetJobRequest(name=name), caller)
+        uploads, digest = f"users/{job.user}", job.spec.workdir_digest
+        # Asked for no blob, it still refuses all but the owner.
+        await anext(self._methods[_READ_BLOBS](ReadBlobsRequest(parent=uploads), caller), None)
+        if job.files_expired:
+            raise NotFoundError(f"The files of job {job.id} have been deleted. {job.files_removal}".strip())
+        if not digest:
+            raise NotFoundError(f"Job {job.id} was given no files.")
+        listing = ReadBlobsRequest(parent=uploads, digests=[digest])
+        async with aclosing(self._methods[_READ_BLOBS](listing, caller)) as replies:
+            entries = Folder.FromString(b"".join([data async for data in next_blob(replies, digest)])).entries
+        blobs = ReadBlobsRequest(parent=uploads, digests=[entry.digest for entry in entries if entry.digest])
+        root, mtime = f"job-{job.id}-code", job.create_time.seconds
+        return _Download(f"{root}.tar", blobs, lambda replies: as_tar(replies, entries, root, mtime))
 
 
 def bearer_token(request: web.Request) -> str:

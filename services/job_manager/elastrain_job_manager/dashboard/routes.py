@@ -38,7 +38,7 @@ CALLS: dict[str, MethodDescriptor] = {
 HEALTH = Route("GET", "/healthz", ANYONE)
 METRICS = Route("GET", "/metrics", METRICS_READERS)
 DOWNLOAD = Route("POST", "/download", "elastrain.v1.JobService.GetOutputs")
-"""A form with `token`, `job`, `path` and maybe `run`. Other routes take the token in a header."""
+"""A form with `token`, `job`, and `path` and `run` or else `code`. Others take the token in a header."""
 
 ROUTES = [
     *(Route("GET", path, ANYONE) for path in PAGE_FILES),

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import http.client
 import json
+import os
 import ssl
 import subprocess
 from collections import defaultdict
@@ -13,6 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from elastrain.base.blobs.listing import digest_of
 from elastrain.base.errors import AuthenticationError, ElastrainError, PermissionDeniedError
 from elastrain.v1 import job_service_pb2
 from elastrain_job_manager.dashboard import gateway, routes
@@ -64,6 +66,53 @@ def test_a_stranger_gets_no_curve_log_file_or_command_of_a_job(cluster, address)
     assert file.headers["Content-Type"] == "application/octet-stream"
     assert file.headers["Content-Disposition"] == "attachment; filename*=UTF-8''page.html"
     assert download(token, "../../signing-key").status == 404
+
+
+def test_a_jobs_code_is_a_tar_with_what_the_command_fetches_and_only_for_its_owner(
+    cluster, address, tmp_path
+):
+    (owner, token), (_, stranger) = cluster.new_user(), cluster.new_user()
+    files = {"same": b"twice", "deep/same": b"twice", "empty": b"", "large": os.urandom(2**21 + 1)}
+    files |= {os.fsdecode(b"caf\xe9" + b"x" * 200): b"odd", "run.sh": b"true"}
+    (cluster.workdir / "deep/hollow").mkdir(parents=True)
+    for name, content in files.items():
+        (cluster.workdir / name).write_bytes(content)
+    (cluster.workdir / "run.sh").chmod(0o755)
+    (cluster.workdir / "link").symlink_to("deep/same")
+    succeeded(job := cluster.submit("rm same", owner))
+
+    def download(token):
+        return fetch(address, "/download", urlencode({"token": token, "job": job.id, "code": "true"}))
+
+    def tree(root):
+        return {
+            str(each.relative_to(root)): (
+                each.lstat().st_mode & 0o170700,
+                each.is_file() and each.read_bytes(),
+            )
+            for each in root.rglob("*")
+        }
+
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=download(token).body, check=True)
+    job.download_code(tmp_path / "by-command")
+    assert tree(tmp_path / f"job-{job.id}-code") == tree(tmp_path / "by-command") == tree(cluster.workdir)
+    assert [download(each).status for each in (stranger, cluster.token("admin"))] == [403, 403]
+    job.clean()
+    assert "deleted" in download(token).json["error"]["message"]
+
+
+def test_a_damaged_file_does_not_pass_for_a_download(cluster, address):
+    succeeded(job := cluster.submit("printf whole > small; head -c 3000000 /dev/zero > large"))
+    for content in (b"whole", bytes(3_000_000)):
+        (cluster.home / f"cluster/blobs/jobs/{job.id}" / digest_of(content)).write_bytes(b"!" + content[1:])
+
+    def download(path):
+        form = {"token": cluster.token("admin"), "job": job.id, "path": path}
+        return fetch(address, "/download", urlencode(form))
+
+    assert "is damaged" in download("small").json["error"]["message"]
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        download("large")
 
 
 def test_a_followed_log_ends_when_its_token_is_revoked(cluster, address):

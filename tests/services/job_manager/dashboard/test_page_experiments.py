@@ -1,5 +1,7 @@
 """A search, a comparison, a rerun and the team's page, in a real browser."""
 
+import tarfile
+
 import pytest
 from playwright.sync_api import expect
 
@@ -32,12 +34,17 @@ def test_a_search_is_charted_and_cancelled_whole(cluster, page):
 
 def test_a_job_is_rerun_and_compared_with_its_rerun(cluster, page):
     user, token = cluster.new_user()
+    (cluster.workdir / "train.py").write_text("pass")
     succeeded(job := cluster.submit(REPORT, user, exact=False))
     sign_in(page, token, f"jobs/{job.id}")
 
     with page.expect_download() as download:
         page.get_by_role("button", name="History as CSV").click()
     assert download.value.path().read_text().splitlines()[1].endswith(",9")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download its code").click()
+    with tarfile.open(download.value.path()) as code:
+        assert code.extractfile(f"job-{job.id}-code/train.py").read() == b"pass"
     page.get_by_role("button", name="Tags").click()
     page.get_by_role("textbox", name="Tags").fill("paper")
     page.get_by_role("button", name="Save the tags").click()

@@ -1,7 +1,7 @@
-// Where a job's result came from, and the buttons that repeat it, tag it and save its history.
+// Where a job's result came from, and the buttons that repeat it, tag it, and save its code and its history.
 
 import { actionButton, ask } from "./actions.js";
-import { call, list } from "./api.js";
+import { call, download, list } from "./api.js";
 import { saveCsv } from "./csv.js";
 import { h } from "./dom.js";
 import { countOf } from "./format.js";
@@ -13,6 +13,7 @@ export function provenanceCard(job, me, refresh) {
   const tree = { true: "clean", false: "with changes that are not committed" }[git?.clean];
   const input = ([name, source]) =>
     h("div", h("code", `${name} = ${source}`), " ", Object.hasOwn(origins, name) && origins[name].jobIds.slice(0, 20).map(idLink));
+  const hasCode = me.id === job.user && job.spec.workdirDigest && !job.filesExpired;
   const versions = Object.entries(libraries).sort();
   const showLibraries = () => ask(`Libraries of job ${job.id}`,
     h("div.files", table(versions, [["Name", ([name]) => name], ["Version", ([, version]) => version, "text"]])));
@@ -31,6 +32,7 @@ export function provenanceCard(job, me, refresh) {
     }),
     h("div.line",
       me.id === job.user && actionButton("rerun", "Rerun", () => rerun(job)),
+      hasCode && actionButton("code", "Download its code", () => download({ job: job.id, code: true }), "", "Download"),
       actionButton("tags", "Tags", () => editTags(job, refresh)),
       Object.keys(job.metrics).length > 0 && actionButton("history", "History as CSV", () => saveHistory(job))));
 }
