@@ -60,10 +60,12 @@ class BlobApi:
         self, request: pb.ReadBlobsRequest, caller: Caller
     ) -> AsyncIterator[pb.ReadBlobsResponse]:
         parent = await self._open(request.parent, caller, writing=False)
+        # Each reader checks the digest. Doing so here too pays only where the blob may then be sent again.
+        is_a_download = caller.kind in (Kind.USER, Kind.ADMIN) and parent.startswith("jobs/")
         for digest in request.digests:
-            chunks = self._blobs.chunks(parent, digest)
+            chunks = self._blobs.chunks(parent, digest, verify=not is_a_download)
             while chunk := await asyncio.to_thread(next, chunks, None):
-                yield pb.ReadBlobsResponse(chunk=chunk)
+                yield chunk.put_into(pb.ReadBlobsResponse())
 
     async def _open(self, parent: str, caller: Caller, *, writing: bool) -> str:
         allowed = await self._database.read(lambda tx: _allowed_parent(tx, parent, caller, writing))

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from elastrain.base.blobs.listing import PERMISSIONS, Source, on_disk
 from elastrain.base.errors import ElastrainError
@@ -17,9 +17,23 @@ from elastrain.v1.folder_pb2 import Folder, FolderEntry
 
 CHUNK_BYTES = 1024 * 1024
 
+M = TypeVar("M", pb.WriteBlobsRequest, pb.ReadBlobsResponse)
+
 
 class CorruptBlobError(ElastrainError):
     pass
+
+
+class Chunk(NamedTuple):
+    """Not the API's message, which copies its bytes each time that they are read or put into another."""
+
+    digest: str
+    data: bytes
+    last: bool
+
+    def put_into(self, message: M) -> M:
+        message.chunk.digest, message.chunk.data, message.chunk.last = self
+        return message
 
 
 class Blobs:
@@ -49,7 +63,7 @@ class Blobs:
                 )
                 chunks = (chunk for digest in missing for chunk in _chunks(digest, sources[digest]))
                 for chunk in self._counted(chunks, total):
-                    yield pb.WriteBlobsRequest(parent=self._parent, chunk=chunk)
+                    yield chunk.put_into(pb.WriteBlobsRequest(parent=self._parent))
             except OSError as error:  # gRPC would log it with a traceback, and report a cancelled call
                 failures.append(error)
 
@@ -98,30 +112,30 @@ class Blobs:
                     inside(root, link.parent / target)
                 link.symlink_to(target)
 
-    def _counted(self, chunks: Iterator[pb.BlobChunk], total_bytes: int) -> Iterator[pb.BlobChunk]:
+    def _counted(self, chunks: Iterator[Chunk], total_bytes: int) -> Iterator[Chunk]:
         done_bytes = 0
         for chunk in chunks:
             done_bytes += len(chunk.data)
             self._on_progress(min(done_bytes, total_bytes), total_bytes)
             yield chunk
 
-    def _stream(self, digests: Iterable[str]) -> Iterator[pb.BlobChunk]:
+    def _stream(self, digests: Iterable[str]) -> Iterator[Chunk]:
         for reply in self._stub.ReadBlobs(pb.ReadBlobsRequest(parent=self._parent, digests=list(digests))):
-            yield reply.chunk
+            yield Chunk(reply.chunk.digest, reply.chunk.data, reply.chunk.last)
 
 
-def _chunks(digest: str, source: Source) -> Iterator[pb.BlobChunk]:
+def _chunks(digest: str, source: Source) -> Iterator[Chunk]:
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         yield from chunks_of(digest, file)
 
 
-def chunks_of(digest: str, file: BinaryIO) -> Iterator[pb.BlobChunk]:
-    while len(data := file.read(CHUNK_BYTES)) == CHUNK_BYTES:
-        yield pb.BlobChunk(digest=digest, data=data)
-    yield pb.BlobChunk(digest=digest, data=data, last=True)
+def chunks_of(digest: str, file: BinaryIO, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    while len(data := file.read(size)) == size:
+        yield Chunk(digest, data, last=False)
+    yield Chunk(digest, data, last=True)
 
 
-def _copy_blob(digest: str, chunks: Iterator[pb.BlobChunk], file: BinaryIO) -> None:
+def _copy_blob(digest: str, chunks: Iterator[Chunk], file: BinaryIO) -> None:
     hasher = hashlib.sha256()
     for chunk in chunks:
         hasher.update(chunk.data)

@@ -12,15 +12,16 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from elastrain.base.blobs.listing import digest_of
-from elastrain.base.blobs.transfer import chunks_of
+from elastrain.base.blobs.transfer import Chunk, chunks_of
 from elastrain.base.errors import InvalidInputError, NotFoundError
-from elastrain.v1.blob_service_pb2 import BlobChunk
 from elastrain.v1.folder_pb2 import FolderEntry
 from elastrain.v1.node_service_pb2 import WorkerFiles
 from elastrain_job_manager.store.files.disk_space import require_room
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _MAX_FOLDER_BYTES = 64 * 1024 * 1024
+_READ_BYTES = 512 * 1024
+"""With 1 MiB, malloc hands the copies of each message back to the kernel, and faults them in again."""
 
 
 class BlobStore:
@@ -61,15 +62,16 @@ class BlobStore:
         for digest in digests:
             self.path(parent, digest).unlink(missing_ok=True)
 
-    def chunks(self, parent: str, digest: str) -> Iterator[BlobChunk]:
-        """A blob that turns out to be damaged is set aside, so that it can be sent again."""
+    def chunks(self, parent: str, digest: str, *, verify: bool) -> Iterator[Chunk]:
+        """With `verify`, a blob that turns out to be damaged is set aside, so that it can be sent again."""
         self.require(parent, [digest])
         path, hasher = self.path(parent, digest), hashlib.sha256()
         with path.open("rb") as file:
-            for chunk in chunks_of(digest, file):
-                hasher.update(chunk.data)
-                if chunk.last and hasher.hexdigest() != digest:
-                    path.replace(path.with_suffix(".damaged"))
+            for chunk in chunks_of(digest, file, _READ_BYTES):
+                if verify:
+                    hasher.update(chunk.data)
+                    if chunk.last and hasher.hexdigest() != digest:
+                        path.replace(path.with_suffix(".damaged"))
                 yield chunk
 
     def set_aside_if_damaged(self, parent: str, digests: Iterable[str]) -> None:
