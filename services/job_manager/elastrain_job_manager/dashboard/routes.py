@@ -21,8 +21,8 @@ class Route(NamedTuple):
 
 
 PAGE_FILES = {
-    "/" if path.name == "index.html" else f"/{path.name}": path
-    for path in sorted(PAGE_FOLDER.iterdir())
+    "/" if path.name == "index.html" else f"/{path.relative_to(PAGE_FOLDER)}": path
+    for path in sorted(PAGE_FOLDER.rglob("*"))
     if path.suffix in (".html", ".css", ".js", ".svg")
 }
 
@@ -38,7 +38,7 @@ CALLS: dict[str, MethodDescriptor] = {
 HEALTH = Route("GET", "/healthz", ANYONE)
 METRICS = Route("GET", "/metrics", METRICS_READERS)
 DOWNLOAD = Route("POST", "/download", "elastrain.v1.JobService.GetOutputs")
-"""A form with `token`, `job`, `path` and maybe `run`. Other routes take the token in a header."""
+"""A form with `token`, `job`, and `path` and `run` or else `code`. Others take the token in a header."""
 
 ROUTES = [
     *(Route("GET", path, ANYONE) for path in PAGE_FILES),
