@@ -35,6 +35,8 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
     ("grpc.so_reuseport", 0),  # else two servers silently share a port
     ("grpc.http2.min_ping_interval_without_data_ms", wire.PING_INTERVAL_MS // 2),
+    # Else the `exec` of a laptop that has vanished would go on for two hours.
+    ("grpc.keepalive_time_ms", 300_000),
 ]
 
 
