@@ -134,6 +134,7 @@ def plan(
         parse_margin,
     )
     from elastrain_planner.model import Options, SpotRisk
+    from elastrain_planner.own_machines import unused_types
     from elastrain_planner.validation import validate
 
     if queue == (tasks is not None):
@@ -144,13 +145,14 @@ def plan(
     options = Options(_algorithm(algorithm), seconds, iterations, seed, front)
     if chart:
         _check_chart_path(chart)
-    order, warnings = read_order(tasks, prices)
     now, share = time.time(), _flag("--margin", margin, parse_margin)
+    # With --own, the file's machines are most likely the cluster's, and must not count twice.
+    overridden = [key for key, flag in (("deadline", deadline), ("own", own)) if flag is not None]
+    order, warnings = read_order(tasks, prices, now, overridden)
     order = replace(
         order,
-        deadline=_flag("--deadline", deadline, parse_deadline) or order.deadline,
+        deadline=_flag("--deadline", deadline, lambda text: parse_deadline(text, now)) or order.deadline,
         margin=order.margin if share is None else share,
-        own=() if own is False else order.own,
         budget=_flag("--budget", budget, parse_budget) or order.budget,
         billing=_flag("--billing", billing, parse_billing) or order.billing,
         regions=tuple(region or order.regions),
@@ -168,8 +170,8 @@ def plan(
         if client and (own or (queue and own is None)):
             order, remarks = _with_own_machines(order, client, now)
             here = {machine.gpu_type for machine in order.own}
-            warnings = [each for each in warnings if not any(f'"{name}"' in each for name in here)] + remarks
-        for warning in warnings[:_MOST_WARNINGS]:
+            warnings = remarks + [each for each in warnings if not any(f'"{name}"' in each for name in here)]
+        for warning in (unused_types(order) + warnings)[:_MOST_WARNINGS]:
             say(f"Warning: {warning}")
         job_ids: dict[str, str] = {}
         if client and queue:
@@ -196,15 +198,23 @@ def plan(
 
 
 def _with_own_machines(order: "Order", client: Client, now: float) -> tuple["Order", list[str]]:
-    from elastrain_planner.own_machines import own_machines
+    from elastrain_planner.own_machines import Owner, held_by_quota, own_machines
 
     # A task's own word for a card comes before a price list's.
     names = {name for task in order.tasks for name in task.runtimes} or {vm.gpu_type for vm in order.vm_types}
-    nodes, jobs = client.nodes(), client.jobs(active=True)
-    machines, remarks = own_machines(nodes, jobs, sorted(names), now)
-    if order.tasks and (waiting := sum(job.state == "queued" for job in jobs)):
-        remarks.append(f"The cluster's queue has {count_of(waiting, 'job')}, which this plan does not count.")
-    return replace(order, own=(*order.own, *machines)), remarks
+    nodes, jobs, user = client.nodes(), client.jobs(active=True), client.whoami()
+    owner, ahead = Owner(user.name, user.admin, user.quota), []
+    if order.tasks:
+        held = held_by_quota(nodes, jobs)
+        ahead = [job for job in client.leases.waiting_jobs() if job.id not in held]
+    elif any(job.user != user.name for job in jobs if job.state == "queued"):
+        owner = Owner("")  # the waiting jobs are the tasks, and what holds for you does not for all of them
+    machines, remarks = own_machines(nodes, jobs, sorted(names), now, owner, ahead)
+    if ahead:
+        remarks.append(
+            f"The cluster's queue has {count_of(len(ahead), 'job')}, which this plan lets go first."
+        )
+    return replace(order, own=machines), remarks
 
 
 def _with_waiting_jobs(

@@ -70,6 +70,11 @@ def read_queue(
     return queue
 
 
+def seconds_at_most(job: WaitingJob) -> float:
+    """How long it will run, by its slowest measured speed or its time limit. Infinite if it has neither."""
+    return min(max(_measured_seconds(job).values(), default=math.inf), job.time_left.seconds or math.inf)
+
+
 def _largest(vm_types: Iterable[VmType]) -> dict[str, int]:
     """The most GPUs that one machine has of each type."""
     largest: dict[str, int] = {}

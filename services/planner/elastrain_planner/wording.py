@@ -20,9 +20,10 @@ def gpus_of(vm: VmType) -> str:
     return (f"{vm.gpus}x{vm.gpu_type}" if vm.gpus else "none") + " spot" * vm.spot
 
 
-def date_in(seconds: float, now: float) -> str:
+def date_in(seconds: float, now: float, with_zone: bool = False) -> str:
     """`Fri 2027-01-01 17:00`, in local time. Rounded up, since a user may paste it back as a deadline."""
-    return time.strftime("%a %Y-%m-%d %H:%M", time.localtime(math.ceil((now + seconds) / 60) * 60))
+    moment = time.localtime(math.ceil((now + seconds) / 60) * 60)
+    return time.strftime("%a %Y-%m-%d %H:%M" + " %Z" * with_zone, moment)
 
 
 def one_line(name: str) -> str:

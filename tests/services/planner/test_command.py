@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 from elastrain.base.errors import ElastrainError, InvalidInputError
 from elastrain_cluster.commands.plan import plan
+from elastrain_planner.files import order
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "planner"
 PRICES = ["--prices", str(EXAMPLES / "prices-2026-12.csv")]
@@ -39,7 +41,7 @@ def plan_unpacked(tmp_path):
 
 
 def test_a_plan_is_printed_with_its_gantt_chart(plan_unpacked):
-    assert re.sub(r"\w+ \d{4}-\S+ \d\d:\d\d", "DATE", plan_unpacked().stdout).splitlines() == [
+    assert re.sub(r"\w+ \d{4}-\S+ \d\d:\d\d [^)]+", "DATE", plan_unpacked().stdout).splitlines() == [
         "LEASE    VM    GPUS  WHERE    START  END  COST   TASKS",
         "lease-1  t4-1  1xT4  us-east  0s     2h   $1.10  first",
         "lease-2  l4-1  1xL4  us-east  2h     4h   $1.70  second",
@@ -94,6 +96,44 @@ def test_a_plan_keeps_a_margin_or_else_is_the_fastest(plan_unpacked, flags, vm, 
     printed = json.loads(plan_unpacked("--json", *flags, text=text).stdout)
     assert (printed["leases"][0]["instance_type"], printed["keeps_margin"]) == (vm, kept)
     assert printed["feasible"]
+
+
+def test_a_flag_replaces_a_deadline_that_has_passed(plan_unpacked):
+    text = TWO_TASKS.replace("9h", "2020-01-01")
+    assert "has passed" in str(plan_unpacked(text=text).exception)
+    assert (
+        json.loads(plan_unpacked("--json", "--deadline", "5h", text=text).stdout)["deadline_seconds"] == 18000
+    )
+
+
+def test_a_date_in_the_file_stays_put_while_the_prices_are_read(plan_unpacked, monkeypatch):
+    clock, read_prices = [1_800_000_000.0], order.read_prices
+
+    def slowly(source):
+        clock[0] += 100
+        return read_prices(source)
+
+    monkeypatch.setattr(order, "read_prices", slowly)
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    assert (
+        "at Wed 2027-01-20 17:00 " in plan_unpacked(text=TWO_TASKS.replace("9h", "2027-01-20 17:00")).stdout
+    )
+
+
+def test_an_own_gpu_goes_by_the_tasks_name_for_it_or_is_said_to_be_unused(plan_unpacked):
+    result = plan_unpacked("--json", text="own: [{gpu_type: Tesla T4}, {gpu_type: L-4}]" + TWO_TASKS)
+    assert re.findall('No task has a runtime on your own "(.+)"', result.stderr) == ["L-4"]
+
+
+def test_price_lists_that_name_no_cloud_are_said_to_count_as_one(plan_unpacked, tmp_path):
+    (tmp_path / "other.csv").write_text("InstanceType,AcceleratorName,AcceleratorCount,Price\nvm,T4,1,9")
+    assert "2 price lists name no cloud" in plan_unpacked("--prices", tmp_path / "other.csv").stderr
+    assert not plan_unpacked().stderr
+
+
+def test_a_margin_that_only_the_budget_rules_out_is_said_to_be(plan_unpacked):
+    text = "deadline: 1h3m\nbudget: 1\ntasks: [{name: a, runtime: {T4: 1h, V100: 30m}}]"
+    assert "keeps 10% within the budget" in plan_unpacked(text=text).stdout
 
 
 def test_a_task_without_a_gpu_takes_the_cheapest_vm_with_or_without_one(plan_unpacked, tmp_path):

@@ -14,7 +14,7 @@ from elastrain_gpu_expander.model.snapshot import User
 from elastrain_gpu_expander.policy import decide
 from elastrain_planner.applying.request import rented_part
 from elastrain_planner.model import Algorithm, Options, own_machine
-from elastrain_planner.own_machines import held_by_quota, own_machines
+from elastrain_planner.own_machines import Owner, held_by_quota, own_machines
 from elastrain_planner.planning import make_plan
 from elastrain_planner.quote import read_queue
 from tests.services.gpu_expander import builders as expander
@@ -23,10 +23,13 @@ from tests.services.planner.test_providers import plan_flags
 from tests.support.waiting import wait_for
 
 NOW = 1_800_000_000
+ANN = Owner("ann")
 
 
 def node(*holders, **fields):
-    devices = [{"type": "Tesla T4", "grants": [{"job_id": each}] if each else []} for each in holders]
+    devices = [
+        {"type": "Tesla T4", "grants": [{"job_id": each, "user": "ann"}] if each else []} for each in holders
+    ]
     return node_status(Node(**{"id": "lab", "online": True, "devices": devices} | fields))
 
 
@@ -42,9 +45,45 @@ def test_a_gpu_is_free_from_its_jobs_expected_end_or_time_limit():
         job("endless"),
     ]
     nodes = [node("limited", "", "endless", "measured"), node("", draining=True), node("", leased=True)]
-    machines, remarks = own_machines(nodes, jobs, ["T4", "V100"], NOW)
+    machines, remarks = own_machines(nodes, jobs, ["T4", "V100"], NOW, ANN)
     assert machines == (own_machine("lab", "T4", [0, 500, 3000]),)
     assert remarks == ["Not counted: 1 own GPU under jobs that have no known end."]
+
+
+def test_the_jobs_that_wait_take_their_gpus_first():
+    jobs = [job("running", expected_end_time={"seconds": NOW + 500})]
+    speed = {"device_types": ["Tesla T4"], "workers": 1, "step_seconds": 2}
+    ahead = [
+        WaitingJob(gpus=1, gpu_types=["V100"]),
+        WaitingJob(gpus=4),
+        WaitingJob(gpus=3, time_left={"seconds": 100}),
+        WaitingJob(gpus=1, workers=1, logical_workers=1, steps_left=10, speeds=[speed]),
+        WaitingJob(gpus=1),
+    ]
+    machines, remarks = own_machines([node("running", "", "")], jobs, ["T4"], NOW, ANN, ahead)
+    assert machines == (own_machine("lab", "T4", [600, 620]),)
+    assert remarks == ["Not counted: 1 own GPU under jobs that have no known end."]
+
+
+def test_a_node_that_runs_only_admins_jobs_counts_only_for_an_admin():
+    nodes = [node("", admins_only=True)]
+    assert own_machines(nodes, [], ["T4"], NOW, replace(ANN, admin=True)) == (
+        (own_machine("lab", "T4", [0]),),
+        [],
+    )
+    assert own_machines(nodes, [], ["T4"], NOW, ANN) == (
+        (),
+        ["Not counted: 1 own GPU on nodes that run only admins' jobs."],
+    )
+
+
+@pytest.mark.parametrize(("quota", "free_after"), [(0, []), (1, [500]), (3, [0, 0, 500])])
+def test_no_more_gpus_count_than_the_quota_allows_beside_the_owners_running_jobs(quota, free_after):
+    jobs = [job("running", expected_end_time={"seconds": NOW + 500})]
+    nodes = [node("running", id="busy"), node("", "", "", "")]
+    machines, remarks = own_machines(nodes, jobs, ["T4"], NOW, replace(ANN, quota=quota))
+    assert machines == ((own_machine("lab", "T4", free_after),) if quota else ())
+    assert remarks == [f"Not counted: {5 - quota} own GPUs beyond your quota of {quota}."]
 
 
 @pytest.mark.parametrize("quota", [0, 1])
@@ -87,3 +126,7 @@ def test_the_command_names_a_quota_as_the_cause_and_counts_the_clusters_slots(ma
     assert "nothing to rent" in said
     printed = machine.json(*flags, "--own")
     assert (printed["cost"], [lease["own"] for lease in printed["leases"]]) == (0, [True])
+
+    # The file's machines are the cluster's once more, and must not count twice.
+    flags = plan_flags(machine, "own: [{gpu_type: CPU}]\ntasks: [{name: a, runtime: {CPU: 1h}}]")[:-1]
+    assert machine.json(*flags, "--own")["leases"][0]["instance_type"] == machine.admin.nodes()[0].name

@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
@@ -14,9 +14,9 @@ TASKS = (Task("prepare data", {"T4": 5400}), Task("train", {"T4": 9000, "V100": 
 def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def read(text: str, name: str = "tasks.yaml") -> Order:
+    def read(text: str, name: str = "tasks.yaml", now=None) -> Order:
         (tmp_path / name).write_bytes(text.encode())
-        return read_tasks((tmp_path / name).relative_to(tmp_path))
+        return read_tasks((tmp_path / name).relative_to(tmp_path), now)
 
     return read
 
@@ -79,12 +79,44 @@ tasks:
         ("Fri 2027-01-01 17:00", datetime(2027, 1, 1, 17)),
         ("2027-01-04", datetime(2027, 1, 4, 23, 59)),
         ("2027-01-03T17:00:00+02:00", datetime(2027, 1, 3, 15, tzinfo=UTC)),
+        ("2027/01/08 17:00", datetime(2027, 1, 8, 17)),
+        ("Jan 8", datetime(2027, 1, 8, 23, 59)),
+        ("8th January 2027 at 5pm", datetime(2027, 1, 8, 17)),
+        ("Friday, January 8, 2027, 17:00", datetime(2027, 1, 8, 17)),
+        ("1 May 9am", datetime(2027, 5, 1, 9)),
         ("1:30:00", datetime(2026, 12, 31, 13, 30)),
     ],
 )
 def test_a_deadline_may_be_a_date(text, meant):
     thursday_noon = datetime(2026, 12, 31, 12).timestamp()
     assert parse_deadline(text, thursday_noon) == meant.timestamp() - thursday_noon
+
+
+@pytest.mark.parametrize("hours", [-12, 14])  # one of them has another date than this machine, wherever it is
+@pytest.mark.parametrize("hour", [1, 22])
+@pytest.mark.parametrize("day", ["Friday", "today"])
+def test_a_day_is_that_of_the_time_zone_given(day, hour, hours):
+    friday = datetime(2027, 1, 1, hour, tzinfo=timezone(timedelta(hours=hours))).timestamp()
+    assert parse_deadline(f"{day} 23:00 {hours:+03}:00", friday) == (23 - hour) * 3600
+
+
+@pytest.mark.parametrize(
+    ("text", "hours"),
+    [("now", 0), ("today", 0), ("Thursday", 0), ("tomorrow", 12), ("Saturday", 36), ("fri 9am", 21)],
+)
+def test_a_machine_that_is_free_from_a_day_is_free_all_that_day(read, text, hours):
+    file = f"own: [{{gpu_type: T4, free_from: {text}}}]\ntasks: [{{name: a, runtime: {{T4: 1h}}}}]"
+    assert read(file, now=datetime(2026, 12, 31, 12).timestamp()).own[0].free_after == (hours * 3600,)
+
+
+def test_a_machine_with_too_many_gpus_is_told_of_machines(read):
+    with pytest.raises(InvalidInputError, match="gpus: one machine has 1 to 64 GPUs, not 96"):
+        read("own: [{gpu_type: T4, gpus: 96}]")
+
+
+def test_a_slip_in_the_column_of_output_sizes_is_not_passed_over(read):
+    with pytest.raises(InvalidInputError, match="Did you mean output_size"):
+        read("name,runtime_T4,output_sizes\na,1h,2TB", "tasks.csv")
 
 
 @pytest.mark.parametrize(
@@ -118,10 +150,11 @@ def test_in_a_sheet_spaces_commas_and_semicolons_part_the_names_in_after(read):
         ("deadline: 2020-01-01 17:00", "has passed"),
         ("deadline: 2020-02-30", "is not a date: day"),
         ("deadline: Mon 2027-01-01", "2027-01-01 is a Friday"),
+        ("deadline: 8/1/2027", "Write, say, 8h, Friday or"),
         ("deadline: Fryday", "Write, say, 8h, Friday or"),
         ("margin: 10", '"10" is not a percentage'),
         ("own: [{gpus: 4}]", "has no GPU type"),
-        ("own: [{gpu_type: T4, machines: 999999}]", "up to 400 machines"),
+        ("own: [{gpu_type: T4, machines: 999999}]", "limit of 400 machines"),
         ("budget: lots", '"lots" is not an amount of dollars'),
         ("budget: 1,200", "can be read in two ways"),
         ("deadline:", 'tasks.yaml:1: deadline: "" is not a duration'),

@@ -1,10 +1,11 @@
 """Task files: YAML with the tasks and the terms, or a CSV of tasks alone."""
 
+import datetime
 import difflib
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from elastrain.base.readers.text_file import read_text
 from elastrain.base.readers.yaml_file import MAX_BYTES, Value, read_yaml
 from elastrain.base.units import parse_duration, parse_size
 from elastrain_kit.sheet import AmbiguousNumberError, Row, Sheet, parse_number, parse_sheet
-from elastrain_planner.files.dates import parse_date
+from elastrain_planner.files.dates import END_OF_DAY, START_OF_DAY, parse_date
 from elastrain_planner.model import (
     CPU,
     DEFAULT_MARGIN,
@@ -37,19 +38,28 @@ _INSTALL_SECONDS = 180
 _JOB_KEYS = ("requirements", "install_time", "env", "retries", "output_size")
 _QUOTA_NAMES = ("cloud", "region", "instance_type", "gpu_type")
 _RUNTIME_COLUMN = re.compile(r"(runtime|seconds|minutes|hours)[\s_:-]+(.+)", re.IGNORECASE)
+_SLIPS = {
+    "gpus": "gpus",
+    "after": "after",
+    "outputsize": "output_size",
+}  # as a sheet knows them, and as written
 _NULLS = ("~", "null")
 _TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
 
 
-def read_tasks(path: Path) -> Order:
-    """An order that has no VM types yet."""
+def read_tasks(path: Path, now: float | None = None, overridden: Collection[str] = ()) -> Order:
+    """An order that has no VM types yet. Its times count from `now`.
+
+    The `overridden` keys are not read, so that last week's deadline does no harm where a flag replaces it.
+    """
+    start = time.time() if now is None else now
     if path.suffix.lower() in (".csv", ".tsv"):
         return Order(_tasks_in_sheet(read_text(path, MAX_BYTES), str(path)), (), margin=DEFAULT_MARGIN)
     readers: dict[str, Callable[[Value], Any]] = {
-        "deadline": lambda value: value.parse(parse_deadline),
+        "deadline": lambda value: value.parse(lambda text: parse_deadline(text, start)),
         "margin": lambda value: value.parse(parse_margin),
-        "own": _own_machines,
+        "own": lambda value: _own_machines(value, start),
         "transfer": _transfer_prices,
         "budget": lambda value: value.parse(parse_budget),
         "billing": lambda value: value.parse(parse_billing),
@@ -63,7 +73,11 @@ def read_tasks(path: Path) -> Order:
     # A key left empty is more likely a slip than a wish for the default, so only `null` is passed over.
     values = read_yaml(path).mapping([*readers, *_JOB_KEYS])
     for_all = _given({key: values.pop(key) for key in _JOB_KEYS if key in values})
-    terms = {key: readers[key](value) for key, value in values.items() if value.content not in _NULLS}
+    terms = {
+        key: readers[key](value)
+        for key, value in values.items()
+        if value.content not in _NULLS and key not in overridden
+    }
     if not terms.get("tasks"):
         raise InvalidInputError(
             f"{path} has no tasks. List them under `tasks:`, each with a name and a runtime."
@@ -72,9 +86,9 @@ def read_tasks(path: Path) -> Order:
     return Order(vm_types=(), spot_risk=terms.pop("spot", None), **terms)
 
 
-def parse_deadline(text: str, now: float | None = None) -> int:
+def parse_deadline(text: str, now: float) -> int:
     """Seconds from now, for a duration or a date."""
-    seconds = _seconds_until(text, time.time() if now is None else now, math.floor)
+    seconds = _seconds_until(text, now, math.floor, END_OF_DAY)
     if seconds < 0:
         raise InvalidInputError(f'"{text}" has passed. Write a later date.')
     return _above_zero(text, seconds)
@@ -86,8 +100,8 @@ def parse_margin(text: str) -> float:
     return float(found[1] or 0) / 100
 
 
-def _seconds_until(text: str, now: float, rounding: Callable[[float], int]) -> int:
-    if (moment := parse_date(text, now)) is None:
+def _seconds_until(text: str, now: float, rounding: Callable[[float], int], usual_time: datetime.time) -> int:
+    if (moment := parse_date(text, now, usual_time)) is None:
         try:
             return _parse_seconds(text, rounding)
         except InvalidInputError as error:
@@ -196,7 +210,7 @@ def _transfer_prices(value: Value) -> TransferPrices:
     )
 
 
-def _own_machines(value: Value) -> tuple[OwnMachine, ...]:
+def _own_machines(value: Value, now: float) -> tuple[OwnMachine, ...]:
     machines: list[OwnMachine] = []
     for item in value.items():
         fields = _given(item.mapping(("gpu_type", "gpus", "machines", "free_from")))
@@ -205,12 +219,14 @@ def _own_machines(value: Value) -> tuple[OwnMachine, ...]:
         gpus, count = (
             fields[key].parse(_parse_count) if key in fields else 1 for key in ("gpus", "machines")
         )
-        if not 1 <= gpus <= MAX_GPUS_PER_VM or len(machines) + count > MAX_OWN_MACHINES:
-            raise item.error(
-                f"give up to {MAX_OWN_MACHINES} machines, with 1 to {MAX_GPUS_PER_VM} GPUs each."
+        if not 1 <= gpus <= MAX_GPUS_PER_VM:
+            raise fields["gpus"].error(
+                f"one machine has 1 to {MAX_GPUS_PER_VM} GPUs, not {gpus}. For several, add `machines:`."
             )
+        if len(machines) + count > MAX_OWN_MACHINES:
+            raise item.error(f"this makes more than the limit of {MAX_OWN_MACHINES} machines. Give fewer.")
         free = fields.get("free_from", Value("0s", "")).parse(
-            lambda text: max(_seconds_until(text, time.time(), math.ceil), 0)
+            lambda text: max(_seconds_until(text, now, math.ceil, START_OF_DAY), 0)
         )
         for _ in range(count):
             machines.append(
@@ -252,9 +268,11 @@ def _tasks_in_sheet(text: str, source: str) -> tuple[Task, ...]:
             f"{source} has no runtimes. Add a column for each GPU type, such as runtime_V100."
         )
     # Other columns are the user's own, unless they look like a slip for one of ours.
-    for key in sorted(sheet.titles.keys() - {*columns, *_TASK_KEYS}):
-        for meant in difflib.get_close_matches(key, {"gpus", "after"} - sheet.titles.keys(), n=1, cutoff=0.8):
-            raise InvalidInputError(f'{source}: unknown column "{sheet.titles[key]}". Did you mean {meant}?')
+    for key in sorted(sheet.titles.keys() - {*columns, *_TASK_KEYS, *_SLIPS}):
+        for meant in difflib.get_close_matches(key, _SLIPS.keys() - sheet.titles.keys(), n=1, cutoff=0.8):
+            raise InvalidInputError(
+                f'{source}: unknown column "{sheet.titles[key]}". Did you mean {_SLIPS[meant]}?'
+            )
     decimal_mark = sheet.decimal_mark(columns)
     name_key = "name" if "name" in sheet.titles else "task"
     names = {row.text(name_key) for row in sheet.rows}

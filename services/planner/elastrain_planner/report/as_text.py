@@ -72,7 +72,10 @@ def front_rows(order: Order, answer: Answer, now: float) -> list[tuple[str, ...]
         saving = ""
         if sooner:
             wait = (plan.makespan - sooner.makespan) * (1 + order.margin)
-            saving = f"{money((sooner.cost - plan.cost) * unit / wait)} {per}"
+            saved = sooner.cost - plan.cost
+            # A rate for a whole day, from a wait of minutes, could be more than the plan costs.
+            rate = f"{money(saved * unit / wait)} {per}" if wait > unit else ""
+            saving = f"{money(saved)} in {format_duration(wait)}{f', or {rate}' if rate else ''}"
         bar = "#" * max(1, round(_BAR_WIDTH * plan.cost / dearest)) + " this plan" * (plan == answer.plan)
         deadline = date_in(plan.makespan * (1 + order.margin), now)
         rows.append(
@@ -90,7 +93,9 @@ def summary_lines(order: Order, answer: Answer, now: float) -> list[str]:
         cost += f" (budget {money(order.budget)})"
     ends = exact_duration(plan.makespan)
     if order.deadline:
-        ends += f" (deadline {exact_duration(order.deadline)}, at {date_in(order.deadline, now)})"
+        ends += (
+            f" (deadline {exact_duration(order.deadline)}, at {date_in(order.deadline, now, with_zone=True)})"
+        )
     if not meets_deadline(order, plan) or (order.budget and not order.deadline and not answer.shortfall):
         soonest = answer.makespan_lower_bound
         ends += (
@@ -134,7 +139,8 @@ def _margin(order: Order, plan: Plan, deadline: int) -> str:
     slack = f"everything may take {math.floor(100 * (deadline / plan.makespan - 1) + 1e-6)}% longer"
     if keeps_margin(order, plan):
         return f"{slack} (at least {100 * order.margin:g}%, by --margin)"
-    return f"{slack}; no plan was found that keeps {100 * order.margin:g}%, so this is the fastest"
+    within = " within the budget" if order.budget else ""
+    return f"{slack}; no plan was found that keeps {100 * order.margin:g}%{within}, so this is the fastest"
 
 
 def _runs_by_lease(plan: Plan) -> dict[str, list[Run]]:
