@@ -2,6 +2,7 @@
 
 import csv
 import re
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,12 @@ class Cities:
     name: str
     distance: np.ndarray
     optimum: int
+
+
+def mean_and_error(values: list[float]) -> str:
+    """With the standard error, which shows whether a difference is more than the luck of the seeds."""
+    error = f" ± {statistics.stdev(values) / len(values) ** 0.5:.2f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.2f}{error}"
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:

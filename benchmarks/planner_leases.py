@@ -1,6 +1,6 @@
 """The planner's algorithms on the lease cases, with equal CPU time, against the best plans known.
 
-python -m benchmarks.planner_leases DATA/lease --plot docs/images/planner-leases.png
+python -m benchmarks.planner_leases DATA/lease [--plot leases.png]
 """
 
 import argparse
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.planner_cases import lease_order, read_rows
+from benchmarks.planner_cases import lease_order, mean_and_error, read_rows
 from benchmarks.planner_plots import plot_convergence
 from elastrain_planner.model import Algorithm, Answer, Options, Order
 from elastrain_planner.planning import Watcher, make_plan
@@ -41,18 +41,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--algorithms", type=Algorithm, nargs="+", default=["auto", "gaacoa", "annealing"])
-    parser.add_argument("--only", default="", help="a part of the cases' names")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     algorithms = list(map(Algorithm, args.algorithms))
 
-    print(f"Mean (worst) % above the best known, at most {args.seconds:g} s each, {args.seeds} seeds.\n")
+    print(f"Mean % above the best known, at most {args.seconds:g} s each, {args.seeds} seeds.\n")
     print(f"| case | best known | greedy | {' | '.join(a.value for a in algorithms)} | our bound |")
     print("| --- " * (4 + len(algorithms)) + "|")
     means: dict[Algorithm, list[float]] = {algorithm: [] for algorithm in algorithms}
     worse_than_greedy, panels = [], {}
     for case in read_rows(args.folder / "reference.csv"):
-        if args.only not in case["case"]:
+        if not any(part in case["case"] for part in args.only):
             continue
         order, known = lease_order(args.folder, case), float(case["best_known_usd"])
         greedy = min(float(case["greedy_insert_usd"]), float(case["greedy_pack_usd"]))
@@ -61,12 +61,13 @@ def main() -> None:
             return round(100 * (cost / known - 1), 3) + 0.0
 
         cells, bounds = [], []
-        for algorithm in algorithms:
-            runs = [run(order, algorithm, args.seconds, seed) for seed in range(args.seeds)]
+        # In turns, so that a change in the machine's speed falls on all alike.
+        turns = [[run(order, each, args.seconds, seed) for each in algorithms] for seed in range(args.seeds)]
+        for algorithm, runs in zip(algorithms, zip(*turns, strict=True), strict=True):
             costs = [answer.plan.cost for answer, _ in runs]
             bounds += [answer.lower_bound for answer, _ in runs]
             means[algorithm].append(above(mean(costs)))
-            cells.append(f"{above(mean(costs)):.2f} ({above(max(costs)):.2f})")
+            cells.append(mean_and_error(list(map(above, costs))))
             if max(costs) > greedy + ROUNDING:
                 worse_than_greedy.append(f"{algorithm.value} on {case['case']}")
             if case["case"] in PLOTTED:
@@ -81,7 +82,7 @@ def main() -> None:
         plot_convergence(args.plot, panels, "CPU seconds", "% above the best known")
 
     for case in read_rows(args.folder / "reference_dag.csv"):
-        if args.only in case["tasks"]:
+        if any(part in case["tasks"] for part in args.only):
             order = lease_order(args.folder, case)
             answers = {algorithm: run(order, algorithm, args.seconds, 0)[0] for algorithm in algorithms}
             costs = ", ".join(f"{name.value} ${answer.plan.cost:.2f}" for name, answer in answers.items())

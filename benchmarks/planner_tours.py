@@ -11,7 +11,7 @@ from statistics import mean, median
 
 import numpy as np
 
-from benchmarks.planner_cases import Cities, read_tsplib
+from benchmarks.planner_cases import Cities, mean_and_error, read_tsplib
 from benchmarks.planner_plots import plot_convergence
 from elastrain_planner.search.algorithms import Search, ant_colony, gaacoa, genetic
 from elastrain_planner.search.race import Race
@@ -21,17 +21,13 @@ SEARCHES = {"GAACOA": gaacoa, "GA": genetic, "ACO": ant_colony}
 PLOTTED = ("kroA100", "lin318", "pr1002")
 
 
-def run(search: Search, cities: Cities, local_search: bool, seconds: float, seeds: int) -> list[Race]:
-    problem = TourProblem(cities.distance, local_search)
-    races = []
-    for seed in range(seeds):
-        race = Race(seconds, good_enough=cities.optimum, clock=time.process_time)
-        search(problem, race, np.random.default_rng(seed), ())
-        tour = race.best.genes
-        assert sorted(tour) == list(range(len(cities.distance)))
-        assert cities.distance[tour, np.roll(tour, 1)].sum() == race.best.cost
-        races.append(race)
-    return races
+def run(search: Search, problem: TourProblem, cities: Cities, seconds: float, seed: int) -> Race:
+    race = Race(seconds, good_enough=cities.optimum, clock=time.process_time)
+    search(problem, race, np.random.default_rng(seed), ())
+    tour = race.best.genes
+    assert sorted(tour) == list(range(len(cities.distance)))
+    assert cities.distance[tour, np.roll(tour, 1)].sum() == race.best.cost
+    return race
 
 
 def excess(cost: float, cities: Cities) -> float:
@@ -52,9 +48,14 @@ def compare(instances: list[Cities], local_search: bool, seconds: float, seeds: 
     print("| --- " * 7 + "|")
     panels = {}
     for cities in instances:
-        races = {name: run(search, cities, local_search, seconds, seeds) for name, search in SEARCHES.items()}
-        means = {name: mean(excess(race.best.cost, cities) for race in races[name]) for name in races}
-        cells, losses = [f"{value:.2f}" for value in means.values()], []
+        problem = TourProblem(cities.distance, local_search)
+        races: dict[str, list[Race]] = {name: [] for name in SEARCHES}
+        for seed in range(seeds):  # in turns, so that a change in the machine's speed falls on all alike
+            for name, search in SEARCHES.items():
+                races[name].append(run(search, problem, cities, seconds, seed))
+        above = {name: [excess(race.best.cost, cities) for race in races[name]] for name in races}
+        means = {name: mean(values) for name, values in above.items()}
+        cells, losses = list(map(mean_and_error, above.values())), []
         for baseline in ("GA", "ACO"):
             length = median(race.best.cost for race in races[baseline])
             ours, theirs = iterations_to(races["GAACOA"], length), iterations_to(races[baseline], length)
@@ -78,7 +79,8 @@ def against_the_optimum(instances: list[Cities], seconds: float, seeds: int) -> 
     print(f"\nGAACOA with local search, at most {seconds:g} s, {seeds} seeds.\n")
     print("| instance | mean % above the optimum | worst | mean seconds to its best |\n" + "| --- " * 4 + "|")
     for cities in instances:
-        races = run(gaacoa, cities, True, seconds, seeds)
+        problem = TourProblem(cities.distance)
+        races = [run(gaacoa, problem, cities, seconds, seed) for seed in range(seeds)]
         above = [excess(race.best.cost, cities) for race in races]
         found_at = mean(race.milestones[-1].seconds for race in races)
         print(f"| {cities.name} | {mean(above):.2f} | {max(above):.2f} | {found_at:.2f} |", flush=True)

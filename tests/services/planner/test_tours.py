@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from elastrain_planner.search.algorithms import BROOD, SCOUTS, ant_colony, gaacoa, genetic
+from elastrain_planner.search.algorithms import BROOD, FOLLOWERS_A_TURN, ant_colony, gaacoa, genetic
 from elastrain_planner.search.race import Race
 from elastrain_planner.tours.problem import TourProblem
 
@@ -52,7 +52,6 @@ def test_every_operator_gives_a_tour_that_local_search_never_lengthens(count):
         mother, father = rng.permutation(count), rng.permutation(count)
         for tour in (
             problem.build(trails, rng),
-            problem.retrace(mother, trails, rng),
             problem.cross(mother, father, rng),
             problem.mutate(mother, rng),
         ):
@@ -60,6 +59,9 @@ def test_every_operator_gives_a_tour_that_local_search_never_lengthens(count):
             finished = problem.finish(tour, rng)
             assert sorted(finished.genes) == list(range(count))
             assert finished.cost == length(distance, finished.genes) <= before
+        follower = problem.follow(mother, trails, rng)
+        assert sorted(follower.genes) == list(range(count))
+        assert follower.cost == length(distance, follower.genes)
 
 
 @pytest.mark.parametrize("search", SEARCHES)
@@ -72,11 +74,15 @@ def test_a_seed_repeats_a_tour(search):
 class Spy(TourProblem):
     def __init__(self, distance):
         super().__init__(distance, local_search=False)
-        self.trails_seen, self.finished = [], 0
+        self.trails_seen, self.finished, self.followed = [], 0, 0
 
     def build(self, trails, rng):
         self.trails_seen.append(trails.copy())
         return super().build(trails, rng)
+
+    def follow(self, guide, trails, rng):
+        self.followed += 1
+        return super().follow(guide, trails, rng)
 
     def finish(self, genes, rng):
         self.finished += 1
@@ -87,10 +93,11 @@ class Spy(TourProblem):
 def test_an_iteration_is_the_same_work_for_every_algorithm(search):
     spy = Spy(scattered(30))
     run(search, spy, 12)
-    assert spy.finished == 12 * BROOD + SCOUTS * (search is gaacoa)
+    assert bool(spy.followed) == (search is gaacoa)
+    assert spy.finished + spy.followed / FOLLOWERS_A_TURN == 12 * BROOD
 
 
-def test_the_genetic_phase_seeds_trails_that_stay_within_bounds():
+def test_the_population_lays_trails_that_stay_within_bounds():
     spy = Spy(scattered(30))
     run(gaacoa, spy, 60)
     founder, first_of_the_colony = spy.trails_seen[0], spy.trails_seen[BROOD]
@@ -99,11 +106,31 @@ def test_the_genetic_phase_seeds_trails_that_stay_within_bounds():
     assert np.max(spy.trails_seen) == 1
 
 
-def test_gaacoa_does_not_leave_a_population_that_still_improves():
-    problem = TourProblem(scattered(400))
-    assert run(gaacoa, problem, 25).best.cost == run(genetic, problem, 25).best.cost
+def test_a_follower_takes_the_edges_that_have_trails():
+    problem, rng = TourProblem(scattered(200), local_search=False), np.random.default_rng(0)
+    guide, other = (run(genetic, TourProblem(scattered(200)), 1, seed).best.genes for seed in (0, 1))
+    news = np.setdiff1d(problem.choices(other), problem.choices(guide))
+
+    def taken(trails) -> int:
+        return sum(
+            np.isin(news, problem.choices(problem.follow(guide, trails, rng).genes)).sum() for _ in range(50)
+        )
+
+    laid = np.full(problem.trail_shape, problem.weakest_trail)
+    laid.reshape(-1)[problem.choices(other)] = 1
+    assert taken(laid) > 2 * taken(np.ones(problem.trail_shape))
 
 
-def test_gaacoa_hands_over_to_the_ants_where_they_do_better():
+def test_gaacoa_takes_turns_away_from_ants_that_fail():
+    class LostAnts(Spy):
+        def build(self, trails, rng):
+            return rng.permutation(super().build(trails, rng))
+
+    spy = LostAnts(scattered(100))
+    run(gaacoa, spy, 40)
+    assert len(spy.trails_seen) < 40 * BROOD / 6  # an even share is a third
+
+
+def test_gaacoa_beats_the_genetic_algorithm_where_ants_do():
     problem = TourProblem(scattered(200), local_search=False)
     assert run(gaacoa, problem, 150).best.cost < 0.97 * run(genetic, problem, 150).best.cost

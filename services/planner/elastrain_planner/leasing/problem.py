@@ -64,8 +64,10 @@ class LeaseProblem:
     def build(self, trails: Floats, rng: Rng) -> Genes:
         return self._pack(self._wishes(trails, rng), earliness=rng.random())
 
-    def retrace(self, genes: Genes, trails: Floats, rng: Rng) -> Genes:
-        return self._repack(genes.copy(), self._a_few_leases(genes, rng), self._wishes(trails, rng))
+    def follow(self, guide: Genes, trails: Floats, rng: Rng) -> Candidate:
+        """Packs the tasks of a few leases anew. Its walk is short and cool, which spares the rest."""
+        genes = self._repack(guide.copy(), self._a_few_leases(guide, rng), self._wishes(trails, rng))
+        return self._walk(genes, self._steps, COOLEST_START, 1.0, rng)
 
     def cross(self, mother: Genes, father: Genes, rng: Rng) -> Genes:
         """Some leases of the mother, the father's that share no task with them, and the rest repacked."""

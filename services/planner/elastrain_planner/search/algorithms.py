@@ -1,13 +1,11 @@
 """A genetic algorithm, an ant colony, and GAACOA, their hybrid.
 
-All three make `BROOD` solutions in an iteration, with the same operators, so that iterations compare.
-GAACOA adds a few scouts to each of its rounds.
+All three take `BROOD` turns in an iteration, and share their ants, crossover, mutation and local search.
+A turn makes one solution, or in GAACOA a few followers, which together take about as long.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from statistics import median
 from typing import Protocol
 
 import numpy as np
@@ -21,12 +19,13 @@ MUTATION_RATE = 0.3
 EVAPORATION = 0.2
 STALL_ITERATIONS = 100
 # GAACOA's own
-TRIAL_ITERATIONS = 8  # after fewer, ants often beat a population that would soon leave them far behind
-SCOUTS = 4
-ELITE = 24
+FOLLOWERS_A_TURN = 4
+ELITE = 8  # a turn succeeds by adding to this many best
+MEMORY = 0.9  # the share of past turns that still counts after an iteration
+TRAIL_LAYERS = 4  # the members that lay trails in an iteration
 CHAMPIONS = 8
-SEEDING = 0.5  # the share of the trails that a handover replaces
-HANDOVER_ITERATIONS = 20  # without a gain; a plain genetic search waits longer, as it can only start afresh
+SEEDING = 0.5  # the share of a new round's trails that the champions lay
+ROUND_PATIENCE = 30  # iterations without a gain; a plain search waits longer, as it can only start afresh
 
 Genes = NDArray[np.int64]
 Rng = np.random.Generator
@@ -41,8 +40,11 @@ class Problem(Protocol):
     def build(self, trails: NDArray[np.float64], rng: Rng) -> Genes:
         """An ant's walk: it favours choices that look good and have strong trails."""
 
-    def retrace(self, genes: Genes, trails: NDArray[np.float64], rng: Rng) -> Genes:
-        """An ant that keeps most of a solution, and makes the rest of the choices anew."""
+    def follow(self, guide: Genes, trails: NDArray[np.float64], rng: Rng) -> Candidate:
+        """An ant that keeps most of a finished solution, and makes a few of its choices anew by the trails.
+
+        Since the rest is good already, it needs only a brief local search.
+        """
 
     def cross(self, mother: Genes, father: Genes, rng: Rng) -> Genes: ...
 
@@ -80,58 +82,62 @@ def ant_colony(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidat
 
 
 def gaacoa(problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate] = ()) -> None:
-    """In each round, the phase that suits the problem leads until it stalls. Then both refine the champions.
+    """One population lays the trails, and is renewed by children, by ants and by followers.
 
-    Handing over after a fixed number of generations wastes a large problem's time: while a population still
-    improves, a fresh ant costs three times as much as a child, and is far worse.
+    A population that stalls is joined by the champions of earlier rounds. When it stalls again, a new round
+    starts from their trails.
     """
     colony = _Colony(problem, race, rng, starts)
-    scouts = _Colony(problem, race, rng.spawn(1)[0], ())
-    champions: list[Candidate] = []
+    mix = _Mix(colony, rng)
     population = list(starts)
+    champions: list[Candidate] = []
+    have_joined = True
     while race.next_iteration():
-        population = colony.next_generation(population)
-        for _ in range(TRIAL_ITERATIONS - 1):
-            if race.next_iteration():
-                population = colony.next_generation(population)
-        if race.must_stop():
-            return
-        if _ants_do_better(scouts, population):
-            best: list[Candidate] = []
-            colony.reinforce(population[:ELITE], SEEDING)
-            while not (best and colony.stalled(best[0])) and race.next_iteration():
-                best = colony.next_ants(best)
-            population = best or population
+        if len(population) < BROOD // 2:
+            population = colony.next_generation(population)
+            colony.reinforce(population, evaporation=1)
         else:
-            while not colony.stalled(population[0], HANDOVER_ITERATIONS) and race.next_iteration():
-                population = colony.next_generation(population)
+            population = mix.next_generation(population)
+        if not colony.stalled(population[0], ROUND_PATIENCE):
+            continue
         # Champions join only now. In a young population they would leave no room for anything new.
-        elite = _fittest([*champions, *population[: ELITE - CHAMPIONS]], ELITE)
-        colony.reinforce(elite, evaporation=0.8)
-        champions = _fittest([_refine(colony, race, rng, elite), population[0], *champions], CHAMPIONS)
-        colony.trails[:] = 1
-        colony.reinforce(champions, evaporation=SEEDING)
-        population = []
+        if not have_joined:
+            champions = _fittest([population[0], *champions], CHAMPIONS)
+            population, have_joined = _fittest([*champions, *population], POPULATION), True
+        else:
+            champions = _fittest([population[0], *champions], CHAMPIONS)
+            population, have_joined = [], False
+            colony.trails[:] = 1
+            colony.reinforce(champions, SEEDING)
 
 
-def _ants_do_better(scouts: "_Colony", population: Sequence[Candidate]) -> bool:
-    """Whether a few ants on the population's trails beat its typical member."""
-    scouts.trails[:] = 1
-    scouts.reinforce(population[:ELITE], evaporation=0.8)
-    return median(ant.cost for ant in scouts.ants(SCOUTS)) < median(each.cost for each in population)
+class _Mix:
+    """Shares the turns among children, ants and followers, each in step with its recent success.
 
+    Children spread what is good, and so make the members alike. A follower replaces only its own guide, so it
+    improves a member and leaves the population as varied as it was. Ants bring what no member has.
+    """
 
-def _refine(colony: "_Colony", race: Race, rng: Rng, elite: list[Candidate]) -> Candidate:
-    """Makes ants that retrace the elite, and children, each in step with its recent success."""
-    success = np.ones(2)
-    while not colony.stalled(elite[0], HANDOVER_ITERATIONS) and race.next_iteration():
-        retracing, bred = rng.multinomial(BROOD, success / success.sum()).tolist()
-        broods = [colony.followers(elite, retracing), colony.children(elite, bred)]
-        elite = _fittest(itertools.chain(elite, *broods), ELITE)
-        top = set(elite[: ELITE // 3])
-        rates = [len(top.intersection(brood)) / max(1, len(brood)) for brood in broods]
-        success = 0.8 * success + rates + 0.01  # so that neither dies out
-    return elite[0]
+    def __init__(self, colony: "_Colony", rng: Rng) -> None:
+        self._colony = colony
+        self._rng = rng
+        self._turns, self._successes = np.zeros((2, 3))
+
+    def next_generation(self, population: Sequence[Candidate]) -> list[Candidate]:
+        colony = self._colony
+        colony.reinforce([colony.pick(population) for _ in range(TRAIL_LAYERS)])
+        rates = (self._successes + 0.05) / (self._turns + 1)  # a way that is seldom tried gets another chance
+        turns = self._rng.multinomial(BROOD, rates / rates.sum())
+        bred, walked, followed = turns.tolist()
+        members, followers = colony.followed(population, followed * FOLLOWERS_A_TURN)
+        broods = (colony.children(members, bred), colony.ants(walked), followers)
+        survivors = _fittest([*broods[0], *broods[1], *members], POPULATION)
+        # What only equals a member is mostly its copy, and no success.
+        old_costs = {member.cost for member in population}
+        elite = {member for member in survivors[:ELITE] if member.cost not in old_costs}
+        self._turns = MEMORY * self._turns + turns
+        self._successes = MEMORY * self._successes + [len(elite.intersection(brood)) for brood in broods]
+        return survivors
 
 
 def _fittest(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
@@ -144,7 +150,7 @@ def _fittest(candidates: Iterable[Candidate], count: int) -> list[Candidate]:
 
 
 class _Colony:
-    """The trails, and the ways of making solutions. Each way makes one even when out of time."""
+    """The trails, and the ways of making solutions. Ants and children make one even when out of time."""
 
     def __init__(self, problem: Problem, race: Race, rng: Rng, starts: Sequence[Candidate]) -> None:
         self._problem = problem
@@ -159,14 +165,23 @@ class _Colony:
     def ants(self, count: int) -> list[Candidate]:
         return self._make(count, lambda: self._problem.build(self.trails, self._rng))
 
-    def followers(self, leaders: Sequence[Candidate], count: int) -> list[Candidate]:
-        return self._make(
-            count, lambda: self._problem.retrace(self._pick(leaders).genes, self.trails, self._rng)
-        )
+    def followed(
+        self, population: Sequence[Candidate], count: int
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """The population in which followers have replaced the guides that they beat, and those followers."""
+        members, winners = list(population), []
+        for place in self._rng.integers(len(members), size=count).tolist():
+            if self._race.must_stop():
+                break
+            follower = self._race.enter(self._problem.follow(members[place].genes, self.trails, self._rng))
+            if follower.cost < members[place].cost and all(follower.cost != each.cost for each in members):
+                members[place] = follower
+                winners.append(follower)
+        return members, winners
 
     def children(self, parents: Sequence[Candidate], count: int) -> list[Candidate]:
         def child() -> Genes:
-            mother, father = self._pick(parents), parents[int(self._rng.random() * len(parents))]
+            mother, father = self.pick(parents), parents[int(self._rng.random() * len(parents))]
             genes = self._problem.cross(mother.genes, father.genes, self._rng)
             if mother is father or self._rng.random() < MUTATION_RATE:
                 return self._problem.mutate(genes, self._rng)
@@ -201,7 +216,7 @@ class _Colony:
         self._record = np.inf
         return True
 
-    def _pick(self, candidates: Sequence[Candidate]) -> Candidate:
+    def pick(self, candidates: Sequence[Candidate]) -> Candidate:
         """The fitter of two drawn at random."""
         first, second = (candidates[int(self._rng.random() * len(candidates))] for _ in range(2))
         return first if first.cost <= second.cost else second

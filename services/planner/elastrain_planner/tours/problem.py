@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from elastrain_planner.search.algorithms import Genes, Rng
 from elastrain_planner.search.kernel import Dice, below, kernel, new_dice, uniform
 from elastrain_planner.search.race import Candidate
-from elastrain_planner.tours.three_opt import Ints, Tour, shorten
+from elastrain_planner.tours.three_opt import Ints, Tour, shorten, shorten_changes
 
 NEIGHBOURS = 20
 LONGEST_MUTATION = 50
-DETOURS = 6
+MOST_NEW_EDGES = 20  # that a follower chooses freely
 
 Floats = NDArray[np.float64]
 
@@ -36,10 +36,12 @@ class TourProblem:
         _walk(tour, trails, self._appeal, new_dice(rng))
         return tour.cities
 
-    def retrace(self, genes: Genes, trails: Floats, rng: Rng) -> Genes:
-        tour = self._workspace(np.empty_like(genes))
-        _retrace(tour, genes, trails, self._appeal, np.empty((len(genes), 2), np.int64), new_dice(rng))
-        return tour.cities
+    def follow(self, guide: Genes, trails: Floats, rng: Rng) -> Candidate:
+        tour = self._workspace(np.empty_like(guide))
+        _follow(tour, guide, trails, self._appeal, np.empty((len(guide), 2), np.int64), new_dice(rng))
+        if self._local_search:
+            shorten_changes(tour, guide)
+        return Candidate(tour.cities, _length(self._distance, tour.cities))
 
     def cross(self, mother: Genes, father: Genes, rng: Rng) -> Genes:
         tour = self._workspace(np.empty_like(mother))
@@ -92,24 +94,24 @@ def _walk(tour: Tour, trails: Floats, appeal: Floats, dice: Dice) -> None:
 
 
 @kernel
-def _retrace(tour: Tour, guide: Ints, trails: Floats, appeal: Floats, links: Ints, dice: Dice) -> None:
-    """Keeps to the guide's edges but for a few detours, and goes by the trails where both edges are taken."""
+def _follow(tour: Tour, guide: Ints, trails: Floats, appeal: Floats, links: Ints, dice: Dice) -> None:
+    """Goes by the trails until it has a few edges that the guide lacks, then by the guide where it can."""
     count = len(guide)
     for index in range(count):
         links[guide[index], 0], links[guide[index - 1], 1] = guide[index - 1], guide[index]
     city = _start(tour, dice)
-    detour_odds = DETOURS * uniform(dice) / count
+    edges_to_choose = 1 + below(dice, MOST_NEW_EDGES)
     for step in range(1, count):
-        first, chosen = below(dice, 2), -1
-        for attempt in range(2):
-            if tour.position[links[city, first ^ attempt]] >= step:
-                chosen = links[city, first ^ attempt]
-        if step == 1 or uniform(dice) < detour_odds:
-            aside = tour.near[city, below(dice, min(5, tour.near.shape[1]))]
-            chosen = aside if tour.position[aside] >= step else chosen
-        city = _visit(
-            tour, step, chosen if chosen >= 0 else _follow_trails(tour, trails, appeal, city, step, dice)
-        )
+        chosen = -1
+        if edges_to_choose <= 0:
+            first = below(dice, 2)
+            for attempt in range(2):
+                if tour.position[links[city, first ^ attempt]] >= step:
+                    chosen = links[city, first ^ attempt]
+        if chosen < 0:
+            chosen = _follow_trails(tour, trails, appeal, city, step, dice)
+            edges_to_choose -= chosen != links[city, 0] and chosen != links[city, 1]
+        city = _visit(tour, step, chosen)
 
 
 @kernel

@@ -28,6 +28,24 @@ def shorten(tour: Tour) -> None:
         tour.position[tour.cities[index]] = index
         tour.is_waiting[tour.cities[index]] = 0
         _wake(tour, tour.cities[index])
+    _exchange_until_none_waits(tour)
+
+
+@kernel
+def shorten_changes(tour: Tour, earlier: Ints) -> None:
+    """Starts only where the tour lacks an edge of an `earlier` one. Its positions must be up to date."""
+    count = len(earlier)
+    for index in range(count):
+        a, b = earlier[index - 1], earlier[index]
+        if _next(tour, a, 1) != b and _next(tour, b, 1) != a:
+            _wake(tour, a)
+            _wake(tour, b)
+    _exchange_until_none_waits(tour)
+
+
+@kernel
+def _exchange_until_none_waits(tour: Tour) -> None:
+    count = len(tour.cities)
     while tour.waiting[count]:
         tour.waiting[count] -= 1
         city = tour.waiting[tour.waiting[count]]
