@@ -23,6 +23,7 @@ def changes_now(plan: Plan) -> dict[str, Change]:
         kept = {worker.id for worker in planned}
         change = changes[job.id] = Change(stop=[worker.id for worker in job.staying if worker.id not in kept])
         change.is_eviction = bool(change.stop) and job.id in plan.evicted
+        change.freezes = job.id in plan.frozen and len(change.stop) == len(job.staying)
         if 0 not in kept or change.stop or (job.workers and not job.staying):
             continue
         ready = []

@@ -326,6 +326,8 @@ def _too_large(job: Job, index: ClusterIndex) -> str:
         return "Every online node is drained." if index.cluster.nodes else "No node is online."
     if job.barred_nodes and index.pools(replace(job, barred_nodes=frozenset())):
         return f"Needs {_need(job)}, but {' Also, '.join(_bars(job))}"
+    if job.memory_bytes and (holders := _short_by_frozen_memory(job, index)):
+        return f"Needs {_need(job)}, and waits for the host memory that frozen jobs hold on {_some(holders)}."
     suitable = index.whole.suitable_devices(job)
     if suitable < job.min_workers * job.gpus:
         drained = " outside its drained nodes" if len(index.open_nodes) < len(index.cluster.nodes) else ""
@@ -336,6 +338,15 @@ def _too_large(job: Job, index: ClusterIndex) -> str:
     alike = ", all devices of one type" if job.exact and job.gpus else ""
     workers = count_of(job.min_workers, "worker")
     return f"Needs {workers}, each with {_each(job)} on one node{alike}; no nodes fit."
+
+
+def _short_by_frozen_memory(job: Job, index: ClusterIndex) -> list[str]:
+    """The nodes where it would have room, but for the jobs that are frozen there."""
+    if not any(node.frozen_bytes for node in index.open_nodes):
+        return []
+    thawed = index.once_thawed
+    layouts = (thawed.whole.find(job, job.min_workers, pool) for pool in thawed.pools(job))
+    return [name for name in next(layouts, None) or () if thawed.whole.nodes[name].frozen_bytes]
 
 
 def _bars(job: Job) -> Iterator[str]:

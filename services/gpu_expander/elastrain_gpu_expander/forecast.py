@@ -57,6 +57,8 @@ class _Future:
         self._jobs = {job.id: job for job in cluster.jobs}
         self._type_of = {device.id: device.type for node in cluster.nodes for device in node.devices}
         self._worker_ids = count(-1, -1)
+        self._frozen = {job.id: job.frozen for job in cluster.jobs if job.frozen}
+        """Their host memory is taken from their nodes until they end."""
 
     def decide(self) -> dict[str, Change]:
         self.work += len(self._jobs) + _WORK_OF_A_DECISION
@@ -98,6 +100,7 @@ class _Future:
         for job in running:
             if ends[job.id] <= seconds:
                 del self._jobs[job.id]
+                self._book_frozen(self._frozen.pop(job.id, ()), -1)
             else:
                 self._jobs[job.id] = self._after(job, seconds)
         return True
@@ -112,16 +115,27 @@ class _Future:
         )
         if kept and kept[0].id == job.workers[0].id and (job.live or len(kept) == len(job.workers)):
             return replace(job, workers=kept)
-        frozen = job.staying[: 1 if job.live else None] if change.freezes else ()
+        frozen = job.kept_when_frozen if change.freezes else ()
         job = replace(job, workers=(), data_workers=(), other_types=(), waiting_since=self.now)
         if frozen:
-            size = len(frozen)
-            return replace(
-                job, frozen=tuple(replace(w, id=0) for w in frozen), min_workers=size, max_workers=size
-            )
+            self._book_frozen(self._frozen.get(job.id, ()), -1)
+            self._book_frozen(frozen, 1)
+            self._frozen[job.id] = places = tuple(replace(worker, id=0) for worker in frozen)
+            size = len(places)
+            return replace(job, frozen=places, min_workers=size, max_workers=size, memory_bytes=0)
         return replace(
             job, max_workers=job.max_workers * job.resumable, device_seconds=job.device_seconds or 1.0
         )
+
+    def _book_frozen(self, workers: tuple[Worker, ...], times: int) -> None:
+        for worker in workers:
+            nodes = tuple(
+                replace(node, memory_bytes=max(node.memory_bytes - times * worker.frozen_bytes, 1))
+                if node.name == worker.node and node.memory_bytes
+                else node
+                for node in self._cluster.nodes
+            )
+            self._cluster = replace(self._cluster, nodes=nodes)
 
     def _started(self, job: Job, change: Change) -> Job:
         added = tuple(

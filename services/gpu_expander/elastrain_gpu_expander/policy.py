@@ -81,7 +81,6 @@ def _decide_part(cluster: Snapshot, now: float) -> dict[str, Change]:
             break
         grants = {worker_id: grants[worker_id] for worker_id in takers}
     changes = changes_now(decision.plan)
-    freezing.freeze_the_evicted(decision.plan, changes)
     freezing.thaw_on_draining_nodes(decision.plan.index, changes)
     data_workers.allocate(decision.plan, changes)
     for job in decision.plan.index.jobs if grants else ():
@@ -129,6 +128,7 @@ def _decide(index: ClusterIndex) -> _Decision:
         if job.staying:
             plan.cut_to(job, targets[job.id])
     _serve_urgent(plan, shares)
+    freezing.freeze_the_evicted(plan)
     freezing.serve_frozen(plan, shares, targets)
     reservations = serve_claims(plan, shares)
     placer = _Placer(plan, reservations)

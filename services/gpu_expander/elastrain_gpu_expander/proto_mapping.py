@@ -20,7 +20,8 @@ from elastrain_gpu_expander.model.snapshot import Change, Device, Job, Node, Use
 from elastrain_gpu_expander.model.throughput import Shape, Speeds, mix
 
 _SLOT_TYPE = "CPU"
-_LEAVING = (WorkerMessage.STATE_STOPPING, WorkerMessage.STATE_FREEZING, WorkerMessage.STATE_FROZEN)
+_FREEZING = (WorkerMessage.STATE_FREEZING, WorkerMessage.STATE_FROZEN)
+_LEAVING = (WorkerMessage.STATE_STOPPING, *_FREEZING)
 
 
 class Setting(NamedTuple):
@@ -50,7 +51,7 @@ def read_node(node: NodeMessage, grants: ComputeGrantsResponse) -> Node:
     """Where `grants` has no word on a device, its nominal size stands in."""
     devices = tuple(_device(device, grants) for device in node.devices)
     memory = node.memory_bytes and max(node.memory_bytes - node.frozen_memory_bytes, 1)
-    return Node(node.id, node.cpus, devices, node.draining, memory, node.leased)
+    return Node(node.id, node.cpus, devices, node.draining, memory, node.leased, node.frozen_memory_bytes)
 
 
 def has_crowded_slots(node: NodeMessage) -> bool:
@@ -84,6 +85,7 @@ def _worker(worker: WorkerMessage, next_grant_bytes: int = 0) -> Worker:
         worker.shared,
         next_grant_bytes,
         worker.frozen_bytes,
+        worker.state in _FREEZING,
     )
 
 
@@ -93,11 +95,15 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
     measured = {
         Shape(mix(speed.device_types), speed.workers, speed.nodes): speed.step_seconds
         for speed in demand.speeds
+        if speed.step_seconds > 0 and 0 < speed.nodes <= speed.workers
         if not (setting.has_crowded_slots and _SLOT_TYPE in speed.device_types)
     }
+    step = max(job.step, 0)  # it is the job's own word, and one job must not stop the decision for all
     pause = median(seconds(resize.pause) for resize in job.resizes[-5:]) if job.resizes else 0.0
     next_grants = {each.worker_id: each.grant_bytes for each in demand.regrants if demand.max_workers}
-    frozen = tuple(replace(_worker(worker), id=0, stopping=False) for worker in job.frozen_workers)
+    frozen = tuple(
+        replace(_worker(worker), id=0, stopping=False, freezing=False) for worker in job.frozen_workers
+    )
     return Job(
         id=job.id,
         user=job.user,
@@ -125,8 +131,8 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         frozen=frozen,
         workers=tuple(_worker(worker, next_grants.get(worker.id, 0)) for worker in job.workers),
         speeds=Speeds(measured),
-        steps_done=job.step,
-        steps_left=max(job.last_step - job.step, 0) if job.last_step else None,
+        steps_done=step,
+        steps_left=max(job.last_step - step, 0) if job.last_step else None,
         step_seconds=job.step_seconds,
         device_seconds=held * max(len(job.workers), demand.min_workers) * spec.gpus,
         seconds_allowed=max(limit - held, 0) if limit else None,

@@ -121,3 +121,16 @@ def test_a_start_changes_no_reason_far_back_in_the_queue():
 def test_a_variant_of_a_card_is_rated_as_that_card(variant, card):
     seconds = [Speeds().step_seconds(Shape(name, 1, 1), 0) for name in (variant, card, "T4")]
     assert seconds[0] == seconds[1] < seconds[2]
+
+
+@pytest.mark.parametrize("kinds", [("V100", "T4"), ("T4", "T4")])
+def test_jobs_that_wait_for_busy_nodes_do_not_keep_a_later_one_from_reserving_another(kinds):
+    """Twelve users wait for the only node that has CPUs enough for them, where a job runs without end."""
+    machines = node("x", 1, kind=kinds[0]), node("n", 2, cpus=2, kind=kinds[1])
+    held = job("endless", "vision", holds=["x/0"], resumable=False)
+    stuck = [job(f"stuck{n}", f"user{n}", cpus=8, waiting_since=NOON - 600) for n in range(12)]
+    large = job("large", "speech", 2, resumable=False, waiting_since=NOON - 60)
+    small = [job(f"small{n}", "audio", resumable=False) for n in range(9)]
+    first = job("first", "audio", holds=["n/0"], resumable=False)
+    snapshot = settled(cluster(*machines, first, held, *stuck, large, *small))
+    assert sizes(replace(snapshot, jobs=snapshot.jobs[1:]))["large"] == 2

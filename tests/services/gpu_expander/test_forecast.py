@@ -1,10 +1,12 @@
 """When waiting jobs are told that they will start."""
 
+from dataclasses import replace
+
 import pytest
 
 from elastrain_gpu_expander import forecast
 from elastrain_gpu_expander.forecast import NO_KNOWN_END, Forecast, foretell
-from elastrain_gpu_expander.model.snapshot import User
+from elastrain_gpu_expander.model.snapshot import User, Worker
 from elastrain_gpu_expander.policy import decide
 from elastrain_kit.forecasts import TOO_FAR_BACK
 from tests.services.gpu_expander.builders import NOON, cluster, job, measured, node
@@ -60,3 +62,18 @@ def test_a_forecast_is_bounded_and_leaves_out_what_can_never_start(monkeypatch):
     assert (
         found["0"].start == NOON + 10 and found["29"] == Forecast(None, TOO_FAR_BACK) and "huge" not in found
     )
+
+
+def test_a_frozen_jobs_host_memory_comes_free_when_it_ends():
+    place = Worker(0, "n", ("n/0",), frozen_bytes=5)
+    frozen = replace(rigid("a", limit=100, device_seconds=9), frozen=(place,))
+    holders = rigid("u", limit=50, holds=["n/0"]), rigid("endless", holds=["n/1"], memory_bytes=3)
+    machine = node(memory_bytes=5, frozen_bytes=5)
+    assert waits(machine, frozen, *holders, rigid("b", memory_bytes=4)) == {"a": 50, "b": 150}
+
+
+def test_a_job_that_will_be_frozen_keeps_its_host_memory_until_it_ends():
+    holder = rigid("a", limit=100, holds=["n/0"], memory_bytes=5, can_freeze=True)
+    holder = replace(holder, workers=(replace(holder.workers[0], frozen_bytes=5),))
+    urgent, other = rigid("u", limit=50, urgent=True), rigid("b", gpus=0, memory_bytes=6)
+    assert waits(node(gpus=1, memory_bytes=10), holder, urgent, other) == {"u": 0, "b": 150}

@@ -75,3 +75,35 @@ def test_a_frozen_job_whose_device_is_gone_says_so_and_blocks_nobody():
     for nodes in ([node(lost=[0])], [node("m")]):
         changes = decide(cluster(*nodes, frozen("a", "n/0"), job("b", "bob", 3)), NOON)
         assert "lost or offline" in changes["a"].reason and len(changes["b"].start) == 3
+
+
+def test_a_job_that_is_not_urgent_does_not_take_the_memory_that_a_freeze_needs():
+    holder = unsaved("a", "n/0", keeps=5, memory_bytes=5)
+    urgent, other = job("u", "root", urgent=True, memory_bytes=2), job("b", "bob", gpus=0, memory_bytes=6)
+    changes = decide(cluster(node(gpus=1, memory_bytes=10), holder, other, urgent), NOON)
+    assert changes["a"].freezes and not changes["b"].start
+
+
+@pytest.mark.parametrize(("needed", "starts"), [(2, True), (3, False)])
+def test_the_memory_that_a_freeze_will_take_is_kept_while_it_is_under_way(needed, starts):
+    holder = unsaved("a", "n/0", keeps=8, memory_bytes=2)
+    workers = tuple(replace(worker, stopping=True, freezing=True) for worker in holder.workers)
+    holder = replace(holder, workers=workers, min_workers=0, max_workers=0)
+    changes = decide(cluster(node(memory_bytes=10), holder, job("b", "bob", memory_bytes=needed)), NOON)
+    assert bool(changes["b"].start) == starts
+
+
+def test_a_job_that_only_frozen_memory_keeps_out_is_told_so():
+    machine, gib = node(memory_bytes=4 << 30, frozen_bytes=6 << 30), 1 << 30
+    changes = decide(
+        cluster(machine, job("b", "bob", memory_bytes=8 * gib), job("c", "bob", memory_bytes=11 * gib)), NOON
+    )
+    assert changes["b"].reason.endswith("and waits for the host memory that frozen jobs hold on n.")
+    assert changes["c"].reason.endswith("no nodes fit.")
+
+
+def test_a_draining_node_that_no_longer_lists_a_frozen_jobs_device_stops_no_decision():
+    changes = decide(
+        cluster(node(gpus=1, draining=True), node("m"), frozen("a", "n/3"), job("b", "bob")), NOON
+    )
+    assert "lost or offline" in changes["a"].reason and changes["b"].start

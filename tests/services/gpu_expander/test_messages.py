@@ -76,3 +76,33 @@ def test_only_a_place_far_back_in_the_queue_may_lag(told, place, is_sent):
     waiting = demand("1")
     waiting.job.queue_place = told
     assert bool(Mirror(snapshot_of(0, waiting)).plan({"1": Change(queue_place=place)}).changes) == is_sent
+
+
+@pytest.mark.parametrize(
+    ("step", "last_step", "speed"),
+    [
+        (-(10**9), 0, {}),
+        (-61, -1, {}),
+        (2**63 - 1, 0, {}),
+        (5, 9, {"workers": 0, "nodes": 0}),
+        (5, 0, {"step_seconds": 0}),
+    ],
+)
+def test_no_report_of_one_job_stops_the_decision_for_all(step, last_step, speed):
+    odd = demand("1", max_workers=2)
+    odd.max_workers, odd.job.step, odd.job.last_step = 2, step, last_step
+    odd.job.create_time.seconds = 1
+    odd.speeds.add(**{"device_types": ["T4"], "workers": 1, "nodes": 1, "step_seconds": 1} | speed)
+    changes = planned(snapshot_of(3, odd, demand("2")), ComputeGrantsResponse())
+    assert changes["1"].start and changes["2"].start
+
+
+def test_a_freeze_under_way_and_the_memory_of_frozen_jobs_are_read():
+    holder = demand("1")
+    holder.job.workers.add(id=7, node="n", state=Worker.STATE_FREEZING)
+    holder.job.workers.add(id=8, node="n", state=Worker.STATE_STOPPING)
+    snapshot = snapshot_of(1, holder)
+    snapshot.nodes[0].memory_bytes, snapshot.nodes[0].frozen_memory_bytes = 10, 4
+    read = Mirror(snapshot).cluster(ComputeGrantsResponse())
+    assert [worker.freezing for worker in read.jobs[0].workers] == [True, False]
+    assert (read.nodes[0].memory_bytes, read.nodes[0].frozen_bytes) == (6, 4)

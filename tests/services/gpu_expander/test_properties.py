@@ -238,7 +238,9 @@ def test_a_lowered_quota_is_met_as_far_as_that_loses_no_work(history, quota):
     for name in "xyz":
         holders = [each for each in snapshot.jobs if each.user == name and each.gpus and each.workers]
         if sum(portion(snapshot, worker) for each in holders for worker in each.workers) > quota:
-            assert not any(each.resumable for each in holders)
+            # An urgent job stays where, once suspended, it would evict one that cannot resume.
+            assert not any(each.resumable and not each.urgent for each in holders)
+            assert not all(each.resumable for each in holders)
             assert all(len(each.workers) == each.min_workers for each in holders if each.live)
 
 
@@ -291,16 +293,16 @@ def test_no_job_that_fits_the_empty_cluster_starves_under_a_stream_of_newcomers(
 
 
 @settings(EXAMPLES, max_examples=60)
-@given(histories(), st.booleans(), st.sampled_from([None, 20]), st.sampled_from([5, 60]))
+@given(histories(), st.booleans(), st.booleans(), st.sampled_from([5, 60]))
 def test_a_job_that_fits_starts_though_others_have_older_backlogs_without_end(
-    history, resumable, limit, tick
+    history, resumable, has_limits, tick
 ):
     """Each job of the backlogs lasts one to three ticks. Those that have claims already may go first."""
     snapshot, (first, *_) = history
     wanted = replace(first, user="z", urgent=False)
     if not fits(snapshot, wanted):
         return
-    fields = {"resumable": resumable, "seconds_allowed": limit, "waiting_since": NOON - 600}
+    fields = {"resumable": resumable, "seconds_allowed": 3 * tick if has_limits else None, "waiting_since": NOON - 600}
     backlog = (job(f"{user}{n}", user, **fields) for n in count() for user in "xy")
     ticks_had = Counter()
     snapshot = settled(replace(snapshot, jobs=tuple(islice(backlog, 24))))
@@ -312,5 +314,6 @@ def test_a_job_that_fits_starts_though_others_have_older_backlogs_without_end(
             return
         ticks_had.update(each.id for each in others if each.workers)
         left = [each for each in others if ticks_had[each.id] < 1 + int(each.id[1:]) % 3]
+        left = [replace(e, seconds_allowed=(3 - ticks_had[e.id]) * tick) if has_limits else e for e in left]
         snapshot = replace(snapshot, jobs=(*left, *islice(backlog, len(others) - len(left)), wanted))
     raise AssertionError(decide(snapshot, NOON + 50 * tick)[wanted.id].reason)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 
@@ -60,6 +61,15 @@ class ClusterIndex:
     def whole(self) -> FreeCapacity:
         """The cluster with no job on it."""
         return FreeCapacity(self.open_nodes, (), Occupancy((), self.cluster.jobs_per_card))
+
+    @cached_property
+    def once_thawed(self) -> "ClusterIndex":
+        """The cluster with no job on it, not even a frozen one."""
+        nodes = tuple(
+            replace(node, memory_bytes=node.memory_bytes and node.memory_bytes + node.frozen_bytes)
+            for node in self.open_nodes
+        )
+        return ClusterIndex(replace(self.cluster, nodes=nodes, jobs=()), self.now, self.occupancy)
 
     @cached_property
     def encroached(self) -> list[Device]:

@@ -44,6 +44,8 @@ class FreeCapacity:
         for job in jobs:
             if job.staying:
                 self.book(job, job.staying)
+            if len(job.staying) < len(job.workers):
+                self.book_frozen(worker for worker in job.workers if worker.freezing)
 
     def release(self, job: Job, workers: Iterable[Worker]) -> None:
         for worker in workers:
@@ -68,6 +70,13 @@ class FreeCapacity:
                         self.spare_by_type[device.type] -= 1
                     if worker.shared and device_id in self._devices:
                         self._sharers[worker.node].setdefault(device_id, {})[job.id] = worker
+
+    def book_frozen(self, workers: Iterable[Worker], times: int = 1) -> None:
+        """The host memory that they keep. -1 `times` gives it back."""
+        for worker in workers:
+            if worker.node in self.nodes:
+                self.memory_bytes[worker.node] -= times * worker.frozen_bytes
+                self._touch(worker.node)
 
     def is_spare(self, job: Job, workers: Sequence[Worker]) -> bool:
         return all(
@@ -279,6 +288,9 @@ class FreeCapacity:
     def _charge(self, job: Job, node: str, workers: int) -> None:
         self.cpus[node] -= workers * job.cpus
         self.memory_bytes[node] -= workers * job.memory_bytes
+        self._touch(node)
+
+    def _touch(self, node: str) -> None:
         self._unshelved[node] = None
         self._holes.pop(node, None)
         if self._packer:

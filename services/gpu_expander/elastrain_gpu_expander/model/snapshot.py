@@ -36,8 +36,9 @@ class Node:
     devices: tuple[Device, ...]
     draining: bool = False
     memory_bytes: int = 0
-    """0: not counted."""
+    """Less what frozen jobs hold. 0: not counted."""
     leased: bool = False
+    frozen_bytes: int = 0
 
     @cached_property
     def sound_devices(self) -> tuple[Device, ...]:
@@ -72,6 +73,8 @@ class Worker:
     """That of its successor, while it is being replaced by one with a smaller grant."""
     frozen_bytes: int = 0
     """The host memory that it would hold if it were frozen."""
+    freezing: bool = False
+    """It is stopping, but will keep that memory."""
 
     @property
     def share_bytes(self) -> int:
@@ -153,6 +156,11 @@ class Job:
     @property
     def is_being_tightened(self) -> bool:
         return bool(self.workers) and any(worker.next_grant_bytes for worker in self.workers)
+
+    @property
+    def kept_when_frozen(self) -> tuple[Worker, ...]:
+        """A live job's chief lets the others go."""
+        return self.staying[: 1 if self.live else None]
 
     @property
     def most_data_workers(self) -> int:

@@ -33,6 +33,8 @@ class Plan:
         """Workers that are yet to start have the id 0."""
         self.evicted: set[str] = set()
         """The jobs that are stopped for urgent ones."""
+        self.frozen: set[str] = set()
+        """Those of them that are frozen."""
         self.devices_of: defaultdict[str, float] = defaultdict(float)
         for job in index.cluster.jobs:
             for worker in job.staying:
@@ -50,6 +52,10 @@ class Plan:
         added = self.free.take(job, layout, pool)
         self.devices_of[job.user] += self._portion(added)
         self.planned[job.id] = self.planned[job.id] + added
+
+    def freeze(self, job: Job) -> None:
+        self.frozen.add(job.id)
+        self.free.book_frozen(job.kept_when_frozen)
 
     def has_minimum(self, job: Job) -> bool:
         return len(self.planned[job.id]) >= job.min_workers
@@ -102,6 +108,7 @@ class Plan:
             options += [ordered[:size] for size, _ in reversed(rungs) if len(planned) < size < len(ordered)]
         value = self.value(job, planned)
         self.free.release(job, planned)
+        self.free.book_frozen(frozen := job.kept_when_frozen if job.id in self.frozen else (), -1)
         stuck = [worker for worker in planned if not self.index.is_open(worker)]
         fitting = (
             each
@@ -113,7 +120,10 @@ class Plan:
         better = next((each for each in fitting if self.value(job, each) >= value), None)
         self.free.book(job, planned)
         if better:
+            self.frozen.discard(job.id)
             self.assign(job, better)
+        else:
+            self.free.book_frozen(frozen)
 
     def keep_instead_of_replacing(self, job: Job) -> None:
         """A worker that was cut stays after all, if a new one is planned on its node and type of device."""

@@ -1,5 +1,6 @@
 """Keeps nodes for a job that cannot be placed yet, so that smaller jobs do not take each gap."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ from elastrain_gpu_expander.placement.plan import Plan
 from elastrain_gpu_expander.preemption.preempt import preempt_for
 
 _UNKNOWN_WAIT_SECONDS = 3600.0
-_MOST_CLAIMANTS = 8  # each looks at every job; the others move up as these start
+_MOST_CLAIMANTS = 8
+"""Of those that compete for the same devices. Each looks at every job. The others move up as these start."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +52,29 @@ def serve_claims(plan: Plan, shares: FairShares) -> list[Reservation]:
     reservations: list[Reservation] = []
     ahead: set[str] = set()
     seen: set[tuple[object, ...]] = set()
+    tries: Counter[tuple[object, ...]] = Counter()
+    firm: frozenset[str] = frozenset()
     for job in shares.claimants:
         ahead.add(job.id)
-        kind = job.user, job.needs
-        if kind in seen or plan.has_minimum(job):
+        kind, pools = (job.user, job.needs), plan.index.pools(job)
+        line = job.pinned_node, job.barred_nodes, *pools
+        if kind in seen or tries[line] == _MOST_CLAIMANTS or plan.has_minimum(job):
             continue
         seen.add(kind)
+        # One that needs nodes which are reserved already takes no try from a job that can use others.
+        if any(plan.index.whole.find(job, job.min_workers, pool, closed=firm) for pool in pools):
+            tries[line] += 1
+        elif len(seen) > _MOST_CLAIMANTS:
+            continue
         is_overdue = job.id in shares.overdue
         if is_overdue and preempt_for(plan, job, shares, nodes_of(holding_back(job, reservations, plan))):
             break
-        firm = [each for each in reservations if each.is_firm]
-        if is_overdue or len(firm) == len(reservations):
-            nodes, wait_seconds = _closest_nodes(plan.index, job, nodes_of(firm))
+        if is_overdue or all(each.is_firm for each in reservations):
+            nodes, wait_seconds = _closest_nodes(plan.index, job, firm)
             if nodes:
                 reservations.append(Reservation(job, nodes, wait_seconds, frozenset(ahead), is_overdue))
-        if len(seen) == _MOST_CLAIMANTS:
-            break
+            if is_overdue:
+                firm |= nodes
     return reservations
 
 

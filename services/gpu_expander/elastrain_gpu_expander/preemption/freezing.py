@@ -19,22 +19,23 @@ def serve_frozen(plan: Plan, shares: FairShares, targets: dict[str, Target]) -> 
             plan.improve(job, job.min_workers, plan.index.pools(job))
 
 
-def freeze_the_evicted(plan: Plan, changes: dict[str, Change]) -> None:
-    """All that could not resume, unless the host memory that they would keep is what the urgent job needs."""
-    index, spare = plan.index, dict(plan.free.memory_bytes) if plan.evicted else {}
-    evicted = (job for job in index.jobs if job.id in plan.evicted and job.can_freeze)
+def freeze_the_evicted(plan: Plan) -> None:
+    """All that could not resume, unless the host memory that they would keep is what an urgent job needs.
+
+    That memory is booked at once, so that no job loses its work for one that is not urgent.
+    """
+    index, spare = plan.index, plan.free.memory_bytes
+    evicted = [job for job in index.jobs if job.id in plan.evicted and job.can_freeze] if plan.evicted else []
     for job in sorted(evicted, key=lambda job: -job.device_seconds):
-        change = changes[job.id]
-        if len(change.stop) < len(job.staying) or index.as_submitted(job).resumable:
+        if index.as_submitted(job).resumable:
             continue
         kept: Counter[str] = Counter()
-        for worker in job.staying[: 1 if job.live else None]:
+        for worker in job.kept_when_frozen:
             kept[worker.node] += worker.frozen_bytes
         if all(
             size <= spare.get(node, size) or not _is_memory_needed(plan, node) for node, size in kept.items()
         ):
-            change.freezes = True
-            spare |= {node: spare[node] - size for node, size in kept.items() if node in spare}
+            plan.freeze(job)
 
 
 def thaw_on_draining_nodes(index: ClusterIndex, changes: dict[str, Change]) -> None:
@@ -43,6 +44,8 @@ def thaw_on_draining_nodes(index: ClusterIndex, changes: dict[str, Change]) -> N
     for job in (job for job in index.cluster.jobs if job.frozen and job.max_workers):
         places = Counter(worker.node for worker in job.frozen)
         if places.keys() <= index.open_names or not places.keys() <= nodes.keys():
+            continue
+        if not all(each in index.device for worker in job.frozen for each in worker.device_ids):
             continue
         owned = (w for each in held.jobs.values() if each.user == job.user for w in each.workers)
         devices = [(worker, index.device[each]) for worker in job.frozen for each in worker.device_ids]
