@@ -178,7 +178,10 @@ class _Placer:
             target = targets[job.id]
             choice = not job.pinned_node, job.shares, len(target.pool) > 1
             size = target.workers * job.gpus, job.needed_bytes
-            return self._just_gave_way(job), bool(planned[job.id]), *choice, -size[0], -size[1]
+            gave_way = self._just_gave_way(job)
+            # One that must start again at another size still comes before growth, or it could lose its place.
+            is_late = bool(planned[job.id]) or (gave_way and not job.staying)
+            return is_late, gave_way, *choice, -size[0], -size[1]
 
         for job in sorted(jobs, key=turn):
             self._improve(job, targets[job.id].workers, [targets[job.id].pool])

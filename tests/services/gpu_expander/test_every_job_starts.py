@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from elastrain_gpu_expander.model.snapshot import User
+from elastrain_gpu_expander.model.snapshot import Device, Node, User
 from elastrain_gpu_expander.model.throughput import Shape, Speeds
 from elastrain_gpu_expander.policy import decide
 from tests.services.gpu_expander.builders import ALL_FOUR, NOON, cluster, job, node, nodes_of, settled, sizes
@@ -134,3 +134,12 @@ def test_jobs_that_wait_for_busy_nodes_do_not_keep_a_later_one_from_reserving_an
     first = job("first", "audio", holds=["n/0"], resumable=False)
     snapshot = settled(cluster(*machines, first, held, *stuck, large, *small))
     assert sizes(replace(snapshot, jobs=snapshot.jobs[1:]))["large"] == 2
+
+
+def test_shares_that_pass_the_quota_on_the_only_cards_that_can_hold_them_reserve_nothing():
+    large = Node("large", 8, (Device("large/0", "A100", 80, memory_bytes=80),))
+    over = job("over", "vision", 4, share=12, waiting_since=NOON - 600)
+    snapshot = cluster(large, node(), over, job("b", "speech", 2, resumable=False), vision=User(quota=2))
+    assert sizes(snapshot) == {"over": 0, "b": 2}
+    assert decide(snapshot, NOON)["over"].reason.endswith("but vision's quota is 2.")
+    assert sizes(replace(snapshot, users=snapshot.users | {"vision": User(quota=3)}))["over"] == 4

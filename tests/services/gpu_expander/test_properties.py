@@ -302,7 +302,11 @@ def test_a_job_that_fits_starts_though_others_have_older_backlogs_without_end(
     wanted = replace(first, user="z", urgent=False)
     if not fits(snapshot, wanted):
         return
-    fields = {"resumable": resumable, "seconds_allowed": 3 * tick if has_limits else None, "waiting_since": NOON - 600}
+    fields = {
+        "resumable": resumable,
+        "seconds_allowed": 3 * tick if has_limits else None,
+        "waiting_since": NOON - 600,
+    }
     backlog = (job(f"{user}{n}", user, **fields) for n in count() for user in "xy")
     ticks_had = Counter()
     snapshot = settled(replace(snapshot, jobs=tuple(islice(backlog, 24))))

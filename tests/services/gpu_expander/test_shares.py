@@ -212,3 +212,16 @@ def test_a_later_share_does_not_push_its_owners_running_job_out_of_the_quota():
     others = job("b", "speech", holds=["n/2"], share=4, resumable=False), job("c", "audio", cpus=4)
     snapshot = cluster(*machines, running, *others, job("d", "vision", share=4), vision=User(quota=2))
     assert not decide(snapshot, NOON)["a"].stop
+
+
+def test_two_shares_that_restart_to_resize_do_not_push_each_other_out_for_ever():
+    machines = node("m", cpus=8, offers=[5, 16]), node(cpus=8, offers=[5, 10, 16, 15])
+    restarts = {"live": False, "sized_at": NOON, "held_since": NOON}
+    first = job("first", "ann", 1, 5, ["n/1", "n/3", "m/1"], 3, cpus=2, priority=2, **restarts)
+    second = job("second", "ann", 3, 5, ["n/1", "n/3", "n/2", "m/1", "m/0"], 5, priority=1, **restarts)
+    other = job("other", "ann", holds=["n/0"], share=3, priority=2)
+    snapshot = replace(cluster(*machines, first, other, second), jobs_per_card=2)
+    for tick in range(1, 12):
+        snapshot = settled(snapshot, NOON + 31 * tick)
+        assert all(each.workers for each in snapshot.jobs)
+    assert max(each.sized_at for each in snapshot.jobs) < NOON + 200

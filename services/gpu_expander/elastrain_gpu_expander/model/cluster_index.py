@@ -181,7 +181,19 @@ class ClusterIndex:
         return bool(self.cluster.users[job.user].budget_warning) and not is_exempt
 
     def fits_quota(self, job: Job) -> bool:
-        return job.min_workers * self.new_portion(job) <= self.quota(job.user) + ROUNDING
+        quota = self.quota(job.user) + ROUNDING
+        if job.min_workers * job.gpus <= quota:
+            return True
+        if job.min_workers * self.new_portion(job) > quota:
+            return False
+        # A share counts for more on a smaller card, and the large ones may be too few for the job.
+        pools = self.pools(job)
+        return not pools or any(self._devices_if_alone(job, pool) <= quota for pool in pools)
+
+    def _devices_if_alone(self, job: Job, pool: tuple[str, ...]) -> float:
+        workers = self.whole.take(job, self.whole.find(job, job.min_workers, pool) or {}, pool)
+        self.whole.release(job, workers)
+        return sum(map(self.portion, workers))
 
     def _sort_out_jobs(self) -> None:
         cpus = sum(node.cpus for node in self.open_nodes)

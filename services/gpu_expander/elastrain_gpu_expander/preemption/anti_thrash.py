@@ -28,7 +28,14 @@ def stopped_in_vain(plan: Plan, replan: Callable[[ClusterIndex], Plan]) -> set[s
         return set()
     later = replace(index.cluster, jobs=tuple(_after_stops(plan, job) for job in index.cluster.jobs))
     planned = replan(ClusterIndex(later, index.now, Occupancy(later.jobs, later.jobs_per_card))).planned
-    return {job.id for job in suspects if _places(index, planned[job.id]) == _places(index, job.staying)}
+    starts_nobody = not any(plan.planned[job.id] for job in index.jobs if not job.staying)
+
+    def is_in_vain(job: Job) -> bool:
+        # Shares that all start again at other sizes can crowd one of them out, which then comes back.
+        is_left_out = job.shares and starts_nobody and plan.planned[job.id] and not planned[job.id]
+        return bool(is_left_out) or _places(index, planned[job.id]) == _places(index, job.staying)
+
+    return {job.id for job in suspects if is_in_vain(job)}
 
 
 def leaving_alone(cluster: Snapshot, job_ids: set[str]) -> Snapshot:
