@@ -12,12 +12,12 @@ def changes_now(plan: Plan) -> dict[str, Change]:
     index, occupancy = plan.index, plan.index.occupancy
     occupied: defaultdict[str, float] = defaultdict(float)
     for job in occupancy.jobs.values():
-        for worker in job.workers:
-            occupied[job.user] += index.portion(worker)
+        if job.workers:
+            occupied[job.user] += index.portion_of(job.workers)
     changes = {job.id: Change() for job in index.cluster.jobs if job.id in index.far_back}
     for job in index.jobs:
         planned = plan.planned[job.id]
-        if not (planned or job.workers) or job.is_being_tightened:
+        if plan.is_untouched(job) or job.is_being_tightened:
             changes[job.id] = Change()
             continue
         kept = {worker.id for worker in planned}
@@ -47,15 +47,17 @@ def _has_room_now(plan: Plan, job: Job, worker: Worker) -> bool:
     index, node = plan.index, plan.free.nodes[worker.node]
     held = index.occupancy
     is_counted = job.memory_bytes and node.memory_bytes
-    return (
-        held.cpus[node.name] + job.cpus <= node.cpus
-        and (not is_counted or held.memory_bytes[node.name] + job.memory_bytes <= node.memory_bytes)
-        and all(held.admits(job, index.device[each], worker.share_bytes) for each in worker.device_ids)
+    if held.cpus[node.name] + job.cpus > node.cpus:
+        return False
+    if is_counted and held.memory_bytes[node.name] + job.memory_bytes > node.memory_bytes:
+        return False
+    return held.tenants.keys().isdisjoint(worker.device_ids) or all(
+        held.admits(job, index.device[each], worker.share_bytes) for each in worker.device_ids
     )
 
 
 def _placement(index: ClusterIndex, job: Job, worker: Worker) -> Placement:
-    devices = tuple(index.device[each] for each in worker.device_ids)
+    devices = tuple(map(index.device.__getitem__, worker.device_ids))
     cap = min(job.needed_bytes, worker.grant_bytes)  # 0 for an `auto` job on a device of unknown size
     if job.auto and devices and not job.needed_bytes:
         cap = worker.grant_bytes - max(device.overhead_bytes for device in devices)

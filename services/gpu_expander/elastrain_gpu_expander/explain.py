@@ -114,8 +114,8 @@ class _Explainer:
         verb = "shrinking" if planned else "suspended" if can_resume else "stopped, losing its work,"
         if job.id in self._plan.evicted and not planned:
             return f"It is {verb} to make room for {_urgent(taker)}."
-        if drained := sorted({worker.node for worker in job.staying} - self._index.open_names):
-            return f"It is leaving {drained[0]}, which is being drained."
+        if drained := self._drained_under(job):
+            return f"It is leaving {drained}, which is being drained."
         if lost := self._lost_under(job):
             return f"It is leaving {lost}, which was lost."
         if len(job.staying) > job.max_workers:
@@ -132,11 +132,10 @@ class _Explainer:
         return f"It is {verb} to make room for other jobs."
 
     def runs(self, job: Job, size: int) -> str:
-        utility, has = self._index.utility(job), f"It has {size} of up to {job.max_workers} workers"
-        if drained := sorted({worker.node for worker in job.staying} - self._index.open_names):
-            return f"It stays on {drained[0]}, which is being drained, since a move would lose its work."
+        if drained := self._drained_under(job):
+            return f"It stays on {drained}, which is being drained, since a move would lose its work."
         asked = self._index.as_submitted(job)
-        if self._is_over_quota(job) and not asked.resumable and size <= job.floor:
+        if not asked.resumable and size <= job.floor and self._is_over_quota(job):
             quota = self._index.quota(job.user)
             return f"It runs on beyond {job.user}'s quota of {quota}, since a stop would lose its work."
         if not (job.live or asked.resumable):
@@ -149,6 +148,7 @@ class _Explainer:
             outcome = f"that is more than {limit} allows" if limit else "it grows as soon as there is room"
             return f"It has {size} of at least {job.min_workers} workers; {outcome}."
         if size < job.max_workers:
+            utility, has = self._index.utility(job), f"It has {size} of up to {job.max_workers} workers"
             kind = self._index.type_under(self._plan.planned[job.id][0])
             if larger := next((rung for rung, _ in utility.ladder(kind) if rung > size), 0):
                 if limit := self._limit_on(job, larger):
@@ -227,7 +227,7 @@ class _Explainer:
             holes = [(sizes, job.needed_bytes) for name, sizes in self._holes.items() if job.takes(name)]
             free = sum(len(sizes) - bisect.bisect_left(sizes, need) for sizes, need in holes)
         else:
-            free = room.suitable_devices(job) if job.shares or room.spare_by_type.total() else 0
+            free = room.suitable_devices(job) if job.shares or room.spare_devices else 0
         if free >= job.min_workers * job.gpus:
             if job.shares and any(room.find(job, job.min_workers, pool) for pool in self._index.pools(job)):
                 return f"Needs {_need(job)}, and on those that have room that would pass its owner's quota."
@@ -248,6 +248,10 @@ class _Explainer:
             return f" Devices that have the memory already hold {count_of(limit, 'job')}, which is the limit."
         return " The other devices have too little memory left."
 
+    def _drained_under(self, job: Job) -> str:
+        drained = [worker.node for worker in job.staying if worker.node not in self._index.open_names]
+        return min(drained) if drained else ""
+
     def _lost_under(self, job: Job) -> str:
         return next((each for w in job.staying for each in w.device_ids if each in self._index.lost_ids), "")
 
@@ -267,7 +271,7 @@ class _Explainer:
         return utility.present is not None and smaller <= utility.step_seconds(utility.present)
 
     def _holding(self, job: Job) -> str:
-        holds = f"job {job.id} holds {_devices(sum(map(self._index.portion, job.workers)))}"
+        holds = f"job {job.id} holds {_devices(self._index.portion_of(job.workers))}"
         share = self._shares.devices.get(job.user)
         if share is None:
             return holds
@@ -276,9 +280,7 @@ class _Explainer:
     @cached_property
     def _largest_holders(self) -> str:
         holders = [job for job in self._index.occupancy.jobs.values() if job.staying and job.gpus]
-        named = heapq.nlargest(
-            _MOST_NAMED, holders, key=lambda job: sum(map(self._index.portion, job.staying))
-        )
+        named = heapq.nlargest(_MOST_NAMED, holders, key=lambda job: self._index.portion_of(job.staying))
         rest = len(holders) - len(named)
         return ", ".join(map(self._holding, named)) + (
             f" and {count_of(rest, 'other job')} the rest" * bool(rest)
@@ -316,8 +318,8 @@ class _Explainer:
     @cached_property
     def _devices_held(self) -> dict[str, float]:
         held = dict.fromkeys(self._index.cluster.users, 0.0)
-        for job in self._index.cluster.jobs:
-            held[job.user] += sum(map(self._index.portion, job.staying))
+        for job in self._index.holders:
+            held[job.user] += self._index.portion_of(job.staying)
         return held
 
 

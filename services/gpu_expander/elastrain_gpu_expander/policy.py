@@ -124,26 +124,25 @@ def _decide(index: ClusterIndex) -> _Decision:
     shares = fair_shares(index)
     targets = target_sizes(index, shares)
     plan = Plan(index)
-    for job in index.jobs:
-        if job.staying:
-            plan.cut_to(job, targets[job.id])
+    holders = [job for job in index.holders if job.max_workers]
+    for job in holders:
+        plan.cut_to(job, targets[job.id])
     _serve_urgent(plan, shares)
     freezing.freeze_the_evicted(plan)
     freezing.serve_frozen(plan, shares, targets)
     reservations = serve_claims(plan, shares)
     placer = _Placer(plan, reservations)
     placer.place_targets(targets)
-    _undo_needless_cuts(plan)
+    _undo_needless_cuts(plan, holders)
     queue = _queue(plan, shares, reservations)
     placer.fill_idle_devices([job for job in queue if job.id not in index.far_back])
-    for job in index.jobs:
+    for job in holders:
         plan.keep_instead_of_replacing(job)
     return _Decision(plan, shares, reservations, queue)
 
 
-def _undo_needless_cuts(plan: Plan) -> None:
+def _undo_needless_cuts(plan: Plan, holders: list[Job]) -> None:
     """Suspensions first, and again last: a job that goes back to where it was leaves other devices free."""
-    holders = [job for job in plan.index.jobs if job.staying]
     suspended = [job for job in holders if not plan.planned[job.id]]
     for job in [*suspended, *(job for job in holders if plan.planned[job.id]), *suspended]:
         plan.put_back(job)
@@ -196,13 +195,16 @@ class _Placer:
         for job in holders:
             if job.live and job.staying and self._plan.is_untouched(job):
                 self._plan.grow_towards_minimum(job)
-        for job in queue:
-            self._improve(job, job.min_workers, self._index.pools(job))
+        self._start_what_fits(queue)
         for job in holders + [job for job in queue if planned[job.id]]:
-            if self._plan.free.spare_by_type.total() or job.shares or not job.gpus:
+            if self._plan.free.spare_devices or job.shares or not job.gpus:
                 self._improve(job, job.max_workers, self._index.pools(job))
-        for job in queue:  # a job that moved has left a gap
-            if not planned[job.id]:
+        self._start_what_fits(queue)  # a job that moved has left a gap
+
+    def _start_what_fits(self, queue: list[Job]) -> None:
+        free, planned = self._plan.free, self._plan.planned
+        for job in queue:
+            if not planned[job.id] and free.may_hold(job):
                 self._improve(job, job.min_workers, self._index.pools(job))
 
     def _just_gave_way(self, job: Job) -> bool:
@@ -222,8 +224,8 @@ class _Placer:
         if not before and all(plan.free.most_workers(job, pool) < job.min_workers for pool in pools):
             self._no_room_for.add((job.needs, *pools))
             return
-        reservations = holding_back(job, self._reservations, plan)
-        closed = nodes_of(reservations)
+        reservations = holding_back(job, self._reservations, plan) if self._reservations else []
+        closed = nodes_of(reservations) if reservations else frozenset()
         if job.gpus and (own := [each.job for each in reservations if each.job.user == job.user]):
             # Their room in the quota is kept too.
             kept = sum(self._index.devices_at(each, each.min_workers) for each in own)

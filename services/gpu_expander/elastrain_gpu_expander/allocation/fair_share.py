@@ -74,7 +74,7 @@ def fair_shares(index: ClusterIndex) -> FairShares:
     on_turn = _on_turn(index, entitled, claimants, claims)
     held: defaultdict[str, float] = defaultdict(float)
     for job in entitled:
-        held[job.user] += sum(map(index.portion, job.staying))
+        held[job.user] += index.portion_of(job.staying)
     next_in_backlog = {
         job.id
         for job in claimants

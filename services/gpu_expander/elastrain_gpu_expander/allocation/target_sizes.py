@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 
 from elastrain_gpu_expander.allocation.deferral import deferral
@@ -17,7 +16,7 @@ _HOLDERS_EDGE = 0.5
 _MINIMUM, _GROWTH, _LAST, _UNPRICED = 0, 1, 2, -float("inf")
 
 
-@dataclass
+@dataclass(slots=True)
 class Target:
     workers: int = 0
     pool: tuple[str, ...] = ()
@@ -32,6 +31,8 @@ class _Account:
     weight: float
     given: float = 0
     has_refused_a_holder: bool = False
+    is_plain: bool = True
+    """All its jobs take whole devices."""
     steps: list[tuple[int, int, float, int, int]] = field(default_factory=list)
     """A heap of (stage, -priority, rank within these, index of the job, size)."""
 
@@ -86,7 +87,7 @@ class _Allocator:
         self.deferral = deferral(index, shares)
         self._values: dict[tuple[str, tuple[str, ...]], dict[int, float]] = {}
         self.targets = {job.id: Target() for job in index.jobs}
-        for job in index.cluster.jobs:
+        for job in index.holders:
             if job.id not in self.targets:
                 self._charge_for_holding(job, len(job.staying))
 
@@ -104,8 +105,11 @@ class _Allocator:
     def give(self, job: Job, size: int) -> bool:
         target = self.targets[job.id]
         workers = size - target.workers
-        pool = target.pool if target.workers else self._best_pool(job, size)
-        if workers <= 0 or pool is None or workers > self._room(job, pool):
+        if target.workers:
+            pool = target.pool if 0 < workers <= self._room(job, target.pool) else None
+        else:
+            pool = self._best_pool(job, size)
+        if pool is None:
             return False
         step = self._step(job, target.workers, size, pool)
         in_quota = not job.gpus or step <= self._quota_left[job.user] + ROUNDING
@@ -116,7 +120,7 @@ class _Allocator:
         target.workers, target.pool = size, pool
         for name, count in taken.items():
             target.by_type[name] = target.by_type.get(name, 0) + count
-        for barred in self._bars_on(job):
+        for barred in self._bars_on(job) if job.barred_nodes else ():
             self._unbarred[barred] -= workers * job.gpus
         self._cpus -= workers * job.cpus
         self._memory_bytes -= workers * job.memory_bytes
@@ -125,8 +129,10 @@ class _Allocator:
         return True
 
     def allocate(self) -> None:
-        for position in range(len(self._index.jobs)):
+        for position, job in enumerate(self._index.jobs):
             self._queue_next_step(position)
+            if not (job.gpus and self._index.is_plain(job)):
+                self._account(job).is_plain = False
         accounts = list(self._accounts.values())
         turns = [(level, n) for n, account in enumerate(accounts) if (level := self._level(account))]
         heapq.heapify(turns)
@@ -134,6 +140,8 @@ class _Allocator:
             _, n = heapq.heappop(turns)
             stage, _, _, position, size = heapq.heappop(accounts[n].steps)
             job = self._index.jobs[position]
+            if accounts[n].is_plain and not self._has_a_device_for(job.user):
+                continue  # the rest of its queue, however long, would be refused job by job
             # A share would slip in behind a job that was refused, and take the quota that it needs to stay.
             is_held_back = (
                 job.shares and not job.workers and stage == _MINIMUM and accounts[n].has_refused_a_holder
@@ -145,6 +153,9 @@ class _Allocator:
                 accounts[n].has_refused_a_holder = True
             if level := self._level(accounts[n]):
                 heapq.heappush(turns, (level, n))
+
+    def _has_a_device_for(self, user: str) -> bool:
+        return self._quota_left[user] + ROUNDING >= 1 and self._unallocated.has_whole_devices
 
     def _queue_next_step(self, position: int) -> None:
         job = self._index.jobs[position]
@@ -216,15 +227,15 @@ class _Allocator:
             for pool in pools:
                 if own.issubset(pool) and self._room(job, pool) >= size:
                     return pool
-        pools = [pool for pool in pools if self._room(job, pool) >= size]
-        if len(pools) < 2:
-            return pools[0] if pools else None
-
-        def fastest_step(pool: tuple[str, ...]) -> float:
-            room = max(self._room(job, pool), job.min_workers)
-            return min(seconds for n, seconds in index.utility(job).ladder(mix(pool)) if n <= room)
-
-        return min(pools, key=fastest_step)
+        rooms = {pool: room for pool in pools if (room := self._room(job, pool)) >= size}
+        if len(rooms) < 2:
+            return next(iter(rooms), None)
+        utility, best, fastest = index.utility(job), None, math.inf
+        for pool, room in rooms.items():
+            for n, seconds in utility.ladder(mix(pool)):
+                if seconds < fastest and (n <= room or n == job.min_workers):
+                    best, fastest = pool, seconds
+        return best
 
     def _room(self, job: Job, pool: tuple[str, ...]) -> int:
         """At most so many more workers."""
@@ -235,7 +246,7 @@ class _Allocator:
             count = int(self._memory_bytes) // job.memory_bytes
         if not job.gpus:
             return count
-        for barred in self._bars_on(job):
+        for barred in self._bars_on(job) if job.barred_nodes else ():
             count = min(count, self._unbarred[barred] // job.gpus)
         by_quota = index.workers_within(job, self._quota_left[job.user], pool)
         if not index.is_plain(job):  # those that it has may count for less than new ones
@@ -255,7 +266,7 @@ class _Allocator:
         return self._index.devices_at(job, size, pool) - self._index.devices_at(job, had, pool)
 
     def _charge_for_holding(self, job: Job, workers: int) -> dict[str, int]:
-        held: Counter[str] = Counter()
+        held: dict[str, int] = {}
         for worker in self._index.most_missed_first(job)[:workers]:
             self._quota_left[job.user] -= self._index.portion(worker)
             if self._index.is_open(worker):
@@ -264,7 +275,8 @@ class _Allocator:
                 self._cpus -= job.cpus
                 self._memory_bytes -= job.memory_bytes
                 self._unallocated.hold(job, worker)
-                held.update(self._index.type_of[each] for each in worker.device_ids)
+                for name in map(self._index.type_of.__getitem__, worker.device_ids):
+                    held[name] = held.get(name, 0) + 1
         return held
 
     def _account(self, job: Job) -> _Account:

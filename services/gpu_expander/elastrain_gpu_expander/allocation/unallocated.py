@@ -13,7 +13,7 @@ from elastrain_gpu_expander.model.snapshot import Device, Job, Worker
 _MOST_TO_TRY = 64
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Card:
     """A device that has been broken into. Until a running worker claims it, it is no device in particular."""
 
@@ -23,6 +23,7 @@ class _Card:
     granted_bytes: int = 0
     job_ids: set[str] = field(default_factory=set)
     has_newcomer: bool = False
+    is_listed: bool = False
     left_bytes: int = field(init=False)
     """It is the key of every search, and so is kept and not computed."""
 
@@ -46,6 +47,10 @@ class Unallocated:
             self._cards[device.id] = _Card(device.type, device.offered_bytes or 0, device.id)
             self._list(self._cards[device.id])
 
+    @property
+    def has_whole_devices(self) -> bool:
+        return max(self._whole.values(), default=0) > 0
+
     def devices_left(self, job: Job, pool: Sequence[str]) -> int:
         """Exact for a job that takes only whole devices, and otherwise an upper bound."""
         left = (
@@ -54,7 +59,9 @@ class Unallocated:
         if self._index.is_plain(job):
             return left
         left += len(job.staying) * job.gpus
-        return left + sum(len(self._open.get(name, ())) - self._first_with_room(job, name) for name in pool)
+        for name in pool:
+            left += len(self._open.get(name, ())) - self._first_with_room(job, name)
+        return left
 
     def hold(self, job: Job, worker: Worker) -> None:
         """Take out what a worker has, and will keep whatever is allocated."""
@@ -68,7 +75,7 @@ class Unallocated:
 
     def take(
         self, job: Job, had: int, size: int, pool: Sequence[str], allocated: dict[str, int]
-    ) -> Counter[str] | None:
+    ) -> dict[str, int] | None:
         """The devices by type that bring a job from `had` workers, with `allocated` ones, to `size`."""
         if self._index.is_plain(job):
             return self._take_whole(job, (size - had) * job.gpus, pool, allocated)
@@ -88,9 +95,9 @@ class Unallocated:
                 elif card.device_id and not self._keeps(job, worker, card):
                     continue
                 picks[card] = device, worker.share_bytes
-        for name in pool:
+        for name in pool if len(picks) < missing else ():
             share = self._index.share_bytes(job, name)
-            with_room = islice(self._open.get(name, ()), self._first_with_room(job, name), None)
+            with_room = self._open.get(name, [])[self._first_with_room(job, name) :]
             others = (card for card in with_room if job.id not in card.job_ids and card not in picks)
             picks |= dict.fromkeys(list(islice(others, missing - len(picks))), (None, share))
         for name in pool:
@@ -104,13 +111,19 @@ class Unallocated:
         for card, (claimed, share) in picks.items():
             self._put(job, card, share, claimed)
             card.has_newcomer |= claimed is None
-        return Counter(card.type for card in picks)
+        taken: dict[str, int] = {}
+        for card in picks:
+            taken[card.type] = taken.get(card.type, 0) + 1
+        return taken
 
     def _take_whole(
         self, job: Job, devices: int, pool: Sequence[str], allocated: dict[str, int]
-    ) -> Counter[str]:
+    ) -> dict[str, int]:
+        if len(pool) == 1 and 0 < devices <= self._whole.get(pool[0], 0):
+            self._whole[pool[0]] -= devices
+            return {pool[0]: devices}
         taken: Counter[str] = Counter()
-        held = Counter(map(self._index.type_under, job.staying)) if len(pool) > 1 else {}
+        held = Counter(map(self._index.type_under, job.staying))
         for limit in (held, None):  # of a mix, first the types that it has, and its chief's before all
             for name in pool if limit is None else [name for name in limit if name in pool]:
                 most = devices if limit is None else limit.get(name, 0) * job.gpus - allocated.get(name, 0)
@@ -143,10 +156,8 @@ class Unallocated:
     def _put(self, job: Job, card: _Card, share_bytes: int, claimed: Device | None = None) -> None:
         """A `share_bytes` of 0 takes all of it."""
         cards = self._open[card.type]
-        first = bisect.bisect_left(cards, card.left_bytes, key=_left_on)
-        last = bisect.bisect_right(cards, card.left_bytes, key=_left_on)
-        if card in cards[first:last]:
-            del cards[cards.index(card, first)]
+        if card.is_listed:
+            del cards[cards.index(card, bisect.bisect_left(cards, card.left_bytes, key=_left_on))]
         if claimed:
             card.device_id, card.offered_bytes = claimed.id, claimed.offered_bytes or 0
             self._cards[claimed.id] = card
@@ -156,5 +167,6 @@ class Unallocated:
         self._list(card)
 
     def _list(self, card: _Card) -> None:
-        if len(card.job_ids) < self._jobs_per_card and card.left_bytes > 0:
+        card.is_listed = len(card.job_ids) < self._jobs_per_card and card.left_bytes > 0
+        if card.is_listed:
             bisect.insort(self._open[card.type], card, key=_left_on)

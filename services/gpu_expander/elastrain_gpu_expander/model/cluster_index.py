@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
-from itertools import combinations
+from itertools import accumulate, combinations
 
 from elastrain_gpu_expander.model.free_capacity import FreeCapacity
 from elastrain_gpu_expander.model.occupancy import Occupancy
@@ -39,12 +39,16 @@ class ClusterIndex:
         self.lost_ids = {each for each, device in self.device.items() if device.lost}
         self._widest = max((len(node.sound_devices) for node in self.open_nodes), default=1)
         crowded = {device.id for device in self.crowded_out}
+        self.holders = [job for job in cluster.jobs if job.staying]
+        """Jobs with workers that stay, those that take no change included."""
         self._not_plain = {job.id for job in cluster.jobs if job.shares}
         for device_id, tenants in occupancy.tenants.items() if self.crowded_out else ():
             if device_id in crowded:
                 self._not_plain.update(name for name, worker in tenants.items() if not worker.stopping)
-        self._not_plain.update(job.id for job in cluster.jobs for worker in job.staying if worker.shared)
+        self._not_plain.update(job.id for job in self.holders for worker in job.staying if worker.shared)
         self._new_portions: dict[tuple[object, ...], float] = {}
+        self._held_portions: dict[str, list[float]] = {}
+        """What a job's first worker counts as, its first two, and so on."""
         self._least_room = min(
             ((d.offered_bytes or 0) - d.overhead_bytes for d in self._open_devices), default=0
         )
@@ -86,9 +90,9 @@ class ClusterIndex:
         return self.occupancy.jobs[job.id]
 
     def utility(self, job: Job) -> Utility:
-        if job.id not in self._utilities:
-            self._utilities[job.id] = Utility(job, self.type_of, self._widest, self.now)
-        return self._utilities[job.id]
+        if (utility := self._utilities.get(job.id)) is None:
+            utility = self._utilities[job.id] = Utility(job, self.type_of, self._widest, self.now)
+        return utility
 
     def pools(self, job: Job) -> list[tuple[str, ...]]:
         """The sets of device types that can hold the job: each type alone, then mixes if it allows them."""
@@ -100,25 +104,28 @@ class ClusterIndex:
         # Needs of memory differ from job to job, but on an empty cluster all are alike that fit every card.
         memory = min(job.needed_bytes, 1) if job.needed_bytes <= self._least_room else job.needed_bytes
         key = "at", size, memory, job.needs_but_for_size
-        if key not in self._pools:
+        if (pools := self._pools.get(key)) is None:
             types = [name for name in sorted(self.devices) if job.takes(name)]
-            pools: list[tuple[str, ...]] = [(name,) for name in types] if job.gpus else [()]
+            pools = [(name,) for name in types] if job.gpus else [()]
             if len(pools) > 1 and (job.other_types or not job.exact):
                 pools += _mixes(types)
             if job.exact and job.device_type:
                 pools = [pool for pool in pools if job.device_type in pool or not job.gpus]
-            self._pools[key] = [pool for pool in pools if self.whole.find(job, size, pool)]
-        return self._pools[key]
+            pools = self._pools[key] = [pool for pool in pools if self.whole.find(job, size, pool)]
+        return pools
 
     def most_missed_first(self, job: Job) -> tuple[Worker, ...]:
         """The chief first. A job that keeps the first few stays on few nodes, and off draining ones."""
-        if len(job.staying) < 3:
+        if len(job.staying) < 3 or self._is_on_one_node(job):
             return job.staying
         if job.id not in self._most_missed:
             (chief, *others), crowd = job.staying, Counter(worker.node for worker in job.staying)
             others.sort(key=lambda w: (not self.is_open(w), w.node != chief.node, -crowd[w.node], w.node))
             self._most_missed[job.id] = (chief, *others)
         return self._most_missed[job.id]
+
+    def _is_on_one_node(self, job: Job) -> bool:
+        return not self.lost_ids and len({worker.node for worker in job.staying}) == 1
 
     def is_open(self, worker: Worker) -> bool:
         """Whether its place could be given out again."""
@@ -144,15 +151,24 @@ class ClusterIndex:
         sizes = (self.device[each].size_bytes for each in worker.device_ids if each in self.device)
         return len(worker.device_ids) * worker.grant_bytes / min(sizes, default=worker.grant_bytes)
 
+    def portion_of(self, workers: Iterable[Worker]) -> float:
+        total: float = 0
+        for worker in workers:
+            total += self.portion(worker) if worker.shared else len(worker.device_ids)
+        return total
+
     def new_portion(self, job: Job, pool: Collection[str] = ()) -> float:
         """That of a worker that has no place yet: the least on the pool's types, or on any."""
         if not job.shares:
             return job.gpus
         key = job.id, *pool
         if (portion := self._new_portions.get(key)) is None:
-            names = [name for name in pool or self.roomiest if name in self.roomiest and job.takes(name)]
-            parts = (self.share_bytes(job, name) / self.roomiest[name].size_bytes or 1 for name in names)
-            portion = self._new_portions[key] = job.gpus * min(parts, default=1)
+            parts = [
+                self.share_bytes(job, name) / self.roomiest[name].size_bytes or 1
+                for name in pool or self.roomiest
+                if name in self.roomiest and job.takes(name)
+            ]
+            portion = self._new_portions[key] = job.gpus * min(parts or [1])
         return portion
 
     def devices_at(self, job: Job, size: int, pool: Collection[str] = ()) -> float:
@@ -160,9 +176,14 @@ class ClusterIndex:
         if self.is_plain(job):
             return size * job.gpus
         if not (size and job.staying):
-            return size * self.new_portion(job, pool)
-        kept = self.most_missed_first(job)[:size]
-        return sum(map(self.portion, kept)) + (size - len(kept)) * self.new_portion(job, pool)
+            return size and size * self.new_portion(job, pool)
+        if (held := self._held_portions.get(job.id)) is None:
+            held = self._held_portions[job.id] = list(
+                accumulate(map(self.portion, self.most_missed_first(job)))
+            )
+        if size <= len(held):
+            return held[size - 1]
+        return held[-1] + (size - len(held)) * self.new_portion(job, pool)
 
     def workers_within(self, job: Job, devices: float, pool: Collection[str] = ()) -> int:
         """How many new workers count as no more than so many devices."""
@@ -193,21 +214,23 @@ class ClusterIndex:
     def _devices_if_alone(self, job: Job, pool: tuple[str, ...]) -> float:
         workers = self.whole.take(job, self.whole.find(job, job.min_workers, pool) or {}, pool)
         self.whole.release(job, workers)
-        return sum(map(self.portion, workers))
+        return self.portion_of(workers)
 
     def _sort_out_jobs(self) -> None:
         cpus = sum(node.cpus for node in self.open_nodes)
-        places: dict[tuple[object, ...], int | None] = {}
-        """For how many more jobs of a kind the empty cluster may have room. None: they can never run."""
-        for job in (job for job in self.cluster.jobs if job.max_workers):
+        places: dict[tuple[object, ...], int] = {}
+        """For how many more jobs of a kind the empty cluster may have room. -1: they can never run."""
+        for job in self.cluster.jobs:
+            if not job.max_workers:
+                continue
             if job.staying:
                 self.jobs.append(job)
                 continue
-            if job.kind not in places:
+            if (left := places.get(kind := job.kind)) is None:
                 most = cpus if job.shares or not job.gpus else len(self._open_devices)
-                places[job.kind] = most if self._can_ever_run(job) else None
-            if left := places[job.kind]:
-                places[job.kind] = left - 1
+                left = places[kind] = most if self._can_ever_run(job) else -1
+            if left > 0:
+                places[kind] = left - 1
                 self.jobs.append(job)
             elif left == 0:
                 self.far_back.add(job.id)

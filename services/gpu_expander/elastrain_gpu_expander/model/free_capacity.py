@@ -35,7 +35,8 @@ class FreeCapacity:
         """By node, device and job."""
         self.cpus = {name: node.cpus for name, node in self.nodes.items()}
         self.memory_bytes = {name: node.memory_bytes or math.inf for name, node in self.nodes.items()}
-        self.spare_by_type = Counter(device.type for device in self._devices.values())
+        self.spare_by_type = dict(Counter([device.type for device in self._devices.values()]))
+        self.spare_devices = len(self._devices)
         self._shelves: dict[_Shelf, dict[str, None]] = {}
         self._shelf_of: dict[str, _Shelf] = {}
         self._unshelved = dict.fromkeys(self.nodes)
@@ -50,7 +51,7 @@ class FreeCapacity:
     def release(self, job: Job, workers: Iterable[Worker]) -> None:
         for worker in workers:
             if worker.node in self.nodes:
-                self._charge(job, worker.node, -1)
+                self._charge(worker.node, -job.cpus, -job.memory_bytes)
                 sharers = self._sharers[worker.node]
                 for device in filter(None, map(self._devices.get, worker.device_ids)):
                     if worker.shared:
@@ -60,14 +61,16 @@ class FreeCapacity:
                         del sharers[device.id]
                     self._spare[worker.node][device.id] = device
                     self.spare_by_type[device.type] += 1
+                    self.spare_devices += 1
 
     def book(self, job: Job, workers: Iterable[Worker]) -> None:
         for worker in workers:
-            if worker.node in self.nodes:
-                self._charge(job, worker.node, 1)
+            if (spare := self._spare.get(worker.node)) is not None:
+                self._charge(worker.node, job.cpus, job.memory_bytes)
                 for device_id in worker.device_ids:
-                    if device := self._spare[worker.node].pop(device_id, None):
+                    if device := spare.pop(device_id, None):
                         self.spare_by_type[device.type] -= 1
+                        self.spare_devices -= 1
                     if worker.shared and device_id in self._devices:
                         self._sharers[worker.node].setdefault(device_id, {})[job.id] = worker
 
@@ -75,8 +78,7 @@ class FreeCapacity:
         """The host memory that they keep. -1 `times` gives it back."""
         for worker in workers:
             if worker.node in self.nodes:
-                self.memory_bytes[worker.node] -= times * worker.frozen_bytes
-                self._touch(worker.node)
+                self._charge(worker.node, 0, times * worker.frozen_bytes)
 
     def is_spare(self, job: Job, workers: Sequence[Worker]) -> bool:
         return all(
@@ -88,7 +90,8 @@ class FreeCapacity:
         """The largest share that each of the node's empty or shared devices can grant."""
         if (holes := self._holes.get(node)) is None:
             holes = self._holes[node] = {each: d.offered_bytes or 0 for each, d in self._spare[node].items()}
-            holes |= {each: self._hole(node, each) for each in self._sharers[node]}
+            for each, sharers in self._sharers[node].items():
+                holes[each] = hole(self._devices[each], sharers.values(), self._occupancy.jobs_per_card)
         return holes
 
     def suitable_devices(self, job: Job) -> int:
@@ -115,16 +118,22 @@ class FreeCapacity:
             usable = {each: share for each, share in usable.items() if self._is_idle(node, each)}
         return min(count, len(usable) // job.gpus)
 
+    def may_hold(self, job: Job) -> bool:
+        """Its minimum, by a count of all types of device. On a full cluster, most of a queue ends here."""
+        if not (job.shares or job.frozen):
+            return job.min_workers * job.gpus <= self.spare_devices
+        return self.most_workers(job, self.spare_by_type) >= job.min_workers
+
     def most_workers(self, job: Job, types: Collection[str]) -> int:
         """No more than so many can be added, by a count of devices alone."""
         if job.frozen or not job.gpus:
             return job.max_workers
-        if job.shares and (self._packer or not any(self.spare_by_type[name] for name in types)):
+        if job.shares and (self._packer or not self._spare_of(types)):
             self._packer = self._packer or self._new_packer()
             return self._packer.devices_for(job, types) // job.gpus
         if job.shares:
             return job.max_workers
-        return sum([self.spare_by_type[name] for name in types]) // job.gpus
+        return self._spare_of(types) // job.gpus
 
     def find(
         self,
@@ -145,15 +154,14 @@ class FreeCapacity:
         if node := job.pinned_node:
             fits = node in self.nodes and node not in closed and self.capacity(job, node, types) >= workers
             return {node: workers} if fits else None
-        has_empty = workers * job.gpus <= sum(self.spare_by_type[name] for name in types)
+        has_empty = workers * job.gpus <= self._spare_of(types)
         if not job.shares and not has_empty:
             return None
         # The tightest fit leaves whole nodes to large jobs. But a chief stays put, so it needs room to grow.
         will_grow = job.live and not job.staying and job.logical_workers > workers
         if has_empty and (not self._pack or (will_grow and not job.shares)):
-            layout = self._find_empty(
-                job, workers, types, self._near(job, workers, types, near, job.shares), closed, will_grow
-            )
+            nearby = self._near(job, workers, types, near, job.shares) if near else {}
+            layout = self._find_empty(job, workers, types, nearby, closed, will_grow)
             if layout or not job.shares:
                 return layout
         return self._find_packed(job, workers, types, near, closed)
@@ -163,14 +171,20 @@ class FreeCapacity:
         workers = [worker for worker in job.frozen if worker.node in layout]
         for node, count in () if job.frozen else layout.items():
             shares = self._usable(job, node, types)
-            ids = sorted(shares, key=lambda each: self._rank(job, node, each, shares[each]))
+            ids = self._best_first(job, node, shares)
             for n in range(count):
                 own = tuple(ids[n * job.gpus : (n + 1) * job.gpus])
                 share = shares[own[0]] if own else 0
-                grant = share or min((self._devices[each].offered_bytes or 0 for each in own), default=0)
-                workers.append(Worker(0, node, own, grant_bytes=grant, shared=bool(share)))
+                grant = share or min([self._devices[each].offered_bytes or 0 for each in own] or [0])
+                workers.append(Worker(0, node, own, False, grant, share > 0))
         self.book(job, workers)
         return workers
+
+    def _spare_of(self, types: Collection[str]) -> int:
+        count = 0
+        for name in types:
+            count += self.spare_by_type.get(name, 0)
+        return count
 
     def _near(
         self, job: Job, workers: int, types: Collection[str], near: Sequence[str], idle: bool
@@ -201,11 +215,12 @@ class FreeCapacity:
         tightest = sorted(
             shelves, key=lambda shelf: (shelf[1] and not job.workers, sign * shelf[0], shelf[1])
         )
-        widest = self._on(sorted(shelves, key=lambda shelf: (-shelf[0], shelf[1])), layout, closed)
+        widest = None
         while True:
             for node in self._on([s for s in tightest if s[0] >= workers * job.gpus], layout, closed):
                 if self.capacity(job, node, types, idle=job.shares) >= workers:
                     return layout | {node: workers}
+            widest = widest or self._on(sorted(shelves, key=lambda s: (-s[0], s[1])), layout, closed)
             for node in widest:
                 if count := self.capacity(job, node, types, idle=job.shares):
                     layout[node] = count
@@ -256,6 +271,11 @@ class FreeCapacity:
             return whole | shares
         return shares if len(shares) // job.gpus >= len(whole) // job.gpus else whole
 
+    def _best_first(self, job: Job, node: str, shares: dict[str, int]) -> list[str]:
+        if not job.shares and self._occupancy.tenants.keys().isdisjoint(shares):  # all are idle, and so alike
+            return sorted(sorted(shares), key=len)
+        return sorted(shares, key=lambda each: self._rank(job, node, each, shares[each]))
+
     def _rank(self, job: Job, node: str, device_id: str, share: int) -> tuple[object, ...]:
         """Of a node's devices, the lowest is taken first."""
         if not share:
@@ -269,8 +289,7 @@ class FreeCapacity:
         return waits, False, is_second_best, self._hole(node, device_id), len(device_id), device_id
 
     def _hole(self, node: str, device_id: str) -> int:
-        sharers = self._sharers[node].get(device_id, {})
-        return hole(self._devices[device_id], sharers.values(), self._occupancy.jobs_per_card)
+        return self.holes(node)[device_id]
 
     def _is_idle(self, node: str, device_id: str) -> bool:
         return device_id in self._spare[node] and device_id not in self._occupancy.tenants
@@ -285,12 +304,9 @@ class FreeCapacity:
         is_as_it_was = all(each.id for each in (worker, *sharers.values()))
         return is_as_it_was or worker.grant_bytes <= self._hole(worker.node, device_id)
 
-    def _charge(self, job: Job, node: str, workers: int) -> None:
-        self.cpus[node] -= workers * job.cpus
-        self.memory_bytes[node] -= workers * job.memory_bytes
-        self._touch(node)
-
-    def _touch(self, node: str) -> None:
+    def _charge(self, node: str, cpus: int, memory_bytes: int) -> None:
+        self.cpus[node] -= cpus
+        self.memory_bytes[node] -= memory_bytes
         self._unshelved[node] = None
         self._holes.pop(node, None)
         if self._packer:
@@ -308,7 +324,7 @@ class FreeCapacity:
             if self.cpus[node] > 0:
                 spare: dict[str, Device] = self._spare[node]
                 is_busy = not self._occupancy.tenants.keys().isdisjoint(spare)
-                shelf = len(spare), is_busy, frozenset(d.type for d in spare.values())
+                shelf = len(spare), is_busy, frozenset([d.type for d in spare.values()])
                 self._shelves.setdefault(shelf, {})[node] = None
                 self._shelf_of[node] = shelf
         self._unshelved.clear()

@@ -1,6 +1,6 @@
 """What processes hold at this moment, whatever is planned for them. The job manager checks starts by it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from elastrain_gpu_expander.model.snapshot import Device, Job, Worker
@@ -24,8 +24,8 @@ class Occupancy:
         self.jobs = {job.id: job for job in jobs}
         self.tenants: dict[str, dict[str, Worker]] = {}
         """By device and job. An empty device has no entry."""
-        self.cpus: Counter[str] = Counter()
-        self.memory_bytes: Counter[str] = Counter()
+        self.cpus: defaultdict[str, int] = defaultdict(int)
+        self.memory_bytes: defaultdict[str, int] = defaultdict(int)
         for job in self.jobs.values():
             for worker in job.workers:
                 self.add(job, worker)

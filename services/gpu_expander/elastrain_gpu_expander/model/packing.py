@@ -8,6 +8,7 @@ once, as arrays, since with shares hardly two of them are alike.
 import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -43,21 +44,24 @@ class Packer:
         self._devices, self._spare = devices, spare
         self._names = list(devices)
         self._index = {name: n for n, name in enumerate(devices)}
-        self._stale, self._uncounted = set(devices), set(devices)
+        self._stale = set(devices)
+        self._unstranded: set[int] = set()
         every = [device for each in devices.values() for device in each]
         counts = [len(each) for each in devices.values()]
-        self._first = np.cumsum([0, *counts])
+        self._first = list(accumulate(counts, initial=0))
         self._node = np.repeat(np.arange(len(counts)), counts)
         self._types = np.array([device.type for device in every], dtype=str)
         self._of_types: dict[frozenset[str], NDArray[np.bool_]] = {}
-        self._room: dict[str, list[float]] = {}
+        self._room: dict[str, list[float]] = {device.type: [] for device in every}
         """By type, rising: the largest need that each device can take."""
-        self._counted: dict[str, list[tuple[str, float]]] = {}
+        self._counted = [0.0] * len(every)
+        """What each device stands in that list with. 0: it is not there."""
         self._size = np.array([device.size_bytes for device in every], dtype=float)
         self._overhead = np.array([device.overhead_bytes for device in every], dtype=float)
         self._is_idle_now = np.array([device.id not in occupancy.tenants for device in every], dtype=bool)
         self._hole_now = np.array([occupancy.hole(device) for device in every], dtype=float)
-        self._hole, self._is_empty = np.zeros(len(every)), np.zeros(len(every), dtype=bool)
+        self._hole, self._most = np.zeros((2, len(every)))
+        """The largest share that a device can grant, and the largest need: any, if it is empty."""
         self._cpus, self._memory, self._free, self._stranded = np.zeros((4, len(counts)))
 
         size = float(np.median(self._size)) if every else 1.0
@@ -69,7 +73,8 @@ class Packer:
     def ranked(self, job: Job, workers: int, types: Collection[str]) -> Iterator[str]:
         """Nodes that may have room: those for the most of the workers first, and of these the cheapest."""
         self._refresh()
-        hosts = self._cpus // job.cpus
+        self._restrand()
+        hosts = np.floor(self._cpus / job.cpus)
         if job.memory_bytes:
             hosts = np.minimum(hosts, np.floor(self._memory / job.memory_bytes))
         if job.gpus:
@@ -77,7 +82,7 @@ class Packer:
             hosts = np.minimum(hosts, np.bincount(nodes, minlength=len(hosts)) // job.gpus)
         else:
             nodes, portion, cost = np.arange(len(hosts)), np.zeros(len(hosts)), np.zeros(len(hosts))
-        hosts = np.clip(hosts, 0, workers)
+        hosts = np.maximum(np.minimum(hosts, workers), 0)
         if hosts.sum() < workers:
             return
         count = hosts[nodes]
@@ -92,32 +97,16 @@ class Packer:
 
     def devices_for(self, job: Job, types: Collection[str]) -> int:
         """How many have the memory. On a full cluster, most searches end at this quick count."""
-        while self._uncounted:
-            self._recount(self._uncounted.pop())
-        rooms = [self._room[name] for name in types if name in self._room]
-        return sum([len(each) - bisect_left(each, job.needed_bytes) for each in rooms])
+        self._refresh()
+        count = 0
+        for name in types:
+            if room := self._room.get(name):
+                count += len(room) - bisect_left(room, job.needed_bytes)
+        return count
 
     def touch(self, node: str) -> None:
         """The plan has changed on it."""
-        self._uncounted.add(node)
         self._stale.add(node)
-
-    def _recount(self, node: str) -> None:
-        spare, counted = self._spare(node), []
-        for device in self._devices[node]:
-            room = (
-                math.inf
-                if device.id in spare.empty
-                else spare.holes.get(device.id, 0) - device.overhead_bytes
-            )
-            if room > 0:
-                counted.append((device.type, room))
-        before, self._counted[node] = self._counted.get(node, []), counted
-        if counted != before:
-            for name, room in before:
-                del self._room[name][bisect_left(self._room[name], room)]
-            for name, room in counted:
-                insort(self._room.setdefault(name, []), room)
 
     def _of_type(self, *types: str) -> NDArray[np.bool_]:
         if (key := frozenset(types)) not in self._of_types:
@@ -126,30 +115,41 @@ class Packer:
 
     def _on_devices(self, job: Job, types: Collection[str]) -> tuple[NDArray[np.intp], Floats, Floats]:
         """For each device that has room: its node, the part of it that a worker would take, and a cost."""
-        share = job.needed_bytes + self._overhead
-        can_share = (share <= self._hole) & job.shares
-        usable = np.flatnonzero((can_share | self._is_empty) & self._of_type(*types))
-        share, can_share, size = share[usable], can_share[usable], self._size[usable]
+        usable = np.flatnonzero(
+            (self._most >= (job.needed_bytes if job.shares else math.inf)) & self._of_type(*types)
+        )
+        share, size = job.needed_bytes + self._overhead[usable], self._size[usable]
+        can_share = (share <= self._hole[usable]) & job.shares
         is_ready = self._is_idle_now[usable] | (can_share & (share <= self._hole_now[usable]))
-        gap = (self._hole[usable] - share) / size + _BREAKS_A_CARD * self._is_empty[usable]
+        gap = (self._hole[usable] - share) / size + _BREAKS_A_CARD * np.isinf(self._most[usable])
         cost = _NOT_READY * ~is_ready + np.where(can_share, gap, _NO_SHARE)
         return self._node[usable], np.where(can_share, share / size, 1), cost
 
     def _refresh(self) -> None:
-        if not self._stale:
-            return
-        changed = [self._index[name] for name in self._stale]
-        for n in changed:
-            spare, free = self._spare(self._names[n]), 0.0
-            for at, device in enumerate(self._devices[self._names[n]], self._first[n]):
-                self._hole[at] = hole = spare.holes.get(device.id, 0)
-                self._is_empty[at] = is_empty = device.id in spare.empty
+        while self._stale:
+            name = self._stale.pop()
+            n, spare, free = self._index[name], self._spare(name), 0.0
+            for at, device in enumerate(self._devices[name], self._first[n]):
+                hole, is_empty = spare.holes.get(device.id, 0), device.id in spare.empty
+                most = math.inf if is_empty else max(hole - device.overhead_bytes, 0)
                 free += 1 if is_empty else hole / device.size_bytes
+                if most != (before := self._counted[at]):
+                    room = self._room[device.type]
+                    if before:
+                        del room[bisect_left(room, before)]
+                    if most:
+                        insort(room, most)
+                    self._hole[at] = hole
+                    self._most[at] = self._counted[at] = most
             self._cpus[n], self._memory[n], self._free[n] = spare.cpus, spare.memory_bytes, free
-        self._stranded[changed] = self._strand(
-            self._free[changed], self._cpus[changed], self._memory[changed]
-        )
-        self._stale.clear()
+            self._unstranded.add(n)
+
+    def _restrand(self) -> None:
+        if changed := list(self._unstranded):
+            self._stranded[changed] = self._strand(
+                self._free[changed], self._cpus[changed], self._memory[changed]
+            )
+            self._unstranded.clear()
 
     def _strand(self, free: Floats, cpus: Floats, memory: Floats) -> Floats:
         """How many of the free devices are likely to stay idle for lack of CPUs or host memory."""

@@ -1,13 +1,19 @@
 """What a decision is made from, and what it yields."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from elastrain.base import job_spec
-from elastrain_gpu_expander.model.caching import cached_property
 from elastrain_gpu_expander.model.throughput import Speeds
 
 
-@dataclass(frozen=True)
+def _derived() -> Any:
+    """A field that follows from the others, and is asked for too often to be a property."""
+    return field(init=False, repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Device:
     id: str
     type: str
@@ -18,15 +24,14 @@ class Device:
     memory_bytes: int = 0
     """0 where it is not known apart from the offer."""
     lost: bool = False
+    size_bytes: int = _derived()
+    is_crowded_out: bool = _derived()
+    """Processes that are not ours have most of it, so it is no use to a job that counts on all of it."""
 
-    @cached_property
-    def size_bytes(self) -> int:
-        return self.memory_bytes or self.offered_bytes or 1
-
-    @property
-    def is_crowded_out(self) -> bool:
-        """Processes that are not ours have most of it, so it is no use to a job that counts on all of it."""
-        return self.offered_bytes is not None and 2 * self.offered_bytes < self.memory_bytes
+    def __post_init__(self) -> None:
+        offer = self.offered_bytes
+        object.__setattr__(self, "size_bytes", self.memory_bytes or offer or 1)
+        object.__setattr__(self, "is_crowded_out", offer is not None and 2 * offer < self.memory_bytes)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class User:
     """Set once their budget is used up."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Worker:
     id: int
     node: str
@@ -82,7 +87,7 @@ class Worker:
         return self.grant_bytes if self.shared else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Job:
     id: str
     user: str
@@ -147,11 +152,23 @@ class Job:
     wanted_data_workers: int = 0
     wait_fraction: float = 0.0
     """The share of recent time that its trainers waited for input."""
-    shares: bool = field(init=False)
-    """Whether its new workers get shares of devices. It is asked too often to be a property."""
+    shares: bool = _derived()
+    """Whether its new workers get shares of devices."""
+    staying: tuple[Worker, ...] = _derived()
+    floor: int = _derived()
+    """The least that it runs with. That is under its minimum after a loss, or a resize upwards."""
+    needs: tuple[object, ...] = _derived()
+    """Equal for jobs whose minimums fit in the same places."""
 
     def __post_init__(self) -> None:
+        staying = tuple([worker for worker in self.workers if not worker.stopping])
+        devices = self.gpus, self.gpu_types, self.device_type, self.other_types, self.may_share, self.auto
+        nodes = self.cpus, self.memory_bytes, self.pinned_node, self.barred_nodes, self.lacks
+        needs = self.min_workers, self.needed_bytes, self.exact, self.frozen, *devices, *nodes
         object.__setattr__(self, "shares", self.needed_bytes > 0 and self.gpus > 0 and self.may_share)
+        object.__setattr__(self, "staying", staying)
+        object.__setattr__(self, "floor", min(self.min_workers, len(staying) or self.min_workers))
+        object.__setattr__(self, "needs", needs)
 
     @property
     def is_being_tightened(self) -> bool:
@@ -166,35 +183,19 @@ class Job:
     def most_data_workers(self) -> int:
         return max(self.min_data_workers, self.wanted_data_workers)
 
-    @cached_property
+    @property
     def staying_data_workers(self) -> tuple[Worker, ...]:
         return tuple(worker for worker in self.data_workers if not worker.stopping)
 
-    @cached_property
-    def staying(self) -> tuple[Worker, ...]:
-        return tuple([worker for worker in self.workers if not worker.stopping]) if self.workers else ()
-
-    @cached_property
-    def floor(self) -> int:
-        """The least that it runs with. That is under its minimum after a loss, or a resize upwards."""
-        return min(self.min_workers, len(self.staying)) if self.staying else self.min_workers
-
-    @cached_property
-    def needs(self) -> tuple[object, ...]:
-        """Equal for jobs whose minimums fit in the same places."""
-        return self.min_workers, self.needed_bytes, self.needs_but_for_size
-
-    @cached_property
+    @property
     def needs_but_for_size(self) -> tuple[object, ...]:
         """Without the number of workers, or their memory on a device."""
-        devices = self.gpus, self.gpu_types, self.device_type, self.other_types, self.may_share, self.auto
-        nodes = self.pinned_node, self.barred_nodes, self.lacks
-        return self.cpus, self.memory_bytes, self.exact, nodes, devices, self.frozen
+        return self.needs[2:]
 
-    @cached_property
+    @property
     def kind(self) -> tuple[object, ...]:
         """Equal for waiting jobs of which the older always starts first."""
-        backfill = self.resumable, self.seconds_allowed, self.device_seconds > 0, bool(self.workers)
+        backfill = self.resumable, self.seconds_allowed, self.device_seconds > 0, not self.workers
         return self.user, self.priority, self.urgent, backfill, self.needs
 
     def may_use(self, node: str) -> bool:
@@ -224,7 +225,7 @@ class Snapshot:
     jobs_per_card: int = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Placement:
     node: str
     devices: tuple[Device, ...]
@@ -240,7 +241,7 @@ class Regrant:
     cap_bytes: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Change:
     start: list[Placement] = field(default_factory=list)
     stop: list[int] = field(default_factory=list)

@@ -26,6 +26,11 @@ class Shape(NamedTuple):
 
 
 def mix(device_types: Iterable[str]) -> str:
+    return _mix(*device_types)
+
+
+@lru_cache(maxsize=1024)
+def _mix(*device_types: str) -> str:
     return "+".join(sorted(set(device_types)))
 
 
@@ -63,15 +68,18 @@ class Speeds:
     ) -> list[tuple[int, float]]:
         """The sizes worth having, each faster than the last, with their step times on the fewest nodes."""
         key = device_type, low, high, parts, per_node
-        if key not in self._ladders:
+        if not self.measured:  # all such jobs are alike
+            return _ladder_by_the_prior(*key, self.sizes)
+        if (rungs := self._ladders.get(key)) is None:
             rungs = self._ladders[key] = []
             measured, fastest = self.measured, math.inf
+            common = self._correction(next(iter(measured)), parts) if len(measured) == 1 else 0.0
             for shape, prior, is_tried in _rungs(*key, self.sizes):
                 if is_tried or shape in measured:
-                    seconds = measured.get(shape) or prior * self._correction(shape, parts)
+                    seconds = measured.get(shape) or prior * (common or self._correction(shape, parts))
                     if seconds < fastest:
                         rungs.append((shape.workers, fastest := seconds))
-        return self._ladders[key]
+        return rungs
 
     def _correction(self, shape: Shape, parts: int) -> float:
         """How far off the prior was at the nearest shape that was measured."""
@@ -96,6 +104,17 @@ def _longest_share(seconds: Sequence[float], parts: int) -> float:
         longest = max(longest, end)
         heapq.heapreplace(ends, (end + each, each))
     return longest / parts
+
+
+@lru_cache(maxsize=1024)
+def _ladder_by_the_prior(
+    device_type: str, low: int, high: int, parts: int, per_node: int, allowed: frozenset[int]
+) -> list[tuple[int, float]]:
+    rungs: list[tuple[int, float]] = []
+    for shape, prior, is_tried in _rungs(device_type, low, high, parts, per_node, allowed):
+        if is_tried and (not rungs or prior < rungs[-1][1]):
+            rungs.append((shape.workers, prior))
+    return rungs
 
 
 @lru_cache(maxsize=1024)

@@ -34,12 +34,7 @@ class Utility:
         self._mixed_ladders: dict[str, list[tuple[int, float]]] = {}
         self._parts = job.logical_workers if job.live and not job.speeds.sizes else 0
         self.per_node = max(widest_node // job.gpus, 1) if job.gpus else job.max_workers
-
-    @cached_property
-    def present(self) -> Shape | None:
-        workers = self.job.staying
-        types = (self._type_of.get(device, "") for worker in workers for device in worker.device_ids)
-        return Shape(mix(types), len(workers), len({w.node for w in workers})) if workers else None
+        self.present = self._shape_of(job.staying) if job.staying else None
 
     def ladder(self, device_type: str) -> list[tuple[int, float]]:
         job = self.job
@@ -78,11 +73,15 @@ class Utility:
     def packed(self, device_type: str, workers: int) -> Shape:
         return Shape(device_type, workers, math.ceil(workers / self.per_node))
 
+    @property
+    def is_in_range(self) -> bool:
+        return (
+            self.present is not None and self.job.min_workers <= self.present.workers <= self.job.max_workers
+        )
+
     @cached_property
     def present_value(self) -> float:
-        if not self.present or not self.job.min_workers <= self.present.workers <= self.job.max_workers:
-            return 0.0
-        return _HYSTERESIS * self._value(self._present_seconds, 0)
+        return _HYSTERESIS * self._value(self._present_seconds, 0) if self.is_in_range else 0.0
 
     def value_of_change(self, step_seconds: float, meanwhile: float = math.inf) -> float:
         """`meanwhile` is the step time of the workers that train on while others start, if any do."""
@@ -103,7 +102,7 @@ class Utility:
             values[self.present.workers] = max(values.get(self.present.workers, 0), self.present_value)
         return values
 
-    @cached_property
+    @property
     def meanwhile_in_place(self) -> float:
         return self._present_seconds if self.job.live else math.inf
 
@@ -119,6 +118,10 @@ class Utility:
         if job.steps_left is not None and job.speeds.measured and self.present:
             bounds.append(job.steps_left * self._present_seconds)
         return min(bounds, default=None)
+
+    def _shape_of(self, workers: Sequence[Worker]) -> Shape:
+        types = {self._type_of.get(device, "") for worker in workers for device in worker.device_ids}
+        return Shape(mix(types), len(workers), len({worker.node for worker in workers}))
 
     def _shares_by_speed(self, device_type: str) -> bool:
         return "+" in device_type and self.job.live and bool(self.job.staying)
@@ -136,7 +139,7 @@ class Utility:
         # On the first type that it ran on, so that the weight does not depend on where it is.
         rungs = self.ladder(next(iter(job.speeds.measured)).device_type if job.speeds.measured else "")
         price = _DEVICE_PRICE * max(job.gpus, 1)
-        step_cost = min((1 + price * size) * seconds for size, seconds in rungs)
+        step_cost = min([(1 + price * size) * seconds for size, seconds in rungs])
         scale = math.pow(self._steps * step_cost + _SHORTEST_SECONDS, _SPEED_POWER + _POWER)
         if job.submitted_at is None or job.steps_left is None or not job.speeds.measured:
             return scale

@@ -22,7 +22,7 @@ def allocate(plan: Plan, changes: dict[str, Change]) -> None:
     for job in jobs:
         planned = plan.planned[job.id]
         if planned and planned[0].id:
-            devices = sum(map(index.portion, planned))
+            devices = index.portion_of(planned)
             most = min(job.most_data_workers, allocator.cpus_open_to(job))
             claims += [(_rank(job, number, devices), job) for number in range(1, most + 1)]
     ranked = [job for _, job in sorted(claims, key=lambda claim: claim[0])]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from elastrain_gpu_expander.allocation.target_sizes import Target
 from elastrain_gpu_expander.model.cluster_index import ROUNDING, ClusterIndex
@@ -15,9 +15,11 @@ _COOLDOWN_STARTS = 2
 """After a start, a job is left alone for this many times as long as the start takes."""
 
 
-@dataclass(frozen=True)
-class _Option:
-    value: float
+_Limits = dict[tuple[str, ...], int]
+"""The most workers that a job could have in each pool."""
+
+
+class _Option(NamedTuple):
     kept: list[Worker]
     layout: Layout
     pool: tuple[str, ...]
@@ -30,27 +32,28 @@ class Plan:
             index.open_nodes, index.cluster.jobs, index.occupancy, pack=index.cluster.pack
         )
         self.planned = {job.id: list(job.staying) for job in index.cluster.jobs}
-        """Workers that are yet to start have the id 0."""
+        """Workers that are yet to start come last, and have the id 0."""
         self.evicted: set[str] = set()
         """The jobs that are stopped for urgent ones."""
         self.frozen: set[str] = set()
         """Those of them that are frozen."""
         self.devices_of: defaultdict[str, float] = defaultdict(float)
-        for job in index.cluster.jobs:
-            for worker in job.staying:
-                self.devices_of[job.user] += index.portion(worker)
+        for job in index.holders:
+            self.devices_of[job.user] += index.portion_of(job.staying)
 
     def assign(self, job: Job, workers: Sequence[Worker]) -> None:
         if job.shares and workers == self.planned[job.id]:  # spares the packer a refresh
             return
         self.free.release(job, self.planned[job.id])
         self.free.book(job, workers)
-        self.devices_of[job.user] += self._portion(workers) - self._portion(self.planned[job.id])
+        self.devices_of[job.user] += self.index.portion_of(workers) - self.index.portion_of(
+            self.planned[job.id]
+        )
         self.planned[job.id] = list(workers)
 
     def add(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> None:
         added = self.free.take(job, layout, pool)
-        self.devices_of[job.user] += self._portion(added)
+        self.devices_of[job.user] += self.index.portion_of(added)
         self.planned[job.id] = self.planned[job.id] + added
 
     def freeze(self, job: Job) -> None:
@@ -62,7 +65,7 @@ class Plan:
 
     def is_untouched(self, job: Job) -> bool:
         planned = self.planned[job.id]
-        return len(planned) == len(job.staying) and all(worker.id for worker in planned)
+        return len(planned) == len(job.staying) and (not planned or planned[-1].id != 0)
 
     def most_by_quota(self, job: Job, pool: Collection[str] = ()) -> int:
         if not job.gpus:
@@ -75,11 +78,13 @@ class Plan:
 
     def is_in_quota(self, job: Job, workers: Sequence[Worker]) -> bool:
         """Whether the job could have these workers instead of those planned."""
-        more = self._portion(workers) - self._portion(self.planned[job.id])
+        more = self.index.portion_of(workers) - self.index.portion_of(self.planned[job.id])
         return not job.gpus or more <= self.quota_left(job.user) + ROUNDING
 
     def cut_to(self, job: Job, target: Target) -> None:
         """Give up what is beyond its target, and what is on a draining node or a lost device."""
+        if not job.resumable and len(job.staying) == job.floor:
+            return
         left = dict(target.by_type)
         kept: list[Worker] = []
         for worker in self.index.most_missed_first(job):
@@ -98,8 +103,10 @@ class Plan:
 
     def put_back(self, job: Job) -> None:
         """Undo as much of a cut as turned out to help nobody."""
+        if self.is_untouched(job):
+            return
         planned, utility = self.planned[job.id], self.index.utility(job)
-        if self.is_untouched(job) or not utility.present:
+        if not utility.present:
             return
         ordered = list(self.index.most_missed_first(job))
         options = [list(job.staying)]
@@ -150,44 +157,66 @@ class Plan:
         self, job: Job, most: int, pools: Sequence[tuple[str, ...]], closed: Collection[str] = ()
     ) -> None:
         """Give the job the best shape of at most `most` workers that there is room for."""
-        planned, utility = self.planned[job.id], self.index.utility(job)
-        limits = {
-            pool: min(most, self.most_by_quota(job, pool), len(planned) + self.free.most_workers(job, pool))
-            for pool in pools
-        }
-        if max(limits.values(), default=0) < job.min_workers or self._is_settled(job, limits):
+        planned = self.planned[job.id]
+        if job.staying and self._is_settled(job, dict.fromkeys(pools, most)):
             return
-        best = _Option(self.value(job, planned), planned, {}, ())
+        limits = {}
+        for pool in pools:
+            limit = min(most, self.most_by_quota(job, pool), len(planned) + self.free.most_workers(job, pool))
+            if limit >= job.min_workers:
+                limits[pool] = limit
+        if not limits or self._is_settled(job, limits):
+            return
+        best = self._best_change(job, limits, closed) if planned else self._best_start(job, limits, closed)
+        if self.planned[job.id] != best.kept:
+            self.assign(job, best.kept)
+        if best.layout:
+            self.add(job, best.layout, best.pool)
+            # A share counts for more on a smaller device than was allowed for.
+            if job.shares and self.quota_left(job.user) < -ROUNDING:
+                self.assign(job, planned)
+
+    def _best_start(self, job: Job, limits: _Limits, closed: Collection[str]) -> _Option:
+        """Every start costs the same, so the fastest shape is the best, and no value is needed."""
+        utility, best, fastest = self.index.utility(job), _Option([], {}, ()), math.inf
+        for pool, limit in limits.items():
+            if len(pool) > 1 and job.live and job.exact:
+                continue  # a mix is for growth: its new chief could land on any of the types
+            for size, seconds in reversed(utility.ladder(mix(pool))):
+                if size > limit:
+                    continue
+                if seconds >= fastest:
+                    break
+                layout = self.free.find(job, size, pool, (), closed)
+                if layout and (actual := self._step_seconds_with(job, [], layout, pool)) < fastest:
+                    best, fastest = _Option([], layout, pool), actual
+        return best
+
+    def _best_change(self, job: Job, limits: _Limits, closed: Collection[str]) -> _Option:
+        """It may leave the job with the workers of the last base that it tried."""
+        planned, utility = self.planned[job.id], self.index.utility(job)
+        best, best_value = _Option(planned, {}, ()), self.value(job, planned)
         for kept in self._bases(job):
             meanwhile = self._step_seconds(job, kept)
             near = list(dict.fromkeys(worker.node for worker in kept))
             own = set(map(self.index.type_under, kept)) if job.gpus else set()
             is_staged = False
-            for pool in (pool for pool in pools if own.issubset(pool)):
-                if len(pool) > 1 and not kept and job.live and (job.exact or (planned and planned[0].id)):
-                    continue  # a mix is for growth: its new chief could land on any of the types
-                kind = mix(pool)
-                for size, seconds in reversed(utility.ladder(kind)):
+            for pool in (pool for pool in limits if own.issubset(pool)):
+                if len(pool) > 1 and not kept and job.live and (job.exact or planned[0].id):
+                    continue  # as at a start, a mix is for growth
+                for size, seconds in reversed(utility.ladder(mix(pool))):
                     if size > limits[pool]:
                         continue
-                    if size <= len(kept) or utility.value_of_change(seconds, meanwhile) <= best.value:
+                    if size <= len(kept) or utility.value_of_change(seconds, meanwhile) <= best_value:
                         break
                     if not is_staged:
                         self.assign(job, kept)
                         is_staged = True
                     if layout := self.free.find(job, size - len(kept), pool, near, closed):
-                        if len(pool) > 1:
-                            actual = self._step_seconds(job, kept + self._would_take(job, layout, pool))
-                        else:
-                            actual = utility.step_seconds(Shape(kind, size, len({*near, *layout})))
-                        if (value := utility.value_of_change(actual, meanwhile)) > best.value:
-                            best = _Option(value, kept, layout, pool)
-        if self.planned[job.id] != best.kept:
-            self.assign(job, best.kept)
-        self.add(job, best.layout, best.pool)
-        # A share counts for more on a smaller device than was allowed for.
-        if best.layout and job.shares and self.quota_left(job.user) < -ROUNDING:
-            self.assign(job, planned)
+                        actual = self._step_seconds_with(job, kept, layout, pool)
+                        if (value := utility.value_of_change(actual, meanwhile)) > best_value:
+                            best, best_value = _Option(kept, layout, pool), value
+        return best
 
     def grow_towards_minimum(self, job: Job) -> None:
         """A live job that runs below its minimum takes what there is, without waiting for all of it."""
@@ -221,25 +250,29 @@ class Plan:
             return utility.present_value
         return utility.value_of_change(self._step_seconds(job, workers), self._step_seconds(job, kept))
 
-    def _is_settled(self, job: Job, limits: dict[tuple[str, ...], int]) -> bool:
+    def _is_settled(self, job: Job, limits: _Limits) -> bool:
         """Whether it runs in the fastest shape within these limits. Most jobs do, so this spares a search."""
+        if not (job.staying and self.is_untouched(job)):
+            return False
         utility = self.index.utility(job)
-        if not (utility.present and self.is_untouched(job) and utility.present_value):
+        if not (utility.present and utility.is_in_range):
             return False
         seconds = utility.step_seconds(utility.present)
-        return not any(
-            size <= limit and other < seconds
-            for pool, limit in limits.items()
-            for size, other in utility.ladder(mix(pool))
-        )
+        for pool, limit in limits.items():
+            for size, other in utility.ladder(mix(pool)):
+                if size <= limit and other < seconds:
+                    return False
+        return True
 
-    def _would_take(self, job: Job, layout: Layout, pool: tuple[str, ...]) -> list[Worker]:
-        workers = self.free.take(job, layout, pool)
-        self.free.release(job, workers)
-        return workers
-
-    def _portion(self, workers: Sequence[Worker]) -> float:
-        return sum(map(self.index.portion, workers))
+    def _step_seconds_with(
+        self, job: Job, kept: list[Worker], layout: Layout, pool: tuple[str, ...]
+    ) -> float:
+        if len(pool) > 1:  # it depends on the types that it would get
+            added = self.free.take(job, layout, pool)
+            self.free.release(job, added)
+            return self._step_seconds(job, kept + added)
+        nodes = len(layout.keys() | [worker.node for worker in kept])
+        return self.index.utility(job).step_seconds(Shape(mix(pool), len(kept) + sum(layout.values()), nodes))
 
     def _bases(self, job: Job) -> list[list[Worker]]:
         """What a new shape can build on: all workers that it keeps, all but strays, or none."""
