@@ -16,7 +16,16 @@ from elastrain.v1.cluster_pb2 import User as UserMessage
 from elastrain.v1.job_pb2 import JobSpec
 from elastrain.v1.job_pb2 import Worker as WorkerMessage
 from elastrain.v1.memory_controller_pb2 import ComputeGrantsResponse
-from elastrain_gpu_expander.model.snapshot import Change, Device, Job, Node, User, Worker
+from elastrain_gpu_expander.model.snapshot import (
+    PAUSE_SECONDS,
+    START_SECONDS,
+    Change,
+    Device,
+    Job,
+    Node,
+    User,
+    Worker,
+)
 from elastrain_gpu_expander.model.throughput import Shape, Speeds, mix
 
 _SLOT_TYPE = "CPU"
@@ -137,8 +146,8 @@ def read_job(demand: pb.JobDemand, setting: Setting) -> Job:
         device_seconds=held * max(len(job.workers), demand.min_workers) * spec.gpus,
         seconds_allowed=max(limit - held, 0) if limit else None,
         # A restart's recorded pause ends when the processes exist, and so before they load anything.
-        start_seconds=Job.start_seconds + (0 if live else pause),
-        pause_seconds=max(pause, Job.pause_seconds) if live and measured else Job.pause_seconds,
+        start_seconds=START_SECONDS + (0 if live else pause),
+        pause_seconds=max(pause, PAUSE_SECONDS) if live and measured else PAUSE_SECONDS,
         submitted_at=seconds(job.create_time) or None,
         waiting_since=seconds(demand.wait_time),
         claim=setting.claim,

@@ -7,6 +7,10 @@ from typing import Any
 from elastrain.base import job_spec
 from elastrain_gpu_expander.model.throughput import Speeds
 
+# Until a job has shown its own.
+START_SECONDS = 30.0
+PAUSE_SECONDS = 1.0
+
 
 def _derived() -> Any:
     """A field that follows from the others, and is asked for too often to be a property."""
@@ -134,9 +138,9 @@ class Job:
     """What it has used so far."""
     seconds_allowed: float | None = None
     """What is left of its time limit."""
-    start_seconds: float = 30.0
+    start_seconds: float = START_SECONDS
     """From the start of a worker to its first step."""
-    pause_seconds: float = 1.0
+    pause_seconds: float = PAUSE_SECONDS
     """How long all stand still for a live resize."""
     submitted_at: float | None = None
     waiting_since: float = 0.0
