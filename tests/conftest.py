@@ -1,14 +1,29 @@
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support.cluster import Cluster
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
+# Hypothesis also draws from the literals of whichever modules are loaded, so its examples would depend on
+# the tests that ran before. It has no setting for that.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = providers.Constants
+
+# gRPC starts its threads again in a forked child, which now and then crashes it. No child of a test uses
+# that gRPC. It reads the variable once, as it is first used, so the programs under test need not inherit it.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+grpc.server(ThreadPoolExecutor())
+del os.environ["GRPC_ENABLE_FORK_SUPPORT"]
 
 # No test may find the developer's own cluster, login or collector.
 for name in [name for name in os.environ if name.startswith(("ELASTRAIN_", "OTEL_"))]:

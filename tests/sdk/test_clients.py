@@ -108,7 +108,9 @@ def test_grpcurl_finds_the_api_by_reflection_and_runs_a_job(cluster):
 
 def test_the_sdks_are_fresh_and_a_changed_proto_is_caught(tmp_path):
     for name in ("protos", "scripts", "sdk"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("node_modules"))
+        shutil.copytree(
+            ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("node_modules", "__pycache__")
+        )
     check = [tmp_path / "scripts/generate_sdks.sh", "--check"]
     run(*check)
 

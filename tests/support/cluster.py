@@ -14,6 +14,11 @@ from tests.support.folders import files_in
 from tests.support.tools import SEARCH_PATH, free_port, is_listening, require
 from tests.support.waiting import wait_for
 
+# For a test that waits for a node to be given up, and for no other. A lease lapses once a daemon has stood
+# still for half of it, and on a busy machine a daemon takes longer than all of it to start again.
+SHORT_NODE_TIMEOUT_SECONDS = 6
+SHORT_NODE_TIMEOUT = f"{SHORT_NODE_TIMEOUT_SECONDS}s"
+
 
 class Cluster:
     def __init__(self, folder):
@@ -43,8 +48,7 @@ class Cluster:
             with contextlib.suppress(psutil.Error, FileNotFoundError):
                 keeper = psutil.Process(json.loads(started.read_text())["keeper"])
                 if str(started.parent) in keeper.cmdline():
-                    for process in [*keeper.children(recursive=True), keeper]:
-                        process.kill()
+                    kill_tree(keeper)
 
     # Commands
 
@@ -166,6 +170,12 @@ class Cluster:
             *flags,
         )
         wait_for(lambda: any(node.name == name and node.online for node in self.admin.nodes()))
+
+
+def kill_tree(root):
+    for process in [*root.children(recursive=True), root]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def until(job, condition, seconds=120):

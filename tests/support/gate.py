@@ -10,11 +10,18 @@ from tests.support.tools import ROOT
 SCRIPTS = ROOT / "tests/runtime/frameworks/keras/scripts"
 
 
+def copy_scripts(cluster):
+    """Without the bytecode, which another pytest process may be writing."""
+    shutil.copytree(
+        SCRIPTS, cluster.workdir, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+    )
+
+
 class GatedJob:
     """A script that uses `scripts/gate.py`, held after its first step."""
 
     def __init__(self, cluster, script="two_fits.py", *arguments, env=None, piped=False, **keys):
-        shutil.copytree(SCRIPTS, cluster.workdir, dirs_exist_ok=True)
+        copy_scripts(cluster)
         self._file = cluster.workdir.parent / f"gate-{time.monotonic_ns()}"
         self._allow(1)
         keys = {"seed": 7, "logical_workers": 4} | keys

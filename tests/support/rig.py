@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, kill_tree
 from tests.support.link import Link
 from tests.support.postgres import Postgres
 from tests.support.small_disk import SmallDisk
@@ -174,6 +174,4 @@ class Rig(Cluster):
     def _kill_workers(self):
         for worker in self.workers():
             with contextlib.suppress(psutil.Error):
-                keeper = psutil.Process(worker.keeper)
-                for process in [*keeper.children(recursive=True), keeper]:
-                    process.kill()
+                kill_tree(psutil.Process(worker.keeper))

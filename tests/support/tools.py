@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent.parent
 SEARCH_PATH = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin"])
 
-# Each pytest process has its own, spaced out since a job manager also takes the port four above its own.
+# Each pytest process has its own, spaced out since a job manager also takes those four and six above its own.
 _first_port = 12_000 + 2500 * (int(os.getenv("PYTEST_XDIST_WORKER", "gw7")[2:]) % 8)
 _ports = itertools.cycle(range(_first_port, _first_port + 2500, 5))
 

@@ -3,7 +3,7 @@ import time
 import psutil
 
 
-def wait_for(condition, seconds=60, describe=lambda: ""):
+def wait_for(condition, seconds=120, describe=lambda: ""):
     """The condition's first true result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -169,7 +169,7 @@ def test_the_stacks_own_commands_run_a_job_over_tls_and_show_it(running, deploy)
         plain.whoami()
 
     # One trace id ties the spans to the log's lines about the job.
-    (trace,) = [span.trace_id for span in running.spans if span.service == "client"]
+    (trace,) = wait_for(lambda: [span.trace_id for span in running.spans if span.service == "client"])
     wait_for(lambda: {"job-manager", "node"} <= {s.service for s in running.spans if s.trace_id == trace})
     lines = (cluster.folder / "job-manager.log").read_text().splitlines()
     ours = [line for line in lines if not re.match(r"[IWE]\d{4} |WARNING: All log", line)]  # not gRPC's own

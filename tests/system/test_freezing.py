@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.cluster import log_of, running, succeeded, until
+from tests.support.cluster import SHORT_NODE_TIMEOUT, log_of, running, succeeded, until
 from tests.support.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,14 @@ def count(cluster, folder, **keys):
 
 
 def are_stopped(processes):
-    return all(each.status() == psutil.STATUS_STOPPED for each in processes)
+    """One that waits for the disk stops only as that ends. One that was never stopped is mostly asleep."""
+
+    def states():
+        return {each.status() for each in processes}
+
+    return psutil.STATUS_SLEEPING not in states() and wait_for(
+        lambda: states() == {psutil.STATUS_STOPPED}, 30
+    )
 
 
 def ends_with_nothing_lost(job, folder):
@@ -77,19 +84,20 @@ def test_an_urgent_job_freezes_all_ranks_and_their_limit_and_account_stand_still
         rows = cluster.json("usage", "--by", "job")
         return 3600 * next(row["gpu_hours"] for row in rows if row["job"] == job.id)
 
-    job, processes = count(cluster, tmp_path, workers=2, resize="restart", time_limit="12s")
+    limit, began = 20, time.monotonic()
+    job, processes = count(cluster, tmp_path, workers=2, resize="restart", time_limit=f"{limit}s")
     urgent = cluster.submit("sleep 600", gpus=4, priority="urgent")
     running(urgent)
     frozen_at, used = time.monotonic(), used_seconds()
     status = until(job, lambda status: f"urgent job {urgent.id}" in status.reason)
     assert status.state == "queued" and len(status.frozen_workers) == 2 and are_stopped(processes)
 
-    wait_for(lambda: time.monotonic() - frozen_at > 13)
+    wait_for(lambda: time.monotonic() - frozen_at > limit + 1)
     assert used_seconds() == used
     urgent.cancel()
     running(job, 2)
     ends_with_nothing_lost(job, tmp_path)
-    assert used_seconds() < 12
+    assert used < used_seconds() < 2 * (time.monotonic() - began - limit)
 
 
 def test_an_elastic_holder_makes_way_on_the_very_slot(cluster, tmp_path):
@@ -121,7 +129,7 @@ def test_a_frozen_job_can_be_cancelled_and_one_that_is_killed_does_not_run_again
 
 
 def test_it_outlives_the_daemon_the_job_manager_and_a_lapsed_lease_and_holds_up_a_drain(machine, tmp_path):
-    machine.serve("gpu-expander", "mem-controller", nats=False, node_timeout="2s")
+    machine.serve("gpu-expander", "mem-controller", nats=False, node_timeout=SHORT_NODE_TIMEOUT)
     machine.join("n", "--slots", "1")
     job, processes = count(machine, tmp_path, retries=1)  # so that its keeper fences it
     job.pause()

@@ -110,7 +110,9 @@ def test_the_wheel_runs_the_example_outside_the_checkout(installed, machine):
     machine.program = installed / "venv/bin/elastrain"
     shutil.copy(ROOT / "examples/fine_tuning/train.py", machine.workdir)
 
-    result = machine.cli("run", "--workers", "1..4", "--", "sh", "-c", "command -v python; python train.py")
+    result = machine.cli(
+        "run", "--workers", "1..4", "--seed", "1", "--", "sh", "-c", "command -v python; python train.py"
+    )
 
     assert result.stdout.startswith(str(installed))
     assert float(result.stdout.split("Test accuracy:")[1].split()[0]) > 0.9

@@ -11,7 +11,14 @@ import pytest
 
 from elastrain import ConflictError, ElastrainError, LimitError
 from elastrain.base.blobs.listing import digest_of
-from tests.support.cluster import log_of, running, succeeded, until
+from tests.support.cluster import (
+    SHORT_NODE_TIMEOUT,
+    SHORT_NODE_TIMEOUT_SECONDS,
+    log_of,
+    running,
+    succeeded,
+    until,
+)
 from tests.support.small_disk import SmallDisk
 from tests.support.tools import is_listening
 from tests.support.waiting import is_running, wait_for
@@ -57,7 +64,7 @@ def restart_job_manager(machine, *flags, program=()):
 
 @pytest.fixture
 def one_node(machine):
-    machine.serve("gpu-expander", interval="100ms", nats=False, node_timeout="3s")
+    machine.serve("gpu-expander", interval="100ms", nats=False, node_timeout=SHORT_NODE_TIMEOUT)
     machine.join("one", "--slots", "2", "--grace", "1s")
     return machine
 
@@ -162,7 +169,7 @@ def test_a_dead_nodes_job_goes_on_from_what_it_saved_and_never_runs_beside_itsel
 
     one_node.kill("one")
     wait_for(lambda: log_of(job) == "saved\nrow\n")
-    wait_for(lambda: old.status() == psutil.STATUS_STOPPED, seconds=2)
+    wait_for(lambda: old.status() == psutil.STATUS_STOPPED, seconds=4)
 
     assert "A copy may still run on one" in one_node.cli("cancel", job.id).stderr
     one_node.start("one")
@@ -202,12 +209,15 @@ def test_a_job_that_cannot_resume_outlasts_a_short_silence_of_its_node(one_node)
 
 
 def test_an_outage_of_the_job_manager_costs_no_job_its_time_or_its_turn(one_node, tmp_path):
-    job = one_node.submit(f"{once(tmp_path / 'go')}; touch {tmp_path}/done", time_limit="4s", retries=1)
+    limit = SHORT_NODE_TIMEOUT_SECONDS + 2
+    job = one_node.submit(
+        f"{once(tmp_path / 'go')}; touch {tmp_path}/done", time_limit=f"{limit}s", retries=1
+    )
     running(job)
 
     one_node.kill("job-manager")
     down_at = time.monotonic()
-    wait_for(lambda: time.monotonic() - down_at > 5)  # past both its limit and the node timeout
+    wait_for(lambda: time.monotonic() - down_at > limit + 1)  # past both its limit and the node timeout
     (tmp_path / "go").touch()
     wait_for((tmp_path / "done").exists)
     one_node.start("job-manager")

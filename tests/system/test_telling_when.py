@@ -1,6 +1,6 @@
 """Expected starts and budgets, through the commands."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -14,6 +14,12 @@ pytestmark = pytest.mark.slow
 
 def seconds(stamp):
     return datetime.fromisoformat(stamp).timestamp()
+
+
+@pytest.fixture
+def within_one_day():
+    """Budgets are renewed at midnight, so a test of one does not start just before it."""
+    wait_for(lambda: (now := datetime.now()).date() == (now + timedelta(minutes=2)).date(), 180)
 
 
 def test_a_waiting_job_is_told_when_it_starts_or_why_that_is_not_known(cluster):
@@ -36,7 +42,7 @@ def test_a_waiting_job_is_told_when_it_starts_or_why_that_is_not_known(cluster):
     assert running(third).expected_start is None
 
 
-def test_a_budget_warns_and_then_holds_back_new_jobs_but_none_that_has_begun(cluster):
+def test_a_budget_warns_and_then_holds_back_new_jobs_but_none_that_has_begun(cluster, within_one_day):
     def warnings():
         return [
             each.message for each in cluster.admin.events() if each.message.startswith(f"{name} has used")
@@ -53,6 +59,7 @@ def test_a_budget_warns_and_then_holds_back_new_jobs_but_none_that_has_begun(clu
     assert 0 < used < 0.1 and not warnings()
     cluster.admin.set_budget(name, 1.1 * used)
     begun.resume()
+    running(begun)
     wait_for(lambda: len(warnings()) == 2)
     assert "over 80%" in warnings()[0] and "used up" in warnings()[1]
 
@@ -74,7 +81,7 @@ def test_a_budget_warns_and_then_holds_back_new_jobs_but_none_that_has_begun(clu
     assert cluster.json("users", "set", name, "--gpu-hours", "none")["gpu_hours"] is None
 
 
-def test_a_paused_shell_is_no_way_past_a_budget_and_cannot_be_rerun(cluster):
+def test_a_paused_shell_is_no_way_past_a_budget_and_cannot_be_rerun(cluster, within_one_day):
     user = cluster.new_user()[0]
     cluster.admin.set_budget(name := user.whoami().name, 500)
     running(shell := user.shell(workdir=cluster.workdir))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import subprocess
 import sys
 import urllib.request
@@ -11,7 +10,7 @@ import pytest
 
 from tests.support.cluster import succeeded, until
 from tests.support.collector import Collector
-from tests.support.gate import SCRIPTS
+from tests.support.gate import copy_scripts
 from tests.support.tools import free_port, is_listening, require
 from tests.support.waiting import wait_for
 
@@ -114,7 +113,7 @@ def test_spans_of_two_services_in_one_process_keep_their_own_service(machine, ja
 def test_one_trace_in_jaeger_follows_a_job_through_every_part_and_a_resize(machine, jaeger):
     machine.serve("gpu-expander", "mem-controller", interval="1h")
     machine.join("one", "--slots", "2")
-    shutil.copytree(SCRIPTS, machine.workdir, dirs_exist_ok=True)
+    copy_scripts(machine)
     wait_for(lambda: machine.admin.cluster().unpublished_events == 0)
     (gate := machine.folder / "gate").write_text("1")
     flags = ["--logical-workers", "2", "--env", f"GATE={gate}"]

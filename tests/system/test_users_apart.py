@@ -2,11 +2,8 @@
 
 import json
 import os
-import shutil
-import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -16,7 +13,7 @@ from tests.services.node_daemon.test_packages import wheel
 from tests.support import accounts
 from tests.support.cluster import Cluster, log_of, running, succeeded, until
 from tests.support.folders import files_in
-from tests.support.tools import lacking
+from tests.support.tools import free_port, lacking
 from tests.support.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -59,16 +56,14 @@ time.sleep(600)
 
 
 @pytest.fixture(params=["root", "ordinary", "container"])
-def lab(request):
+def lab(request, shared_disk):
     """A machine whose daemons run as root, as an ordinary account, or as root that may not mount."""
     is_root = os.geteuid() == 0
     if not is_root and request.param != "ordinary":
         pytest.skip("needs root")
     if subprocess.run(["unshare", "--user", "--map-root-user", "--mount", "true"]).returncode:
         lacking("user namespaces")
-    folder = Path(tempfile.mkdtemp())
-    folder.chmod(0o755)
-    with Cluster(folder) as lab:
+    with Cluster(folder := shared_disk) as lab:
         lab.kind, lab.disk, lab.personal = request.param, folder / "disk", folder / "personal"
         wheel(folder / "wheels", "tool", "2")
         lab.disk.mkdir()
@@ -98,7 +93,6 @@ def lab(request):
                 ["chown", "-R", f"{accounts.ORDINARY_ID}:{accounts.ORDINARY_ID}", folder], check=True
             )
         yield lab
-    shutil.rmtree(folder)
 
 
 def search(lab, client, **asked):
@@ -200,8 +194,7 @@ def test_a_node_that_cannot_keep_users_apart_takes_only_admins_jobs_until_it_is_
     Path(machine.program).write_text(f'#!/bin/sh\nexec unshare --user --map-root-user {real} "$@"')
     Path(machine.program).chmod(0o755)
     assert "--isolate-users: " in machine.cli("up", "-d", "--port=0", "--isolate-users", code=2).stderr
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = ["--slots", "1", "--no-nats", "--port", probe.getsockname()[1]]
+    flags = ["--slots", "1", "--no-nats", "--port", free_port()]
     started = machine.cli("up", "--detach", "--json", *flags)
     machine.address = json.loads(started.stdout)["address"]
     assert "takes only admins' jobs" in started.stderr

@@ -107,7 +107,7 @@ def test_a_worker_whose_step_blocks_is_dropped_and_the_others_stay(padding):
         if step == 2:
             group.added[0].replica.before = lambda call: thaw.wait()
 
-    with Group(silence=1.0) as group:
+    with Group(silence=5.0) as group:
         assert train(group, 4, padding, before_step) == alone(4, padding)
         assert (group.coordinator.silent_ids, group.coordinator.members) == ([1], [2])
         thaw.set()

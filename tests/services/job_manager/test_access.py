@@ -93,14 +93,17 @@ def error_of(method, addresses, token):
     request = GetMessageClass(method.input_type)()
     with closing(Connection(addresses[ELSEWHERE.get(service.name, "job-manager")], token)) as connection:
         call = getattr(getattr(stubs, f"{service.name}Stub")(connection.channel), method.name)
+        hanging_up = threading.Timer(5, connection.close)
         try:
             reply = call(iter([request]) if method.client_streaming else request)
             if method.name == "ListenForCalls":  # it never ends by itself
-                threading.Timer(1, connection.close).start()
+                hanging_up.start()
             if method.server_streaming:
                 list(reply)
         except elastrain.ElastrainError as error:
             return type(error)
+        finally:
+            hanging_up.cancel()
     return None
 
 
@@ -190,6 +193,7 @@ def test_a_user_sees_that_anothers_job_exists_and_nothing_of_what_it_does(cluste
 def test_knowing_a_digest_gives_no_access(cluster):
     (alice, _), (bob, _) = cluster.new_user(), cluster.new_user()
     job = cluster.submit("echo up | tee out; sleep 600", alice)
+    running(job)  # so that Bob's worker is the newer one
     upload = alice._session.jobs.GetJob(
         job_service_pb2.GetJobRequest(name=f"jobs/{job.id}")
     ).spec.workdir_digest

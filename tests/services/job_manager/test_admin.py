@@ -12,7 +12,7 @@ import elastrain
 from elastrain_cluster.local.cluster import running_cluster
 from elastrain_job_manager.api.usage import add_up
 from elastrain_job_manager.store.history import Stay
-from tests.support.cluster import running, succeeded
+from tests.support.cluster import SHORT_NODE_TIMEOUT, running, succeeded
 from tests.support.tools import require
 from tests.support.waiting import wait_for
 
@@ -85,7 +85,7 @@ def test_up_tells_how_to_follow_the_bus(cluster):
 @pytest.mark.slow
 def test_a_node_is_drained_with_a_reason_and_removed_and_its_idle_hours_stay(machine):
     machine.env["ELASTRAIN_IDLE_AFTER"] = "1s"
-    machine.serve("gpu-expander", "mem-controller", nats=False, node_timeout="5s")
+    machine.serve("gpu-expander", "mem-controller", nats=False, node_timeout=SHORT_NODE_TIMEOUT)
     machine.join("old", "--slots", "1", "--no-isolate-users")
     running(job := machine.submit("sleep 600"))
 

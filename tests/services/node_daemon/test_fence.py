@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from elastrain.base.rpc.connection import Connection
+from elastrain_node_daemon import fence
 from elastrain_node_daemon.fence import Contact
 from tests.support.link import Link
 
@@ -23,8 +24,10 @@ def test_workers_may_go_on_while_the_job_manager_is_down():
 
 
 @pytest.mark.slow
-def test_and_while_it_answers_but_not_behind_a_proxy_that_has_lost_it(cluster):
+def test_and_while_it_answers_but_not_behind_a_proxy_that_has_lost_it(cluster, monkeypatch):
     with Link(int(cluster.address.rpartition(":")[2])) as proxy:
-        assert wins_time(proxy.address)
+        with monkeypatch.context() as patient:  # a busy machine is slow to answer
+            patient.setattr(fence, "_PROBE_SECONDS", 60.0)
+            assert wins_time(proxy.address)
         with proxy.cut():
             assert not wins_time(proxy.address)

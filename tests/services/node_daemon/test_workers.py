@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.cluster import log_of, running, succeeded, until
+from tests.support.cluster import SHORT_NODE_TIMEOUT, log_of, running, succeeded, until
 from tests.support.waiting import is_running, wait_for
 
 STUBBORN_GRANDCHILD = """
@@ -35,7 +35,7 @@ time.sleep(600)
 
 @pytest.fixture
 def one_node(machine):
-    machine.serve("gpu-expander", interval="100ms", nats=False, node_timeout="3s")
+    machine.serve("gpu-expander", interval="100ms", nats=False)
     machine.join("one", "--slots", "1", "--grace", "1s")
     return machine
 
@@ -77,17 +77,19 @@ def test_a_job_that_ends_while_its_daemon_is_down_keeps_its_code_log_and_files(m
 
 
 @pytest.mark.slow
-def test_a_silent_node_loses_its_job_and_ends_the_stale_worker_when_it_returns(one_node):
-    job = one_node.submit("sleep 600", retries=1)
+def test_a_silent_node_loses_its_job_and_ends_the_stale_worker_when_it_returns(machine):
+    machine.serve("gpu-expander", interval="100ms", nats=False, node_timeout=SHORT_NODE_TIMEOUT)
+    machine.join("one", "--slots", "1", "--grace", "1s")
+    job = machine.submit("sleep 600", retries=1)
     stale = running(job).workers[0].pid
-    one_node.join("two", "--slots", "1")
+    machine.join("two", "--slots", "1")
 
-    one_node.processes["one"].send_signal(signal.SIGSTOP)
+    machine.processes["one"].send_signal(signal.SIGSTOP)
     moved = until(job, lambda status: [worker.node for worker in status.workers] == ["two"])
     assert is_running(stale)
-    one_node.processes["one"].send_signal(signal.SIGCONT)
+    machine.processes["one"].send_signal(signal.SIGCONT)
 
-    wait_for(lambda: not is_running(stale) and all(node.online for node in one_node.admin.nodes()))
+    wait_for(lambda: not is_running(stale) and all(node.online for node in machine.admin.nodes()))
     assert job.status().workers == moved.workers
 
 

@@ -54,7 +54,7 @@ for step in (1, 2):
     writer.add_scalar("written", step * int(sys.argv[1]), step)
     writer.flush()
     elastrain.report(step=step, told=step / 2)
-    while step == 1 and not pathlib.Path("go").exists():
+    while step == 1 and not pathlib.Path(sys.argv[2]).exists():
         time.sleep(0.05)
 """
 
@@ -271,10 +271,11 @@ def fetch(url):
         return json.load(reply)
 
 
-def test_tensorboard_follows_a_sweep_as_it_runs_and_ends_with_the_token(cluster):
+def test_tensorboard_follows_a_sweep_as_it_runs_and_ends_with_the_token(cluster, shared_disk):
     user, token = cluster.new_user()
     (cluster.workdir / "script.py").write_text(WRITES_EVENTS)
-    sweep = user.submit_sweep({"scale": [10, 20]}, "python script.py {scale}", workdir=cluster.workdir)
+    command = f"python script.py {{scale}} {shared_disk}/go-{{scale}}"
+    sweep = user.submit_sweep({"scale": [10, 20]}, command, workdir=cluster.workdir)
     first, second = (user.job(job.id) for job in sweep.jobs())
 
     with on_a_terminal(cluster, "tensorboard", sweep.id, **login(cluster, token)) as board:
@@ -296,7 +297,7 @@ def test_tensorboard_follows_a_sweep_as_it_runs_and_ends_with_the_token(cluster)
         expected = {(first.id, "written"): [10], (second.id, "written"): [20]}
         expected |= {(first.id, "told"): [0.5], (second.id, "told"): [0.5]}
         wait_for(lambda: curves() == expected, describe=curves)
-        said_by(first, "touch go")
+        (shared_disk / "go-10").touch()
         succeeded(first)
         expected |= {(first.id, "written"): [10, 20], (first.id, "told"): [0.5, 1]}
         wait_for(lambda: curves() == expected, describe=curves)

@@ -147,7 +147,7 @@ def test_a_job_file_gives_its_setting_and_not_its_work(tmp_path):
 
 
 def test_an_idle_shell_is_warned_gives_its_device_back_and_keeps_its_files(machine):
-    machine.up("--slots", "2", "--no-nats", "--pause-idle-after", "4s")
+    machine.up("--slots", "2", "--no-nats", "--pause-idle-after", "8s")
     user, token = machine.new_user()
     command = [machine.program, "shell", "--name", "busy", "--", "sh", "-c", "while :; do :; done"]
     with (
@@ -161,8 +161,9 @@ def test_an_idle_shell_is_warned_gives_its_device_back_and_keeps_its_files(machi
             ask(shell, "echo work > here; echo home > ~/there; echo $((1+1))done", "2done")
             wait_for(lambda: any("in use again" in event.message for event in user.events(job.id)))
             shell.expect("It is idle, and will be paused")
-            shell.expect("paused after 4s without use")
+            shell.expect("paused after 8s without use")
             assert exit_code(shell) == 1
+            until(job, lambda status: status.state == "paused")
             assert [grant.user for device in user.nodes()[0].devices for grant in device.grants] == ["admin"]
         finally:
             busy.send_signal(signal.SIGINT)

@@ -41,9 +41,12 @@ def test_data_workers_that_come_and_go_more_trainers_and_a_new_chief_change_no_b
     gated = start(cluster, notes := tmp_path / "helped", workers=1, data_workers=2)
     gated.run_to(FIRST_FIT + 10)
     killed, frozen = serving(gated.job, 2)
-    status = gated.run_to(FIRST_FIT + 40)
+    # They get orders only once they have loaded the pipeline, which takes no fixed number of steps.
+    status = gated.creep_until(
+        lambda _: all(len(rows_by_pid(notes).get(pid, [])) > 40 for pid in (killed, frozen))
+    )
+    assert status.step < FIRST_FIT + 55
     assert "a head (from_tensor_slices, shuffle) and a tail (map, batch)" in status.input_cut
-    assert all(len(rows_by_pid(notes)[pid]) > 40 for pid in (killed, frozen))
 
     os.kill(killed, signal.SIGKILL)
     os.kill(frozen, signal.SIGSTOP)

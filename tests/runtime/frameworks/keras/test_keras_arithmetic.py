@@ -42,6 +42,7 @@ def assert_trains_like_keras(cases, name, tolerance=2e-4):
 @pytest.mark.parametrize("logical_workers", [1, 2, 4])
 def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
     keras, rng = cases.keras, np.random.default_rng(0)
+    keras.utils.set_random_seed(1)
     x, y = rng.normal(size=(12, 3)), rng.normal(size=(12, 1))
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.1), "mse")

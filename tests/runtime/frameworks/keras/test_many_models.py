@@ -58,7 +58,9 @@ def test_growth_and_a_replaced_chief_change_no_bit_and_no_history(cluster, tmp_p
 def test_an_example_learns_without_falling_back(cluster, example):
     shutil.copy(ROOT / "examples" / example / "train.py", cluster.workdir)
 
-    result = cluster.cli("run", "--logical-workers", "4", "--", "python", "train.py", "--epochs", "4")
+    result = cluster.cli(
+        "run", "--logical-workers", "4", "--seed", "1", "--", "python", "train.py", "--epochs", "4"
+    )
 
     assert float(result.stdout.split("Test accuracy:")[1].split()[0]) > 0.7
     assert "elastrain:" not in result.stdout

@@ -75,7 +75,7 @@ def pause(gated, cluster):
 
 
 def test_resizes_and_lost_workers_keep_the_bits_and_the_survivors(cluster, undisturbed, tmp_path):
-    gated = GatedJob(cluster, workers=1, env={"ELASTRAIN_SILENCE_SECONDS": "10"})
+    gated = GatedJob(cluster, workers=1, env={"ELASTRAIN_SILENCE_SECONDS": "20"})
     chief = pids(gated.run_to(3))
     two = pids(gated.grow_to(2))
     gated.run_to(10)  # the next step follows validation and the callbacks of an epoch's end

@@ -1,11 +1,9 @@
 """What the user is told when a script fails, or cannot use more workers."""
 
-import shutil
-
 import pytest
 
 from tests.support.cluster import log_of, succeeded, until
-from tests.support.gate import SCRIPTS, GatedJob
+from tests.support.gate import GatedJob, copy_scripts
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +13,7 @@ def holds_one_device(status):
 
 
 def test_a_failed_script_shows_its_own_traceback_once(cluster):
-    shutil.copytree(SCRIPTS, cluster.workdir, dirs_exist_ok=True)
+    copy_scripts(cluster)
 
     result = cluster.cli("run", "--workers", "2", "--", "python", "small.py", "broken", code=1)
 

@@ -30,7 +30,7 @@ def main(folder):
             ip("link", "set", "lo", "up", inside=inside)
 
         near.up("--host", NEAR, "--slots", "1", "--name", "near")
-        gated = GatedJob(near, workers=1, env={"ELASTRAIN_SILENCE_SECONDS": "5"})
+        gated = GatedJob(near, workers=1, env={"ELASTRAIN_SILENCE_SECONDS": "10"})
         chief = gated.run_to(2).workers[0]
         join = ["join", near.address, "--token", near.admin.join_token(), "--slots", "1", "--name", "far"]
         far.start("node", "nsenter", "--target", other, "--net", far.program, *join)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import log_of, running, succeeded
-from tests.support.tools import require
+from tests.support.tools import free_port, require
 from tests.support.waiting import is_running, wait_for
 
 
@@ -61,7 +61,7 @@ def test_without_nats_a_job_runs_survives_down_and_goes_on_after_up(machine):
 
 @pytest.mark.slow
 def test_workers_outlive_a_killed_cluster_and_its_nats_server_does_not(machine, tmp_path):
-    started = machine.json("up", "--detach", "--port", "0", "--slots", "1")
+    started = machine.json("up", "--detach", "--port", free_port(), "--slots", "1")
     machine.address = started["address"]
     job = machine.submit(f"until [ -e {tmp_path}/go ]; do sleep 0.02; done")
     before = running(job).workers

@@ -286,7 +286,6 @@ def test_a_webhook_gets_each_change_signed_and_old_files_expire(machine):
     assert received[0]["type"] == "node_joined"
     assert ended["text"] == f"Job {job.id} (&lt;!channel&gt; &amp; co, of admin): It is now succeeded."
     assert "have been deleted" in machine.cli("logs", job.id, code=1).stderr
-    assert not list(machine.home.glob(f"cluster/*/**/jobs/{job.id}")) + list(
-        machine.home.glob(f"cluster/logs/{job.id}")
-    )
+    blobs, logs = machine.home / "cluster/blobs/jobs", machine.home / "cluster/logs"
+    assert job.id not in os.listdir(blobs) + os.listdir(logs)
     assert wait_for(lambda: log_of(kept)) == "kept\n"

@@ -128,6 +128,7 @@ def test_pause_resume_resize_and_cancel(cluster):
     )
     follower = job.logs(follow=True)
     assert next(follower) == b"1\n"
+    until(job, lambda status: not status.stop_loses_work)  # until its file is stored, a pause would freeze it
 
     paused = cluster.json("pause", job.id)
     assert (paused["state"], paused["workers"]) == ("paused", [])

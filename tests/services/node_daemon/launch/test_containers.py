@@ -198,13 +198,14 @@ def test_a_shell_and_stacks_need_a_python_in_the_image(lab):
 
 
 def test_a_pause_freezes_the_containers_own_processes(lab):
-    job = lab.submit("sleep 600", lab.alice, image=SMALL)
+    job = lab.submit("echo up; sleep 600", lab.alice, image=SMALL)
     tree = tree_of(lab, job)
 
     def states():
         return {psutil.Process(pid).status() for pid in tree.process_ids()}
 
-    wait_for(lambda: len(tree.process_ids()) > 1)
+    # Only once it has settled does none of its processes end, or wait for the disk.
+    wait_for(lambda: log_of(job) and len(tree.process_ids()) > 1 and states() == {"sleeping"})
     job.pause()
     assert states() == {"stopped"}
     job.resume()
@@ -335,7 +336,7 @@ def test_a_resume_and_a_rerun_get_the_same_image_wherever_its_tag_has_moved(lab,
     name = "127.0.0.1:5000/moving:latest"
     registry("moving:latest", "one")
     job = lab.submit(RESUMES, lab.alice, image=name, resumable=True)
-    wait_for(lambda: log_of(job), describe=job.status)
+    wait_for(lambda: log_of(job) == "one\n", describe=job.status)
     digest = job.pause().provenance.image_digest
     registry("moving:latest", "two")
     assert output_of(lab, "cat /version", image=name) == "two"
