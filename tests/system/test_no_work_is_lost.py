@@ -290,8 +290,9 @@ def test_a_job_that_deletes_the_folder_around_its_outputs_fails_once(cluster):
 
 @pytest.mark.parametrize("name", ["d", "deeper"])
 def test_folders_of_any_depth_are_removed(cluster, name):
+    # Without the hook, which asks for the working directory at each level. That is slow so far down.
     job = cluster.submit(
-        ["python", "-c", f"import os\nfor _ in range(1100): os.mkdir('{name}'), os.chdir('{name}')"]
+        ["python", "-Sc", f"import os\nfor _ in range(1100): os.mkdir('{name}'), os.chdir('{name}')"]
     )
     succeeded(job)
     wait_for(lambda: not list((cluster.home / "cluster/node/workers").iterdir()))
