@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +25,10 @@ providers._get_local_constants = providers.Constants
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 grpc.server(ThreadPoolExecutor())
 del os.environ["GRPC_ENABLE_FORK_SUPPORT"]
+
+# A shell starts a background command with Ctrl-C ignored, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No test may find the developer's own cluster, login or collector.
 for name in [name for name in os.environ if name.startswith(("ELASTRAIN_", "OTEL_"))]:

@@ -112,6 +112,7 @@ def test_the_gpu_check_fails_without_a_gpu():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("framework", ["PyTorch", "Keras"])
 def test_the_gpu_check_can_be_rehearsed_on_a_cpu(tmp_path, framework):
     ended = gpu_check("--on-cpu", f"--only={framework}", cwd=tmp_path)
