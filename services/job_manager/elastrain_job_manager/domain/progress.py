@@ -23,7 +23,7 @@ def apply_report(job: JobRecord, report: ReportProgressRequest, now: float) -> N
     job.reached_fit, job.resumable, job.fit_index = True, report.resumable, report.fit_index
     job.chief_address, job.weights_sha256 = report.chief_address, report.weights_sha256
     job.fit_returned = report.fit_returned
-    job.step, job.last_step = report.step, report.last_step
+    job.step, job.last_step = max(report.step, 0), max(report.last_step, 0)
     job.metrics = {name: repr(value) for name, value in sorted(report.metrics.items())[:MAX_METRICS]}
     job.peak_bytes = max(report.peak_memory_bytes, 0) or job.peak_bytes
     _note_checkpoints(job, report, now)

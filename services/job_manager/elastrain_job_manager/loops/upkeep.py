@@ -36,7 +36,9 @@ class Liveness:
 
     def __init__(self, online_nodes: Iterable[str], timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
-        self.heartbeat_seconds = min(timeout_seconds / 4, 5.0)
+        # Two heartbeats must pass before a node starts to probe, at 0.4 of the timeout. A probe wins its
+        # workers time that is not counted here.
+        self.heartbeat_seconds = min(timeout_seconds / 6, 5.0)
         self._heard = dict.fromkeys(online_nodes, time.monotonic())
 
     def heard_from(self, node: str) -> bool:
