@@ -64,7 +64,7 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
         "masked_rows_of_unlike_length",
         "masked_embeddings_with_adam_and_clipping",
         "large_and_small_layers",
-        "wide_layer_with_weights_of_rows",
+        "wide_layer",
         "ignored_class",
         "summed_loss",
         "mean_over_sample_weights",
@@ -101,18 +101,6 @@ def test_the_first_step_is_plain_arithmetic(cases, logical_workers):
 )
 def test_training_in_parts_agrees_with_keras(cases, name):
     assert assert_trains_like_keras(cases, name) == []
-
-
-def test_a_wide_layers_gradient_passes_as_its_factors_only_while_the_batch_is_small(cases):
-    model, _ = cases.wide_layer_with_weights_of_rows(np.random.default_rng(0))
-
-    def longest_sum(rows):
-        elastrain.fit(model, np.ones((rows, 5)), np.ones(rows), batch_size=rows, verbose=0, logical_workers=4)
-        (graphs,) = model.train_function.elastrain_graphs.values()
-        return max(length for length, _ in graphs.in_parts.cut.sums)
-
-    assert longest_sum(8) < 10_000
-    assert longest_sum(600) == 1024 * 1025
 
 
 def test_mixed_precision_agrees_with_keras_to_its_own_rounding(cases):

@@ -15,7 +15,6 @@ pytestmark = pytest.mark.slow
 NAMES = [
     "masked_embeddings_with_adam_and_clipping",
     "large_and_small_layers",
-    "wide_layer_with_weights_of_rows",
     "class_weights_and_auc",
     "several_inputs_outputs_and_regularizers",
     "mixed_precision",

@@ -13,8 +13,12 @@ import tensorflow as tf
 
 from elastrain_runtime.core.exchange import LONG
 from elastrain_runtime.frameworks.keras import graphs
-from elastrain_runtime.frameworks.keras.cutting.factors import products_left_to_the_commit
-from elastrain_runtime.frameworks.keras.cutting.part import PartReplay, Replay, Sums
+from elastrain_runtime.frameworks.keras.cutting.part import (
+    PartReplay,
+    Replay,
+    Sums,
+    transposes_a_large_matrix,
+)
 from elastrain_runtime.frameworks.keras.cutting.roles import ELEMENTWISE, Kind, degree_of, named
 from elastrain_runtime.frameworks.keras.cutting.rows import Roles
 from elastrain_runtime.frameworks.keras.cutting.tracing import SUMS, Traced, Uncuttable
@@ -42,10 +46,9 @@ class Crossing:
 
 
 class Cut:
-    def __init__(self, traced: Traced, roles: Roles, is_on_the_host: bool, rows: int) -> None:
-        """`rows` are those of a usual batch. Raises Uncuttable."""
-        self.traced, self._roles, self._is_on_the_host = traced, roles, is_on_the_host
-        self._products = self._products_for(rows)
+    def __init__(self, traced: Traced, roles: Roles, is_on_the_host: bool) -> None:
+        """Raises Uncuttable."""
+        self.traced, self._roles = traced, roles
         self._require_linear_losses()
         self._averaged = self._averaged_variables()
         self._crossings: dict[str, Crossing] = {}
@@ -63,6 +66,7 @@ class Cut:
         self.crossings = [*self._crossings.values(), *changes]
         self.part_inputs: list[Tensor] = []
         self._sums = self._sums_among(self._plan_part())
+        self._turned = set(filter(transposes_a_large_matrix, traced.backward if is_on_the_host else ()))
 
         added = [each for each in self.crossings if each.length is not None]
         self._dtype = tf.float64 if any(each.tensor.dtype == tf.float64 for each in added) else tf.float32
@@ -80,10 +84,6 @@ class Cut:
         self.sums = [(sum(each.length or 0 for each in group), self._dtype.name) for group in self._groups]
         """The length and the type of each."""
 
-    def suits(self, rows: int) -> bool:
-        """Whether it is the cut that a batch of that size would get."""
-        return self._products == self._products_for(rows)
-
     def is_cut_into_rows(self, part_input: Tensor) -> bool:
         return self._roles.of(part_input).kind is Kind.ROWS or part_input.name in self._roles.given_with_rows
 
@@ -96,17 +96,13 @@ class Cut:
         """Whether a part is just the step on its own rows."""
         is_sparse = any(isinstance(each, tf.IndexedSlices) for each in self.traced.gradients)
         is_given = any(self._roles.of(each).kind is Kind.GIVEN for each in self.part_inputs)
-        return not (self._sums.scaled or self.traced.starts or is_sparse or is_given or self._products)
+        return not (self._sums.scaled or self.traced.starts or is_sparse or is_given or self._turned)
 
     def _has_its_weight(self, crossing: Crossing) -> bool:
         """A gradient that passes through float16 is weighed where it starts."""
         return bool(self.traced.starts) and crossing.tensor.op in self.traced.backward
 
     # Planning
-
-    def _products_for(self, rows: int) -> set[Op]:
-        """None on a device, since rows travel through the host."""
-        return products_left_to_the_commit(self.traced, self._roles, rows) if self._is_on_the_host else set()
 
     def _require_linear_losses(self) -> None:
         if self.traced.starts and len(self.traced.starts) != len(self.traced.targets):
@@ -126,11 +122,7 @@ class Cut:
     def _cross_gradient(self, gradient: Any) -> None:
         """A table's stays sparse, since optimizers square and clip each lookup's slice by itself."""
         if not isinstance(gradient, tf.IndexedSlices):
-            if gradient.op in self._products:
-                self._cross(gradient.op.inputs[0], "join")
-                self._cross(gradient.op.inputs[1], "weigh and join")
-            else:
-                self._cross(gradient, "average")
+            self._cross(gradient, "average")
             return
         indexes, values = gradient.indices, gradient.values
         if gradient.dense_shape is not None and gradient.dense_shape.op in self.traced.backward:
@@ -184,7 +176,7 @@ class Cut:
         if tensor.name in self._crossings:
             return True
         if op in self.traced.backward:
-            if op.inputs and op not in self._sparse_pieces and op not in self._products:
+            if op.inputs and op not in self._sparse_pieces:
                 raise Uncuttable(f"{named(op)} is needed both for a gradient and after it")
             return False
         from_rows = any(self._roles.of(each).kind in (Kind.ROWS, Kind.POSITIONS) for each in op.inputs)
@@ -284,7 +276,7 @@ class Cut:
         until the commit, which changes none of their digits, and spares equal parts a multiplication.
         """
         fed = {each.name: value for each, value in zip(self.part_inputs, inputs, strict=True)}
-        replay = PartReplay(self.traced, self._roles, self._sums, fed, knobs, draws)
+        replay = PartReplay(self.traced, self._roles, self._sums, self._turned, fed, knobs, draws)
         writes = [each.write for each in self.crossings if each.write]
         tensors = [each.tensor for each in self.crossings]
         made = dict(

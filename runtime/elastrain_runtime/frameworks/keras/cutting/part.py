@@ -17,6 +17,9 @@ from elastrain_runtime.frameworks.keras.cutting.rows import Roles
 from elastrain_runtime.frameworks.keras.cutting.tracing import Traced, Uncuttable
 from elastrain_runtime.frameworks.keras.graphs import Op, Tensor
 
+_LARGER_THAN_A_CACHE = 2**21
+"""Numbers."""
+
 
 class Replay:
     """Makes a step's ops again, and keeps what they would write to variables to itself."""
@@ -99,13 +102,32 @@ class Sums:
     """A sum that is only divided by the number of rows is a mean, and a part divides by its own number."""
 
 
+def transposes_a_large_matrix(op: Op) -> bool:
+    """As the backward pass of a wide dense layer does.
+
+    On a CPU that takes longer than the product itself, and each part would do it again. With its factors
+    turned around, the product transposes only the part's rows.
+    """
+    if op.type != "MatMul" or op.get_attr("transpose_a") or not op.get_attr("transpose_b"):
+        return False
+    return bool((op.inputs[1].shape.num_elements() or 0) >= _LARGER_THAN_A_CACHE)
+
+
 class PartReplay(Replay):
     def __init__(
-        self, traced: Traced, roles: Roles, sums: Sums, fed: Mapping[str, Tensor], knobs: Tensor, draws: bool
+        self,
+        traced: Traced,
+        roles: Roles,
+        sums: Sums,
+        turned: Container[Op],
+        fed: Mapping[str, Tensor],
+        knobs: Tensor,
+        draws: bool,
     ) -> None:
         """`knobs` are the part's key, the step's key, the part's rows and the batch's."""
         super().__init__(traced, fed, knobs[0:2] if draws else None)
         self._roles, self._sums, self._rows = roles, sums, (knobs[4], knobs[5])
+        self._turned = turned
         self._once_a_batch = Replay(traced, {}, knobs[2:4] if draws else None)
         self._scaled_inputs = {tuple(graphs.producers(op)) for op in sums.scaled}
         self._sizes: dict[str, Tensor] = {}
@@ -134,6 +156,8 @@ class PartReplay(Replay):
     def _make(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if op in self._traced.starts:
             return [inputs[0] * tf.cast(self.share, inputs[0].dtype)]
+        if op in self._turned:
+            return [tf.transpose(tf.matmul(inputs[1], inputs[0], transpose_b=True))]
         if op in self._traced.backward:
             if self._traced.into_sums.get(op) in self._scaled_inputs:
                 return [self._scaled(inputs[0])]

@@ -40,8 +40,6 @@ class Roles(NamedTuple):
 
     The chief skips them, since that shape would cost it a forward pass.
     """
-    with_a_row_for_each: set[str]
-    """Along their first axis, and no more than one, as there would be for each token."""
 
     def of(self, tensor: Tensor) -> Role:
         return self.by_name[tensor.name]
@@ -58,10 +56,7 @@ def find_roles(traced: Traced, five_rows: Sequence[Tensor]) -> Roles:
     walk = _Walk(known, traced)
     walk.through(traced.ops, keep=())
     return Roles(
-        {name: seen.role for name, seen in known.items()},
-        walk.given_with_rows,
-        walk.needless_reshapes,
-        walk.with_a_row_for_each,
+        {name: seen.role for name, seen in known.items()}, walk.given_with_rows, walk.needless_reshapes
     )
 
 
@@ -73,7 +68,6 @@ class _Walk:
         self._random = np.random.default_rng(0)
         self.given_with_rows: set[str] = set()
         self.needless_reshapes: set[Op] = set()
-        self.with_a_row_for_each: set[str] = set()
         for name, seen in known.items():
             self._note_rows(name, seen)
 
@@ -110,9 +104,6 @@ class _Walk:
     def _note_rows(self, name: str, seen: _Seen) -> None:
         if _can_be_cut(seen):
             self.given_with_rows.add(name)
-        is_along_the_first = seen.role.kind is Kind.ROWS and not seen.role.axis
-        if is_along_the_first and [tuple(each.shape[:1]) for each in seen.values] == [(n,) for n in SIZES]:
-            self.with_a_row_for_each.add(name)
 
     @staticmethod
     def _all(op: Op, role: Role) -> list[_Seen]:

@@ -58,14 +58,12 @@ class Graphs:
         return [each.function for each in shared] + self.whole.functions
 
     def try_to_cut(self, sample: Sample, with_trial: bool) -> None:
-        if self.why_whole or (self.in_parts and self.in_parts.cut.suits(sample.rows)):
+        if self.in_parts or self.why_whole:
             return
-        self.in_parts = None
         with self._noting_why_not(), tf_internals.without_tensor_float_32():
             traced = self._traced_for_any_rows(sample)
             five_rows = tensors_of(sample.five_rows)
-            is_on_the_host = not device_of(distinct(self._model.weights))
-            cut = Cut(traced, find_roles(traced, five_rows), is_on_the_host, sample.rows)
+            cut = Cut(traced, find_roles(traced, five_rows), not device_of(distinct(self._model.weights)))
             if with_trial:
                 with leaving_no_mark(self._model):
                     try_out(cut, self._step, five_rows)

@@ -171,10 +171,9 @@ def large_and_small_layers(rng):
     return _compiled(model, optimizer=keras.optimizers.SGD(0.01)), _regression(rng) | {"callbacks": [halve]}
 
 
-def wide_layer_with_weights_of_rows(rng):
-    model = keras.Sequential([layers.Dense(1024, "tanh"), layers.Dense(1025, "tanh"), layers.Dense(1)])
-    weights = {"sample_weight": rng.uniform(size=21)}
-    return _compiled(model, optimizer=keras.optimizers.SGD(0.01)), _regression(rng) | weights
+def wide_layer(rng):
+    model = keras.Sequential([layers.Dense(1400, "tanh"), layers.Dense(1500, "tanh"), layers.Dense(1)])
+    return _compiled(model, optimizer=keras.optimizers.SGD(0.01)), _regression(rng)
 
 
 def mixed_precision(rng):
